@@ -1,0 +1,1 @@
+"""Number formats and their arithmetic. Weights stay packed from disk to kernel."""

@@ -1,0 +1,1 @@
+"""Numba kernels whose inner loops are written as LLVM vector code."""

@@ -1,0 +1,76 @@
+"""bfloat16 weights times float32 activations.
+
+On a CPU without bfloat16 instructions, torch's own bfloat16 product is several times slower than its float32 one,
+and converting the weights first doubles the bytes read. Here they are widened in registers, which is exact.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from llvmlite import ir
+from numba import njit
+from torch import Tensor
+
+from quantized.dense import Dense
+from quantized.kernels import twin
+from quantized.kernels.cpu.sweep import PREFETCH_BYTES, Operand, Steps, launch, sweep
+from quantized.kernels.cpu.vectors import F32, I16, I64, Portable, Value, target_features
+
+# From these token counts on, arithmetic is the limit and torch's blocked products overtake the fused kernel.
+BLAS_TOKENS = 128
+NATIVE_TOKENS = 16
+HAS_NATIVE = bool({"avx512bf16", "amx-bf16"} & target_features()) and torch.backends.mkldnn.is_available()
+
+
+class DenseSteps:
+    def __init__(self, v: Portable, weight: Operand, x: Operand) -> None:
+        self.v, self.b, self.weight, self.x = v, v.b, weight, x
+        self.columns = weight.shape[1]
+        self.step_columns = v.lanes
+
+    def weights(self, row: Value, step: Value, left: Value | None) -> Value:
+        v, b = self.v, self.b
+        weight, at = self.weight.row(row), b.mul(step, I64(2 * v.lanes))
+        v.prefetch(weight, b.add(at, I64(PREFETCH_BYTES)))
+        halves = v.load(weight, at, ir.VectorType(I16, v.lanes), left)
+        return b.bitcast(b.shl(b.zext(halves, v.ints), v.ints(16)), v.floats)
+
+    def activations(self, token: Value, step: Value, left: Value | None) -> Value:
+        at = self.b.mul(step, I64(4 * self.v.lanes))
+        return self.v.load(self.x.row(token), at, ir.VectorType(F32, self.v.lanes), left)
+
+    def accumulate(self, weights: Value, activations: Value, sums: Value) -> Value:
+        return self.v.multiply_add(weights, activations, sums)
+
+    def finish(self, total: Value) -> Value:
+        return total
+
+
+class Operands(NamedTuple):
+    weight: Any
+    x: Any
+
+    @staticmethod
+    def steps() -> type[Steps]:
+        return DenseSteps
+
+
+@njit(nogil=True, cache=True)
+def _matmul(weight: Any, x: Any, out: Any) -> None:
+    sweep(Operands(weight, x), out)
+
+
+def exact_matmul(x: Tensor, matrix: Dense) -> Tensor:
+    if len(x) >= BLAS_TOKENS:
+        return twin.matmul(x, matrix)
+    out = x.new_empty(len(x), matrix.shape[0])
+    launch(_matmul, matrix.weight.view(torch.int16), x.contiguous(), out)
+    return out
+
+
+def matmul(x: Tensor, matrix: Dense) -> Tensor:
+    """Like `exact_matmul`, but free to round the activations where the CPU has bfloat16 instructions."""
+    if HAS_NATIVE and len(x) >= NATIVE_TOKENS:
+        return F.linear(x.bfloat16(), matrix.weight).float()
+    return exact_matmul(x, matrix)

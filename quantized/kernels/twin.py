@@ -1,0 +1,17 @@
+"""The plain PyTorch product: the specification of every fast kernel, and its fallback."""
+
+import torch
+from torch import Tensor
+
+from quantized.matrix import Matrix, row_tiles
+
+TILE_VALUES = 1 << 21
+WORKSPACE_BYTES = 8 * TILE_VALUES  # a float32 tile, and what it was made from or is converted to
+
+
+def matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    """x [tokens, columns] times the transposed matrix, in x's dtype. Only a tile is ever expanded."""
+    out = x.new_empty(len(x), matrix.shape[0])
+    for tile in row_tiles(*matrix.shape, TILE_VALUES):
+        torch.mm(x, matrix.expand(tile).to(x.dtype).T, out=out[:, tile])
+    return out
