@@ -1,0 +1,43 @@
+"""The CPU as a device: the calling thread computes while another reads the next block."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offload.bank import Bank, HostBank
+from offload.device import Event, Queue
+from offload.worker import Worker
+
+
+class CpuDevice:
+    def __init__(self) -> None:
+        self.where = torch.device("cpu")
+        self._copies = Worker()
+
+    def current(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def allocate(self, nbytes: int) -> Tensor:
+        return HostBank(nbytes).bytes
+
+    def pin(self, bank: HostBank) -> bool:
+        return False
+
+    def copy(self, bank: Bank, into: Tensor) -> None:
+        self._copies.submit(lambda: bank.read(0, into))
+
+    def record(self, queue: Queue) -> Event:
+        # An operation on a CPU has finished when it returns, so compute events have always fired already.
+        return self._copies.mark(lambda: None) if queue is Queue.COPY else None
+
+    def wait(self, queue: Queue, event: Event) -> None:
+        if event is not None:
+            event.result()
+
+    def synchronize(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._copies.close()

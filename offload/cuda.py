@@ -1,0 +1,93 @@
+"""A CUDA device: kernels on the current stream, and transfers on a stream of their own."""
+
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, suppress
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor, cuda
+
+from offload.bank import Bank, HostBank
+from offload.device import Event, Queue
+from offload.worker import Worker
+
+BOUNCE_BYTES = 16 << 20  # each of two; small enough to pin where WSL2 allows only 500 MB in all
+REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class CudaDevice:
+    """A pinned bank goes in one transfer. Any other goes through two bounce buffers, which a thread refills.
+
+    Whatever touches the copy stream passes through the worker, which keeps it in order behind that thread.
+    """
+
+    def __init__(self, where: torch.device) -> None:
+        self.where = where
+        self._stream = cuda.Stream(where)
+        self._copies = Worker()
+        self._pinned: set[HostBank] = set()
+        bounces = [HostBank(BOUNCE_BYTES) for _ in range(2)]
+        for bounce in bounces:
+            self.pin(bounce)
+        self._bounces = cycle([(bounce.bytes, cuda.Event()) for bounce in bounces])
+
+    def current(self) -> AbstractContextManager[Any]:
+        return cuda.device(self.where)
+
+    def allocate(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.where)
+
+    def pin(self, bank: HostBank) -> bool:
+        with self.current():
+            if int(cuda.cudart().cudaHostRegister(bank.bytes.data_ptr(), bank.nbytes, REGISTER_PORTABLE)) == 0:
+                self._pinned.add(bank)
+                return True
+            # The refusal stays behind as this thread's last error, and the next launch would report it as its own.
+            # torch does not bind cudaGetLastError, but calls it after each launch: spend one on it.
+            with suppress(RuntimeError):
+                torch.ones(1, device=self.where)
+            return False
+
+    def copy(self, bank: Bank, into: Tensor) -> None:
+        if isinstance(bank, HostBank) and bank in self._pinned:
+            self._copies.submit(lambda: self._send(bank.bytes, into), quick=True)
+        else:
+            self._copies.submit(lambda: self._bounce(bank, into))
+
+    def record(self, queue: Queue) -> Event:
+        if queue is Queue.COPY:
+            return self._copies.mark(self._stream.record_event)
+        recorded: Future[Any] = Future()
+        recorded.set_result(cuda.current_stream(self.where).record_event())
+        return recorded
+
+    def wait(self, queue: Queue, event: Event) -> None:
+        # Waiting for a CUDA event that is not yet recorded does nothing, hence the future.
+        if queue is Queue.COPY:
+            self._copies.submit(lambda: self._stream.wait_event(event.result()), quick=True)
+        else:
+            cuda.current_stream(self.where).wait_event(event.result())
+
+    def synchronize(self) -> None:
+        cuda.current_stream(self.where).synchronize()
+
+    def close(self) -> None:
+        self._copies.close()
+        cuda.synchronize(self.where)
+        while self._pinned:
+            cuda.cudart().cudaHostUnregister(self._pinned.pop().bytes.data_ptr())
+
+    def _send(self, source: Tensor, into: Tensor) -> None:
+        with cuda.stream(self._stream):
+            into.copy_(source, non_blocking=True)
+
+    def _bounce(self, bank: Bank, into: Tensor) -> None:
+        with self.current():
+            for start in range(0, bank.nbytes, BOUNCE_BYTES):
+                piece = into[start : start + BOUNCE_BYTES]
+                buffer, sent = next(self._bounces)
+                sent.synchronize()
+                bank.read(start, buffer[: len(piece)])
+                self._send(buffer[: len(piece)], piece)
+                sent.record(self._stream)

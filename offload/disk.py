@@ -1,0 +1,75 @@
+"""Banks that are read from files on demand.
+
+Files are read, never mapped: mapped pages count towards the resident set, and a mapped file that shrinks kills
+the process.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from torch import Tensor
+
+
+class ReadError(OSError):
+    """Weights could not be read. The message names the file."""
+
+
+@dataclass(frozen=True)
+class File:
+    """A file as it was when its header was read, so that offsets are never applied to other contents."""
+
+    path: Path
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        status = path.stat()
+        return cls(path.resolve(), status.st_size, status.st_mtime_ns)
+
+    def read(self, pieces: Iterable[tuple[int, Tensor]]) -> None:
+        """Fill each uint8 host tensor from its offset. A handle per call lets threads read at once without pread."""
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
+                    raise OSError("it has changed since it was opened")
+                for offset, into in pieces:
+                    file.seek(offset)
+                    remaining = into.numpy().data
+                    while remaining:
+                        if not (count := file.readinto(remaining)):
+                            raise OSError("it ends too soon")
+                        remaining = remaining[count:]
+        except OSError as error:
+            raise ReadError(f"Cannot read {self.path}: {error.strerror or error}.") from error
+
+
+@dataclass(frozen=True)
+class Extent:
+    file: File
+    file_offset: int
+    bank_offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class DiskBank:
+    """A bank gathered from pieces of files. The padding between the pieces is left as it was."""
+
+    nbytes: int
+    extents: Sequence[Extent]
+
+    def read(self, start: int, into: Tensor) -> None:
+        for file, extents in groupby(self.extents, lambda extent: extent.file):
+            pieces = []
+            for extent in extents:
+                first = max(start, extent.bank_offset)
+                last = min(start + len(into), extent.bank_offset + extent.nbytes)
+                if first < last:
+                    pieces.append((extent.file_offset + first - extent.bank_offset, into[first - start : last - start]))
+            if pieces:
+                file.read(sorted(pieces, key=lambda piece: piece[0]))
