@@ -1,0 +1,60 @@
+"""The flags that several commands share. Their values are checked by the library, for the Python API's sake too."""
+
+from typing import Annotated, Any
+
+import typer
+
+from glimmer_local import options
+
+
+def _loading(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Loading", show_default=False)
+
+
+ModelName = Annotated[
+    str | None,
+    _loading(
+        "--model",
+        "-m",
+        metavar="MODEL",
+        help="glimmer (the default, or set GLIMMER_MODEL), smol, a hub id or a folder.",
+    ),
+]
+VramBudget = Annotated[
+    str | None,
+    _loading(
+        "--vram-budget",
+        "--memory-budget",
+        metavar="SIZE",
+        help="Ceiling for the whole process on the device: 22GB, 15GiB, 90%. Default: what is free, less a margin.",
+    ),
+]
+Context = Annotated[
+    str | None, _loading("--context", metavar="TOKENS", help="Such as 8192 or 128K. Default: the model's maximum.")
+]
+KvCache = Annotated[options.KvCache | None, _loading("--kv-cache", help="How keys and values are stored.")]
+Quantize = Annotated[
+    options.Quantize | None, _loading("--quantize", help="Pack a 16-bit decoder while loading. auto is none.")
+]
+PrefillChunk = Annotated[
+    int | None,
+    _loading("--prefill-chunk", metavar="ROWS", help="Rows a prefill step. Fix it for the same results at any budget."),
+]
+ImageMaxTokens = Annotated[
+    int | None, _loading("--image-max-tokens", metavar="TOKENS", help="Cap for each image. Default: the checkpoint's.")
+]
+TextOnly = Annotated[bool, _loading("--text-only", help="Load no vision weights.")]
+Device = Annotated[str | None, _loading("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[
+    options.Dtype | None, _loading("--dtype", help="auto is the tuned path; float32 is exact arithmetic, and slower.")
+]
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout.")]
+Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with any error.")]
+
+
+def keywords(kind: type[options.LoadOptions | options.RequestOptions], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a command's arguments that are fields of `kind`, checked."""
+    chosen = {name: value for name, value in arguments.items() if name in kind.__dataclass_fields__}
+    kind.of(chosen)
+    return chosen

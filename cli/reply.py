@@ -1,0 +1,66 @@
+"""Shows one reply as it is generated: the answer on stdout, and all else on stderr."""
+
+import json
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from cli.terminal import Terminal, printable
+from glimmer_local import Content, Event, Finished, Progress, Reasoning, Reply
+from glimmer_local.units import format_bytes
+
+if TYPE_CHECKING:
+    from glimmer_local.engine.model import Model
+
+
+def show_reply(events: Generator[Event, None, None], model: "Model", terminal: Terminal, as_json: bool) -> Reply:
+    writing: type[Content | Reasoning] | None = None
+
+    def switch(channel: type[Content | Reasoning] | None) -> None:
+        nonlocal writing
+        terminal.end_progress()
+        if writing is Reasoning and channel is not Reasoning:
+            terminal.say("\n" if channel else "")
+        elif writing is Content and channel is not Content:
+            print(flush=True)
+        writing = channel
+
+    try:
+        with closing(events):
+            for event in events:
+                if isinstance(event, Progress):
+                    terminal.show_progress(event)
+                elif isinstance(event, Finished):
+                    reply = event.reply
+                elif not as_json:
+                    switch(type(event))
+                    if isinstance(event, Reasoning):
+                        terminal.say(event.text, "dim", end="")
+                    else:  # a pipe gets the answer unaltered
+                        print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+    finally:
+        switch(None)
+    if as_json:
+        print(json.dumps(reply.to_json()), flush=True)
+    if reply.finish_reason == "length":
+        full = reply.usage.prompt_tokens + reply.usage.completion_tokens >= model.context
+        limit = f"the end of the context, {model.context:,} tokens" if full else "--max-tokens"
+        terminal.say(f"The reply was cut off at {limit}{'' if reply.content else ', before any answer'}.", "yellow")
+    terminal.say(closing_line(reply, model), "dim")
+    return reply
+
+
+def closing_line(reply: Reply, model: "Model") -> str:
+    usage, timings = reply.usage, reply.timings
+
+    def rate(tokens: int, seconds: float) -> str:
+        return f" at {tokens / seconds:,.1f} tok/s" if tokens and seconds else ""
+
+    speed = [
+        *([f"vision {timings.vision_s:.1f} s"] if usage.image_tokens else []),
+        f"{usage.prompt_tokens:,} in{rate(usage.prompt_tokens - usage.cached_tokens, timings.prefill_s)}",
+        f"{usage.completion_tokens:,} out{rate(usage.completion_tokens - 1, timings.decode_s)}",
+        f"peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}",
+    ]
+    return " | ".join(speed)

@@ -1,0 +1,1 @@
+"""Finds, downloads and indexes checkpoints: names, shapes and offsets, but no arithmetic."""

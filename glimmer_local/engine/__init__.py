@@ -1,0 +1,1 @@
+"""Where the model meets its memory: planning, loading and generating."""

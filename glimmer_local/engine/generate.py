@@ -1,0 +1,89 @@
+"""One request, from messages to a reply, as a stream of events."""
+
+import time
+from collections.abc import Generator
+from dataclasses import dataclass
+
+from glimmer_local.engine.runner import Runner
+from glimmer_local.engine.sample import Sampler, top_logprobs
+from glimmer_local.errors import CheckpointError, DoesNotFitError, GlimmerError
+from glimmer_local.events import Draft, Event, Finished, Reply, Timings, Usage
+from glimmer_local.options import RequestOptions
+from glimmer_local.prompt.builder import Prompt, PromptBuilder
+from glimmer_local.prompt.channels import ReplySplitter
+from glimmer_local.settings import Settings
+
+
+@dataclass(frozen=True)
+class Engine:
+    runner: Runner
+    prompts: PromptBuilder
+    defaults: Settings  # generation_config.json
+    stop_ids: frozenset[int]
+    vocabulary: int
+    context: int
+    load_s: float
+
+    def prepare(self, messages: object, options: RequestOptions) -> Prompt:
+        prompt = self.prompts.build(messages, options)
+        if len(prompt.token_ids) >= self.context:
+            raise DoesNotFitError(
+                f"The prompt has {len(prompt.token_ids):,} tokens, and the context holds {self.context:,} with the "
+                f"reply. Shorten the prompt{', lower --image-max-tokens' * bool(prompt.images)} or raise --context."
+            )
+        if not 0 <= max(prompt.token_ids, default=-1) < self.vocabulary:
+            raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
+        return prompt
+
+    def generate(self, prompt: Prompt, options: RequestOptions) -> Generator[Event, None, None]:
+        sampler, splitter = Sampler.for_request(options, self.defaults), ReplySplitter(self.prompts.tokenizer)
+        position = len(prompt.token_ids)
+        end = min(self.context, position + (options.max_tokens or self.context))
+        started = time.perf_counter()
+        prefilled = yield from self.runner.prefill(prompt)
+        logits, first_token_at = prefilled.logits, time.perf_counter()
+        token_ids, logprobs = [], []
+        while True:
+            if not logits.max().isfinite():
+                raise GlimmerError(
+                    "The model's output is not a number. Its weights may be damaged: download them again."
+                )
+            token = sampler.choose(logits, position)
+            token_ids.append(token)
+            if options.logprobs:
+                logprobs.append(top_logprobs(logits, options.logprobs))
+            last_token_at = time.perf_counter()
+            if token not in self.stop_ids and (event := splitter.feed(token)):
+                yield event
+            if token in self.stop_ids or position + 1 == end:
+                break
+            logits = self.runner.step(token, position)
+            position += 1
+        image_tokens = sum(len(image.positions) for image in prompt.images)
+        prefill_s = first_token_at - started - prefilled.vision_s
+        decode_s = last_token_at - first_token_at if len(token_ids) > 1 else 0.0
+        yield Finished(
+            Reply(
+                content=splitter.content,
+                reasoning=splitter.reasoning,
+                finish_reason="stop" if token in self.stop_ids else "length",
+                prompt_token_ids=prompt.token_ids,
+                token_ids=token_ids,
+                logprobs=logprobs,
+                usage=Usage(len(prompt.token_ids), 0, image_tokens, len(token_ids)),
+                timings=Timings(self.load_s, prefilled.vision_s, prefill_s, decode_s),
+                draft=Draft(proposed=0, accepted=0, passes=len(token_ids) - 1),
+            )
+        )
+
+
+def stop_ids(defaults: Settings, prompts: PromptBuilder) -> frozenset[int]:
+    """Without a generation config: the tokenizer's end token, and Muse Glimmer's end of turn, which only that lists."""
+    listed = defaults.get("eos_token_id")
+    if listed is None:
+        names = (prompts.template.tokens.get("eos_token") or "", "<|eot|>")
+        return frozenset(number for name in names if (number := prompts.tokenizer.id_of(name)) is not None)
+    ids = listed if isinstance(listed, list) else [listed]
+    if not all(type(number) is int for number in ids):
+        raise defaults.refuse("eos_token_id", "a token id or a list of them")
+    return frozenset(ids)

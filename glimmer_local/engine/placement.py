@@ -1,0 +1,136 @@
+"""Puts each bank where the plan says, and hands out blocks without telling which were streamed."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from glimmer_local.engine.blueprint import Blueprint
+from glimmer_local.engine.recipe import Recipe
+from glimmer_local.errors import GlimmerError, GlimmerWarning
+from glimmer_local.events import Progress
+from glimmer_local.model.weights import Weights
+from offload.bank import Bank, HostBank
+from offload.device import Device
+from offload.plan import SLOTS, Plan
+from offload.spill import save_bank, saved_bank
+from offload.streamer import Staging, Streamer
+from quantized.kernels.select import Kernels
+
+PACKING_VERSION = 1  # part of each cached bank's name: raise it when the same weights would pack to other bytes
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Units that run in order. Each iteration is one pass, and a unit is valid until the next is asked for."""
+
+    units: Sequence[Weights]
+    streamer: Streamer
+
+    def __iter__(self) -> Iterator[Weights]:
+        return (self.units[number] for number in self.streamer)
+
+
+@dataclass(frozen=True)
+class Placed:
+    blocks: Stack
+    head: Weights
+    vision: Stack
+    staging: Staging
+
+
+def place(
+    blueprint: Blueprint,
+    plan: Plan,
+    device: Device,
+    kernels: Kernels,
+    on_host: bool,
+    report: Callable[[Progress], None],
+) -> Placed:
+    sizes = plan.resident_bytes
+    # One allocation for all, since CUDA's allocator would round each block up by as much as 2 MiB.
+    arena = device.allocate(sizes["staging"] + sizes["head"] + sizes["decoder"])
+    staging = Staging(device, arena[: sizes["staging"]])
+    vision_recipes = blueprint.vision.recipes if blueprint.vision else []
+    used, done = sizes["staging"], 0
+    total = sum(recipe.layout.nbytes for recipe in (*blueprint.blocks, blueprint.head, *vision_recipes))
+    pinning = True
+
+    def advance(recipe: Recipe) -> None:
+        nonlocal done
+        done += recipe.layout.nbytes
+        report(Progress("load", done, total))
+
+    def resident(recipe: Recipe) -> Tensor:
+        nonlocal used
+        buffer = arena[used : used + recipe.layout.nbytes]
+        used += len(buffer)
+        recipe.fill(device, buffer)
+        advance(recipe)
+        return buffer
+
+    def streamed(recipe: Recipe) -> Bank:
+        nonlocal pinning
+        bank: Bank
+        if on_host:
+            bank = _host_bank(recipe, staging)
+            if pinning and not (pinning := device.pin(bank)):
+                message = "The system refused to pin more memory. The remaining weights stream more slowly."
+                warnings.warn(message, GlimmerWarning, stacklevel=2)
+        else:
+            bank = _disk_bank(recipe, staging)
+        advance(recipe)
+        return bank
+
+    def stack(recipes: Sequence[Recipe], numbers: Sequence[int], slots: int, repeats: bool) -> Stack:
+        streamer = Streamer(staging, len(recipes), {n: streamed(recipes[n]) for n in numbers}, slots, repeats)
+        buffers = [streamer.buffers[n] if n in streamer.buffers else resident(r) for n, r in enumerate(recipes)]
+        return Stack([r.weights(buffer, kernels) for r, buffer in zip(recipes, buffers, strict=True)], streamer)
+
+    report(Progress("load", 0, total))
+    return Placed(
+        blocks=stack(blueprint.blocks, plan.streamed, plan.slots, repeats=True),
+        head=blueprint.head.weights(resident(blueprint.head), kernels),
+        vision=stack(vision_recipes, range(len(vision_recipes)), SLOTS, repeats=False),
+        staging=staging,
+    )
+
+
+def _built_in_slot(recipe: Recipe, staging: Staging) -> Tensor:
+    """Quantizing is done on the device, in the slots, which are idle while loading."""
+    buffer = staging.buffer[: recipe.layout.nbytes]
+    recipe.fill(staging.device, buffer)
+    return buffer
+
+
+def _host_bank(recipe: Recipe, staging: Staging) -> HostBank:
+    bank = HostBank(recipe.layout.nbytes)
+    if recipe.to_pack:
+        bank.bytes.copy_(_built_in_slot(recipe, staging))
+    else:
+        recipe.stored.read(0, bank.bytes)
+    return bank
+
+
+def _disk_bank(recipe: Recipe, staging: Staging) -> Bank:
+    if not recipe.to_pack:
+        return recipe.stored
+    identity = repr((PACKING_VERSION, recipe.layout.fields, recipe.stored, recipe.to_pack))  # has each file's mtime
+    path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bank"
+    if bank := saved_bank(path, recipe.layout.nbytes):
+        return bank
+    buffer = _built_in_slot(recipe, staging)
+    try:
+        return save_bank(path, buffer)
+    except OSError as error:
+        remedy = "Set GLIMMER_CACHE to a folder with room."
+        raise GlimmerError(f"Cannot save quantized weights in {path.parent}: {error.strerror}. {remedy}") from error
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glimmer"
+    return Path(os.environ.get("GLIMMER_CACHE") or usual)

@@ -1,0 +1,51 @@
+"""The device that a model will run on, and the precision that it will use there."""
+
+from dataclasses import dataclass
+
+import torch
+
+from glimmer_local.errors import InputError
+from glimmer_local.options import LoadOptions
+from offload.cpu import CpuDevice
+from offload.cuda import CudaDevice
+from offload.device import Device
+
+
+@dataclass(frozen=True)
+class Target:
+    where: torch.device
+    dtype: torch.dtype  # of activations
+    exact: bool
+
+    @classmethod
+    def choose(cls, options: LoadOptions) -> "Target":
+        """A GPU need not be present, so that one can be planned for."""
+        name = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+        where, exact = torch.device(name), options.dtype == "float32"
+        if where.type == "cpu":
+            return cls(where, torch.float32, exact)
+        target = cls(torch.device("cuda", where.index or 0), torch.float32, exact)
+        # Cards before Ampere lack bfloat16, and nothing shows that this model's activations fit float16.
+        if exact or (target.present and torch.cuda.get_device_capability(target.where) < (8, 0)):
+            return target
+        return cls(target.where, torch.bfloat16, exact)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.where.type == "cuda"
+
+    @property
+    def present(self) -> bool:
+        return not self.is_cuda or (torch.cuda.is_available() and self.where.index < torch.cuda.device_count())
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float32 if self.exact else torch.bfloat16
+
+    def require(self) -> None:
+        if not self.present:
+            cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no such GPU"
+            raise InputError(f"Cannot use {self.where}: {cause}. Check the driver and torch, or use --device cpu.")
+
+    def open(self) -> Device:
+        return CudaDevice(self.where) if self.is_cuda else CpuDevice()

@@ -1,0 +1,25 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+
+class GlimmerError(Exception):
+    exit_status = 1
+
+
+class InputError(GlimmerError, ValueError):
+    """An option, message or image that cannot be used."""
+
+    exit_status = 2
+
+
+class CheckpointError(InputError):
+    """A model that cannot be found, fetched or understood."""
+
+
+class DoesNotFitError(GlimmerError):
+    """More is needed than the memory budget or the context allows."""
+
+    exit_status = 3
+
+
+class GlimmerWarning(UserWarning):
+    """Something differs from what was asked for or expected, and the run goes on."""

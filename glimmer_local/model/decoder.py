@@ -1,0 +1,88 @@
+"""The text decoder: Llama, and with `config.glimmer` set, Muse Glimmer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from glimmer_local.model.cache import LayerCache
+from glimmer_local.model.config import TextConfig
+from glimmer_local.model.layers import Rotation, frequencies, rms_norm
+from glimmer_local.model.weights import Unit, Weights
+
+
+class Decoder:
+    def __init__(self, config: TextConfig) -> None:
+        self.config = config
+        self.embedding_name = f"{config.prefix}embed_tokens.weight"
+        self.head_module = f"{config.prefix}embed_tokens" if config.tied_head else "lm_head"
+        self._final_norm = f"{config.prefix}norm.weight"
+
+    def block_units(self) -> list[Unit]:
+        c = self.config
+        q_width, kv_width = c.heads * c.head_size, c.kv_heads * c.head_size
+        matrices = {
+            "self_attn.q_proj": (q_width, c.width),
+            "self_attn.k_proj": (kv_width, c.width),
+            "self_attn.v_proj": (kv_width, c.width),
+            **({"self_attn.gate_proj": (q_width, c.width)} if c.glimmer else {}),
+            "self_attn.o_proj": (c.width, q_width),
+            "mlp.gate_proj": (c.mlp_width, c.width),
+            "mlp.up_proj": (c.mlp_width, c.width),
+            "mlp.down_proj": (c.width, c.mlp_width),
+        }
+        norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if c.glimmer else [])]
+        tensors = {f"{norm}_layernorm.weight": (c.width,) for norm in norms}
+        return [Unit(f"{c.prefix}layers.{layer}.", matrices, tensors) for layer in range(len(c.layers))]
+
+    def head_unit(self) -> Unit:
+        c = self.config
+        return Unit("", {self.head_module: (c.vocabulary, c.width)}, {self._final_norm: (c.width,)})
+
+    def normalize_inputs(self, x: Tensor) -> Tensor:
+        """Embedding rows and image features alike enter through this."""
+        return rms_norm(x, self.config.eps) if self.config.glimmer else x
+
+    def rotation(self, start: int, rows: int, device: torch.device) -> Rotation:
+        rates = frequencies(self.config.head_size // 2, self.config.rope_theta)
+        return Rotation.by((torch.arange(start, start + rows, dtype=torch.float32)[:, None] * rates).to(device))
+
+    def block(self, w: Weights, layer: int, x: Tensor, start: int, rotation: Rotation, cache: LayerCache) -> None:
+        """Advance x [rows, width], at positions `start` on, through one block, in place."""
+        glimmer, eps = self.config.glimmer, self.config.eps
+
+        def norm(name: str, x: Tensor, eps: float) -> Tensor:
+            weight = w.tensors[f"{name}_layernorm.weight"]
+            return rms_norm(x, eps, 1 + weight.float() if glimmer else weight)
+
+        rotate = rotation if self.config.layers[layer].rotary else None
+        if glimmer:
+            post_eps = glimmer.post_norm_eps
+            x += norm("post_attention", self._attend(w, norm("input", x, eps), start, rotate, cache), post_eps)
+            x += norm("post_feedforward", _swiglu(w, norm("pre_feedforward", x, eps)), post_eps)
+        else:
+            x += self._attend(w, norm("input", x, eps), start, rotate, cache)
+            x += _swiglu(w, norm("post_attention", x, eps))
+
+    def logits(self, head: Weights, x: Tensor) -> Tensor:
+        """x [rows, width] -> float32 [rows, vocabulary]."""
+        logits = head.linear(self.head_module, rms_norm(x, self.config.eps, head.tensors[self._final_norm])).float()
+        if glimmer := self.config.glimmer:
+            logits.mul_(glimmer.logit_scale / glimmer.logit_cap).tanh_().mul_(glimmer.logit_cap)
+        return logits
+
+    def _attend(self, w: Weights, x: Tensor, start: int, rotate: Rotation | None, cache: LayerCache) -> Tensor:
+        c = self.config
+        q, k, v = (w.linear(f"self_attn.{name}_proj", x).view(len(x), -1, c.head_size) for name in "qkv")
+        if c.glimmer:
+            q, k = rms_norm(q, c.eps).mul_(c.glimmer.query_scale), rms_norm(k, c.eps)
+        if rotate:
+            q, k = rotate(q), rotate(k)
+        out = cache.attend(q, k, v, start)
+        if c.glimmer:
+            out *= w.linear("self_attn.gate_proj", x).sigmoid_()
+        return w.linear("self_attn.o_proj", out)
+
+
+def _swiglu(w: Weights, x: Tensor) -> Tensor:
+    hidden = F.silu(w.linear("mlp.gate_proj", x), inplace=True).mul_(w.linear("mlp.up_proj", x))
+    return w.linear("mlp.down_proj", hidden)

@@ -1,0 +1,86 @@
+"""Muse Glimmer's vision tower and adapter: one image at its own aspect ratio, mostly attended in windows."""
+
+from collections.abc import Generator, Iterator
+from itertools import accumulate, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from glimmer_local.events import Progress
+from glimmer_local.model.config import GlimmerVisionConfig
+from glimmer_local.model.layers import Rotation, frequencies
+from glimmer_local.model.vit import Block, by_chunks, layer_norm, merged, norm_tensors, patches
+from glimmer_local.model.weights import Unit, Weights
+
+TABLE = "patch_embedder.position_embedding_table.weight"
+
+
+class GlimmerTower:
+    def __init__(self, config: GlimmerVisionConfig) -> None:
+        self.config = config
+        self._block = Block(config, norms=("norm1", "norm2"), attention="attn", output="proj")
+
+    def units(self) -> list[Unit]:
+        """The adapter's three matrices are a unit each, so that none outgrows a block's slot."""
+        c = self.config
+        embedding = {"patch_embedder.patch_embedding": (c.width, c.time_slots * 3 * c.patch_size**2)}
+        fc1 = {"vision_adapter.fc1": (c.adapter_width, c.merge**2 * c.width)}
+        return [
+            Unit("model.vision_tower.", embedding, {TABLE: (c.table_side**2, c.width), **norm_tensors(c, "ln_pre")}),
+            *(self._block.unit(f"model.vision_tower.layers.{layer}.") for layer in range(len(c.windowed))),
+            Unit("model.", fc1, norm_tensors(c, "vision_tower.ln_post")),
+            Unit("model.", {"vision_adapter.fc2": (c.adapter_width, c.adapter_width)}),
+            Unit("model.", {"vision_projection": (c.out_width, c.adapter_width)}),
+        ]
+
+    def encode(self, units: Iterator[Weights], pixels: Tensor, like: Tensor) -> Generator[Progress, None, Tensor]:
+        c = self.config
+        grid = patches(pixels[0], c.patch_size)
+        height, width = grid.shape[:2]
+        # Patches are kept window by window, so that each window is a run of rows.
+        numbers = torch.arange(height * width).view(height, width)
+        windows = [window.flatten() for band in numbers.split(c.table_side) for window in band.split(c.table_side, 1)]
+        order = torch.cat(windows)
+        window_spans = [slice(*ends) for ends in pairwise(accumulate(map(len, windows), initial=0))]
+        rates = frequencies(c.width // c.heads // 4, c.rope_theta)
+        coordinates = torch.stack([order % width, order // width], dim=1) + 1  # x before y, counted from 1
+        rotation = Rotation.by((coordinates[..., None] * rates).flatten(1).to(like.device))
+
+        embedder = next(units)
+        x = by_chunks(lambda rows: self._embed(embedder, grid, order[rows], like), len(order), c.width, like)
+        for done, windowed in enumerate(c.windowed, start=1):
+            self._block(next(units), x, window_spans if windowed else [slice(None)], rotation)
+            yield Progress("vision", done, len(c.windowed))
+        x = self._merge(next(units), x, merged(order.argsort().view(height, width), c.merge).to(like.device))
+        x = self._adapt(next(units), x)
+        projection = next(units)
+        return by_chunks(lambda rows: projection.linear("vision_projection", x[rows]), len(x), c.out_width, like)
+
+    def _embed(self, w: Weights, grid: Tensor, numbers: Tensor, like: Tensor) -> Tensor:
+        c = self.config
+        height, width = grid.shape[:2]
+        stills = grid[numbers // width, numbers % width].flatten(1).to(like)
+        x = w.linear("patch_embedder.patch_embedding", stills.repeat(1, c.time_slots))
+        # The model was trained with the table resampled to `width` rows of `height`, and then read in patch order.
+        # That is not a transposition. Samples are at pixel centres, and see zeros beyond the table's edge.
+        centres = torch.stack([(numbers % height + 0.5) / height, (numbers // height + 0.5) / width], dim=1)
+        table = w.tensors[TABLE].float().T.reshape(1, c.width, c.table_side, c.table_side)
+        x += F.grid_sample(table, (2 * centres - 1).to(like.device)[None, None], align_corners=False)[0, :, 0].T
+        return layer_norm(c, w, "ln_pre", x)
+
+    def _merge(self, w: Weights, x: Tensor, squares: Tensor) -> Tensor:
+        """Pixel shuffle, which puts the channel outermost, and the adapter's first layer."""
+        c = self.config
+
+        def tokens(rows: slice) -> Tensor:
+            shuffled = layer_norm(c, w, "vision_tower.ln_post", x[squares[rows]]).mT.flatten(1)
+            return F.gelu(w.linear("vision_adapter.fc1", shuffled), approximate=c.adapter_gelu)
+
+        return by_chunks(tokens, len(squares), c.adapter_width, x)
+
+    def _adapt(self, w: Weights, x: Tensor) -> Tensor:
+        def tokens(rows: slice) -> Tensor:
+            return F.gelu(w.linear("vision_adapter.fc2", x[rows]), approximate=self.config.adapter_gelu)
+
+        return by_chunks(tokens, len(x), self.config.adapter_width, x)

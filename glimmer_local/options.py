@@ -1,0 +1,99 @@
+"""The options of loading and of a request, checked before any work is done. Errors use the command's flag names."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, fields
+from datetime import date
+from typing import Any, Literal, Self, get_args
+
+from glimmer_local.errors import InputError
+from glimmer_local.units import parse_budget, parse_tokens
+
+KvCache = Literal["exact"]
+Quantize = Literal["auto", "none", "nvfp4"]
+Dtype = Literal["auto", "float32"]
+Strength = Literal["low", "medium", "high", "xhigh"]
+
+MAX_LOGPROBS = 1 << 20
+
+
+class _Options:
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> Self:
+        """From keywords, where None stands for the default."""
+        known = [field.name for field in fields(cls)]  # type: ignore[arg-type]
+        if unknown := keywords.keys() - known:
+            raise InputError(f"Unknown option {min(unknown)!r}. The options are {', '.join(known)}.")
+        return cls(**{name: value for name, value in keywords.items() if value is not None})
+
+    def _choice(self, name: str, choices: object) -> None:
+        if (value := getattr(self, name)) not in (None, *get_args(choices)):
+            raise InputError(f"{_flag(name)} must be one of {', '.join(get_args(choices))}, not {value!r}.")
+
+    def _number(self, name: str, least: float, most: float = math.inf, whole: bool = True) -> None:
+        if (value := getattr(self, name)) is None:
+            return
+        numeric = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
+        if not (numeric and least <= value <= most and value != math.inf):
+            span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+            raise InputError(f"{_flag(name)} must be a {'whole ' * whole}number {span}, not {value!r}.")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class LoadOptions(_Options):
+    vram_budget: str | int | None = None
+    context: str | int | None = None
+    kv_cache: KvCache = "exact"
+    quantize: Quantize = "auto"
+    prefill_chunk: int | None = None
+    image_max_tokens: int | None = None
+    text_only: bool = False
+    device: str = "auto"
+    dtype: Dtype = "auto"
+
+    def __post_init__(self) -> None:
+        if self.vram_budget is not None:
+            parse_budget(self.vram_budget, "--vram-budget")
+        if self.context is not None:
+            parse_tokens(self.context, "--context")
+        self._choice("kv_cache", KvCache)
+        self._choice("quantize", Quantize)
+        self._choice("dtype", Dtype)
+        self._number("prefill_chunk", 1)
+        self._number("image_max_tokens", 1)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(self.device)):
+            raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+
+
+@dataclass(frozen=True)
+class RequestOptions(_Options):
+    """Sampling options left at None take the checkpoint's defaults."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    logprobs: int = 0
+    reasoning: Strength | None = None
+    current_date: str | date | None = None
+
+    def __post_init__(self) -> None:
+        self._number("max_tokens", 1)
+        self._number("temperature", 0, whole=False)
+        self._number("top_p", 0, 1, whole=False)
+        self._number("top_k", 0)
+        self._number("min_p", 0, 1, whole=False)
+        self._number("seed", -(2**63), 2**64)
+        self._number("logprobs", 0, MAX_LOGPROBS)
+        self._choice("reasoning", Strength)
+
+
+def default_model() -> str:
+    return os.environ.get("GLIMMER_MODEL") or "glimmer"

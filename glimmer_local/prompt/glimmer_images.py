@@ -1,0 +1,46 @@
+"""Muse Glimmer takes an image whole, at the grid of tokens that best keeps its shape."""
+
+from itertools import product
+from math import ceil, floor
+
+from torch import Tensor
+
+from glimmer_local.prompt.picture import Picture
+from glimmer_local.prompt.pixels import PixelRules
+from glimmer_local.settings import Settings
+
+
+class GlimmerImages:
+    placeholder = "<|patch|>"
+
+    def __init__(self, settings: Settings, max_tokens: int | None) -> None:
+        self._rules = PixelRules.read(settings)
+        self._token_side = settings.integer("patch_size") * settings.integer("merge_size")
+        self.max_tokens = max_tokens or settings.integer("max_image_tokens")
+        self.token_pixels = self._token_side**2
+
+    def tokens(self, picture: Picture) -> int:
+        rows, columns = self._grid(picture)
+        return rows * columns
+
+    def expansion(self, picture: Picture) -> str:
+        return f"<|image_start|>{self.placeholder * self.tokens(picture)}<|image_end|>"
+
+    def pixels(self, picture: Picture) -> Tensor:
+        rows, columns = self._grid(picture)
+        return self._rules.normalize(
+            self._rules.decode(picture, rows * self._token_side, columns * self._token_side)[None]
+        )
+
+    def _grid(self, picture: Picture) -> tuple[int, int]:
+        rows, columns = picture.height / self._token_side, picture.width / self._token_side
+        if rows * columns > self.max_tokens:
+            aspect = columns / rows
+            rows = (self.max_tokens / aspect) ** 0.5
+            columns = rows * aspect
+        # Ties are common (any square image has one), and the reference breaks them by the order of just this set.
+        nearby = set(product((floor(rows), ceil(rows)), (floor(columns), ceil(columns))))
+        grids = [(height, width) for height, width in nearby if 0 < height * width <= self.max_tokens]
+        if not grids:  # a sliver, for which the reference would exceed the cap
+            return (1, self.max_tokens) if columns > rows else (self.max_tokens, 1)
+        return min(grids, key=lambda grid: abs(grid[0] / grid[1] - picture.height / picture.width))
