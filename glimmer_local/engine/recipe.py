@@ -53,7 +53,7 @@ class Recipe:
 
     def weights(self, buffer: Tensor, kernels: Kernels) -> Weights:
         products = {
-            module: partial(kernels.matmul_for(matrix), matrix=matrix)
+            module: partial(kernels.matmul_for(matrix, module in self.unit.sensitive), matrix=matrix)
             for module, matrix in self.matrices(buffer).items()
         }
         return Weights(products, {name: self.layout.fields[name].view(buffer) for name in self.unit.tensors})

@@ -40,7 +40,10 @@ class Target:
 
     @property
     def cache_dtype(self) -> torch.dtype:
-        return torch.float32 if self.exact else torch.bfloat16
+        """A GPU's kernels want the activations' dtype. A CPU widens what it reads, and float16 keeps more of it."""
+        if self.exact:
+            return torch.float32
+        return torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16
 
     def require(self) -> None:
         if not self.present:

@@ -9,6 +9,8 @@ from glimmer_local.model.config import TextConfig
 from glimmer_local.model.layers import Rotation, frequencies, rms_norm
 from glimmer_local.model.weights import Unit, Weights
 
+SMALL_MATRIX_VALUES = 1 << 20  # below this a step is mostly overhead, and rounding saves too little to be worth it
+
 
 class Decoder:
     def __init__(self, config: TextConfig) -> None:
@@ -32,7 +34,10 @@ class Decoder:
         }
         norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if c.glimmer else [])]
         tensors = {f"{norm}_layernorm.weight": (c.width,) for norm in norms}
-        return [Unit(f"{c.prefix}layers.{layer}.", matrices, tensors) for layer in range(len(c.layers))]
+        # A sharp softmax magnifies rounding. Attention is a sixth of the weights, and care there halves the error.
+        small = c.width * c.mlp_width < SMALL_MATRIX_VALUES
+        sensitive = frozenset(module for module in matrices if small or module.startswith("self_attn"))
+        return [Unit(f"{c.prefix}layers.{layer}.", matrices, tensors, sensitive) for layer in range(len(c.layers))]
 
     def head_unit(self) -> Unit:
         c = self.config

@@ -13,6 +13,7 @@ class Unit:
     prefix: str
     matrices: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # modules, in any format
     tensors: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # plain floats: norms, biases, tables
+    sensitive: frozenset[str] = frozenset()  # modules whose inputs should not be rounded to 8 bits
 
 
 @dataclass(frozen=True)

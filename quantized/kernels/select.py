@@ -30,26 +30,30 @@ class Kernels:
         self._checked: dict[tuple[str, int], Matmul] = {}
         self._failed: set[str] = set()
 
-    def matmul_for(self, matrix: Matrix) -> Matmul:
-        """Only the matrix's format and shape are used, so its bytes need not have arrived."""
+    def matmul_for(self, matrix: Matrix, careful: bool = False) -> Matmul:
+        """Only the matrix's format and shape are used, so its bytes need not have arrived.
+
+        A careful product keeps 15 bits or more of float32 activations, where others may keep 8.
+        """
         if isinstance(matrix, Dense) and matrix.weight.dtype == self.dtype:
             return _native
-        name = self._fast_kernel(matrix)
-        if name is None or name in self._failed:
+        name = self._fast_kernel(matrix, careful or self.exact)
+        if name is None or _module(name) in self._failed:
             return twin.matmul
         key = name, matrix.shape[1]  # Triton compiles for each width
         if key not in self._checked:
             self._checked[key] = verified(name, lambda: _import(name), twin.matmul, self._samples(matrix))
             if self._checked[key] is twin.matmul:
-                self._failed.add(name)
+                self._failed.add(_module(name))  # one warning is enough
         return self._checked[key]
 
-    def _fast_kernel(self, matrix: Matrix) -> str | None:
+    def _fast_kernel(self, matrix: Matrix, careful: bool) -> str | None:
         if self.device.type == "cuda":
             return "gpu.nvfp4.matmul" if isinstance(matrix, NVFP4) else None
-        if isinstance(matrix, Dense) and matrix.weight.dtype == torch.bfloat16:
-            return "cpu.dense.exact_matmul" if self.exact else "cpu.dense.matmul"
-        return "cpu.nvfp4.matmul" if isinstance(matrix, NVFP4) and not self.exact else None
+        function = "careful_matmul" if careful else "matmul"
+        if isinstance(matrix, Dense):
+            return f"cpu.dense.{function}" if matrix.weight.dtype == torch.bfloat16 else None
+        return None if self.exact else f"cpu.nvfp4.{function}"
 
     def _samples(self, like: Matrix) -> list[tuple[Tensor, Matrix]]:
         columns = like.shape[1]
@@ -69,8 +73,11 @@ def _native(x: Tensor, matrix: Dense) -> Tensor:
     return F.linear(x, matrix.weight)
 
 
+def _module(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
 def _import(name: str) -> Matmul:
     """Numba and Triton are slow to import and may be absent, so each is imported when first needed."""
-    module, _, function = name.rpartition(".")
-    kernel: Matmul = getattr(import_module(f"quantized.kernels.{module}"), function)
+    kernel: Matmul = getattr(import_module(f"quantized.kernels.{_module(name)}"), name.rpartition(".")[2])
     return kernel

@@ -17,9 +17,7 @@ from quantized.kernels import twin
 from quantized.kernels.cpu.sweep import PREFETCH_BYTES, Operand, Steps, launch, sweep
 from quantized.kernels.cpu.vectors import F32, I16, I64, Portable, Value, target_features
 
-# From these token counts on, arithmetic is the limit and torch's blocked products overtake the fused kernel.
-BLAS_TOKENS = 128
-NATIVE_TOKENS = 16
+BLOCKED_TOKENS = 64  # from here on arithmetic is the limit, and torch's blocked products overtake the fused kernel
 HAS_NATIVE = bool({"avx512bf16", "amx-bf16"} & target_features()) and torch.backends.mkldnn.is_available()
 
 
@@ -61,8 +59,8 @@ def _matmul(weight: Any, x: Any, out: Any) -> None:
     sweep(Operands(weight, x), out)
 
 
-def exact_matmul(x: Tensor, matrix: Dense) -> Tensor:
-    if len(x) >= BLAS_TOKENS:
+def careful_matmul(x: Tensor, matrix: Dense) -> Tensor:
+    if len(x) >= BLOCKED_TOKENS:
         return twin.matmul(x, matrix)
     out = x.new_empty(len(x), matrix.shape[0])
     launch(_matmul, matrix.weight.view(torch.int16), x.contiguous(), out)
@@ -70,7 +68,7 @@ def exact_matmul(x: Tensor, matrix: Dense) -> Tensor:
 
 
 def matmul(x: Tensor, matrix: Dense) -> Tensor:
-    """Like `exact_matmul`, but free to round the activations where the CPU has bfloat16 instructions."""
-    if HAS_NATIVE and len(x) >= NATIVE_TOKENS:
+    """Like `careful_matmul`, but free to round the activations where the CPU has bfloat16 instructions."""
+    if HAS_NATIVE and len(x) >= BLOCKED_TOKENS:
         return F.linear(x.bfloat16(), matrix.weight).float()
-    return exact_matmul(x, matrix)
+    return careful_matmul(x, matrix)

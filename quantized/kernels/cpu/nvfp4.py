@@ -1,8 +1,9 @@
 """NVFP4 times int8 activations, read straight from the checkpoint's layout.
 
 Twice an E2M1 value is an integer, so a byte shuffle decodes a nibble and the products are exact. Only the
-activations are rounded: to 8 bits in the same groups of 16 as the weights, a relative error of about 5e-3.
-One 32-bit lane holds one group, which lets a single multiplication apply both of its scales.
+activations are rounded, in the same groups of 16 as the weights: to one signed byte (a relative error of 5e-3), or
+for a careful product to two base-128 digits (4e-5). One 32-bit lane holds one group, which lets a single
+multiplication apply both of its scales.
 """
 
 from typing import Any, NamedTuple
@@ -20,12 +21,13 @@ from quantized.nvfp4 import GROUP, NVFP4, VALUES
 BIAS = 12  # the byte multiplier wants unsigned weights; BIAS times the group's activations is taken off again
 TABLE = [int(2 * value) + BIAS for value in VALUES]
 LANES = instruction_set().lanes
-# A step's activations are six vectors. The first four match the nibbles of a group's two 32-bit words:
-# even columns of the first, odd columns of the first, and the same of the second. Then the bias term and the scale.
-VECTORS = 6
+# A step's activations are a run of vectors: the bias term, the scale, and four for each digit, lowest first. Those
+# match the nibbles of a group's two 32-bit words: even columns of the first, odd columns of the first, and so on.
 
 
 class Nvfp4Steps:
+    digits = 1
+
     def __init__(self, v: Portable, codes: Operand, scales: Operand, divisor: Operand, x: Operand) -> None:
         self.v, self.b, self.codes, self.scales, self.x = v, v.b, codes, scales, x
         self.divisor = v.b.load(v.b.bitcast(divisor.data, F32.as_pointer()))
@@ -70,17 +72,24 @@ class Nvfp4Steps:
 
     def activations(self, token: Value, step: Value, left: Value | None) -> list[Value]:
         v, b = self.v, self.b
-        x, at = self.x.row(token), b.mul(step, I64(VECTORS * 4 * v.lanes))
-        kinds = [v.bytes] * 4 + [v.ints, v.floats]
+        kinds = [v.ints, v.floats] + [v.bytes] * 4 * self.digits
+        x, at = self.x.row(token), b.mul(step, I64(len(kinds) * 4 * v.lanes))
         return [v.load(x, b.add(at, I64(i * 4 * v.lanes)), kind) for i, kind in enumerate(kinds)]
 
     def accumulate(self, weights: tuple[list[Value], Value], activations: list[Value], sums: Value) -> Value:
-        (planes, weight_scales), (*x, bias_term, x_scales) = weights, activations
-        products = self.b.sitofp(self.v.dot(planes, x, bias_term), self.v.floats)
-        return self.v.multiply_add(products, self.b.fmul(weight_scales, x_scales), sums)
+        v, b = self.v, self.b
+        (planes, weight_scales), (start, x_scales, *x) = weights, activations
+        if high := x[4:]:
+            start = b.add(start, b.shl(v.dot(planes, high, v.ints(None)), v.ints(7)))
+        products = b.sitofp(v.dot(planes, x[:4], start), v.floats)
+        return v.multiply_add(products, b.fmul(weight_scales, x_scales), sums)
 
     def finish(self, total: Value) -> Value:
         return self.b.fdiv(total, self.divisor)
+
+
+class CarefulSteps(Nvfp4Steps):
+    digits = 2
 
 
 class Operands(NamedTuple):
@@ -94,39 +103,57 @@ class Operands(NamedTuple):
         return Nvfp4Steps
 
 
+class CarefulOperands(Operands):
+    @staticmethod
+    def steps() -> type[Steps]:
+        return CarefulSteps
+
+
 @njit(nogil=True, error_model="numpy")
-def _round_token(x: Any, out: Any) -> None:
-    ints, floats = out.view(np.int32), out.view(np.float32)
+def _round_token(x: Any, out: Any, digits: int) -> None:
+    ints, floats, limit = out.view(np.int32), out.view(np.float32), np.float32(127 * 128 ** (digits - 1))
     for group in range(len(x) // GROUP):
-        lane = group // LANES * LANES * VECTORS + group % LANES
+        lane = group // LANES * LANES * (2 + 4 * digits) + group % LANES
         largest, probe = np.float32(1e-30), np.float32(0)
         for i in range(GROUP):
             largest = max(largest, abs(x[group * GROUP + i]))
             probe += x[group * GROUP + i] * np.float32(0)  # NaN if any input is not finite, so that it shows
-        inverse, total = np.float32(127) / largest, np.int32(0)
+        inverse, total = limit / largest, np.int32(0)
         for i in range(GROUP):
             rounded = np.int32(np.rint(x[group * GROUP + i] * inverse))
-            out[4 * (lane + LANES * (i // 8 * 2 + i % 2)) + i % 8 // 2] = rounded
             total += rounded
-        ints[lane + 4 * LANES] = -BIAS * total
-        floats[lane + 5 * LANES] = largest / np.float32(2 * 127) + probe
+            at = 4 * (lane + LANES * (2 + i // 8 * 2 + i % 2)) + i % 8 // 2
+            if digits == 1:
+                out[at] = rounded
+            else:
+                out[at], out[at + 16 * LANES] = rounded & 127, rounded >> 7
+        ints[lane], floats[lane + LANES] = -BIAS * total, largest / (np.float32(2) * limit) + probe
 
 
-@njit(parallel=True, nogil=True, cache=True)
-def _matmul(codes: Any, scales: Any, divisor: Any, x: Any, rounded: Any, out: Any) -> None:
-    if len(x) == 1:
-        _round_token(x[0], rounded[0])
+@njit(parallel=True, nogil=True)
+def _round(x: Any, out: Any, digits: int) -> None:
+    for token in prange(len(x)):
+        _round_token(x[token], out[token], digits)
+
+
+@njit(nogil=True, cache=True)
+def _matmul(codes: Any, scales: Any, divisor: Any, x: Any, rounded: Any, careful: bool, out: Any) -> None:
+    _round(x, rounded, 1 + careful)
+    if careful:
+        sweep(CarefulOperands(codes, scales, divisor, rounded), out)
     else:
-        for token in prange(len(x)):
-            _round_token(x[token], rounded[token])
-    sweep(Operands(codes, scales, divisor, rounded), out)
+        sweep(Operands(codes, scales, divisor, rounded), out)
 
 
-def matmul(x: Tensor, matrix: NVFP4) -> Tensor:
+def matmul(x: Tensor, matrix: NVFP4, careful: bool = False) -> Tensor:
     rows, columns = matrix.shape
-    steps = -(-columns // (GROUP * LANES))
-    rounded = torch.zeros(len(x), steps * VECTORS * 4 * LANES, dtype=torch.int8)  # the padding must be zero
+    steps, vectors = -(-columns // (GROUP * LANES)), 2 + 4 * (1 + careful)
+    rounded = torch.zeros(len(x), steps * vectors * 4 * LANES, dtype=torch.int8)  # the padding must be zero
     out = x.new_empty(len(x), rows)
     codes, scales = matrix.weight_packed, matrix.weight_scale.view(torch.uint8)
-    launch(_matmul, codes, scales, matrix.weight_global_scale, x.contiguous(), rounded, out)
+    launch(_matmul, codes, scales, matrix.weight_global_scale, x.contiguous(), rounded, careful, out)
     return out
+
+
+def careful_matmul(x: Tensor, matrix: NVFP4) -> Tensor:
+    return matmul(x, matrix, careful=True)

@@ -111,9 +111,9 @@ def sweep(operands: Any, out: Any) -> None:
         _panel(operands, out, panel * PANEL_ROWS)
 
 
-def launch(kernel: Callable[..., None], *tensors: torch.Tensor) -> None:
+def launch(kernel: Callable[..., None], *arguments: object) -> None:
     """Run on as many threads as torch does. They share an OpenMP pool, which is slow to change size."""
     threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     if numba.get_num_threads() != threads:  # a setting of the calling thread
         numba.set_num_threads(threads)
-    kernel(*(tensor.numpy() for tensor in tensors))
+    kernel(*(value.numpy() if isinstance(value, torch.Tensor) else value for value in arguments))

@@ -1,0 +1,139 @@
+"""Muse Glimmer checkpoints with random weights, of any size, written a tensor at a time with no oracle installed."""
+
+import json
+from math import prod
+
+import tokenizers
+import torch
+
+from glimmer_local.checkpoint.safetensors import DTYPES
+from glimmer_local.model.config import read_config
+from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.glimmer_tower import GlimmerTower
+from glimmer_local.settings import Settings
+from quantized.dense import Dense
+from quantized.nvfp4 import NVFP4
+
+SPECIAL = [f"<|{name}|>" for name in ("begin_of_text", "eom", "eot", "start", "message", "image_start", "image_end")]
+SPECIAL += ["<|patch|>", "<|video|>"]
+IDS = {token: 256 + number for number, token in enumerate(SPECIAL)}
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}<|message|>"
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ '<|patch|>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% endif %}<|eot|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
+SMALL_TEXT = dict(hidden_size=64, intermediate_size=96, num_attention_heads=4, head_dim=16, sliding_window=8)
+SMALL_VISION = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, pos_emb_height=4, pos_emb_width=4)
+
+
+def config(blocks, vision_blocks, text=(), vision=(), adapter_width=4096):
+    """The 30B release's shapes, but for the block counts, a vocabulary of 512, and whatever is overridden."""
+    text = dict(
+        hidden_size=6656, intermediate_size=19968, num_attention_heads=32, num_key_value_heads=2, head_dim=128,
+        num_hidden_layers=blocks, vocab_size=512, sliding_window=2048, max_position_embeddings=131072,
+        rms_norm_eps=1e-5, post_norm_eps=1e-8, qk_scale_factor=3.87, output_multiplier=26**-0.5,
+        final_logit_softcapping=20.0, rope_parameters={"rope_theta": 500000.0, "rope_type": "default"},
+        bos_token_id=IDS["<|begin_of_text|>"], eos_token_id=IDS["<|eot|>"], tie_word_embeddings=False,
+    ) | dict(text)  # fmt: skip
+    vision = dict(
+        hidden_size=1536, intermediate_size=8960, num_attention_heads=16, num_hidden_layers=vision_blocks,
+        patch_size=14, patch_temporal=2, merge_size=2, pos_emb_height=32, pos_emb_width=32, hidden_act="gelu",
+        layer_norm_eps=1e-5, rope_parameters={"rope_theta": 10000.0, "rope_type": "default"},
+    ) | dict(vision)  # fmt: skip
+    return dict(
+        model_type="muse_glimmer", architectures=["MuseGlimmerForConditionalGeneration"], text_config=text,
+        vision_config=vision, image_token_id=IDS["<|patch|>"], video_token_id=IDS["<|video|>"],
+        out_hidden_size=vision["hidden_size"] * vision["merge_size"] ** 2, projector_hidden_size=adapter_width,
+        projector_hidden_act="gelu",
+    )  # fmt: skip
+
+
+def small_config(blocks=5, **text):
+    return config(blocks, 3, SMALL_TEXT | {"max_position_embeddings": 4096} | text, SMALL_VISION, adapter_width=48)
+
+
+def write_checkpoint(folder, settings, nvfp4=True, sparse=False):
+    """With `sparse`, the weights are a hole in the file: real headers and lengths that take no disk."""
+    write_small_files(folder, settings)
+    model = read_config(Settings(settings, "config"))
+    decoder = Decoder(model.text)
+    tensors = {decoder.embedding_name: (torch.bfloat16, (model.text.vocabulary, model.text.width))}
+    for units, kind in (
+        (decoder.block_units(), NVFP4 if nvfp4 else Dense),
+        ([decoder.head_unit(), *GlimmerTower(model.vision).units()], Dense),
+    ):
+        for unit in units:
+            tensors |= {unit.prefix + name: (torch.bfloat16, shape) for name, shape in unit.tensors.items()}
+            for module, shape in unit.matrices.items():
+                storage = kind.storage(*shape).items()
+                tensors |= {f"{unit.prefix}{module}.{part}": (s.dtypes[0], s.shape) for part, s in storage}
+    write_safetensors(folder / "model.safetensors", tensors, sparse)
+    return folder
+
+
+def write_small_files(folder, settings):
+    """All but the weights, with a tokenizer that has one token for each byte."""
+    folder.mkdir(parents=True, exist_ok=True)
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    bos = SPECIAL[0]  # like the real tokenizer, this one adds a BOS unless told not to
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, IDS[bos])])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    vision = settings["vision_config"]
+    images = dict(patch_size=vision["patch_size"], merge_size=vision["merge_size"], max_image_tokens=4096)
+    images |= dict(temporal_patch_size=vision["patch_temporal"], image_processor_type="MuseGlimmerImageProcessor")
+    files = {
+        "config.json": settings,
+        "generation_config.json": {"eos_token_id": [IDS["<|eot|>"]]},
+        "tokenizer_config.json": {"bos_token": bos, "eos_token": "<|eot|>", "tokenizer_class": "TokenizersBackend"},
+        "processor_config.json": {
+            "processor_class": "MuseGlimmerProcessor",
+            "image_processor": images,
+            "video_processor": {"video_processor_type": "MuseGlimmerVideoProcessor"},
+        },
+    }
+    for name, values in files.items():
+        (folder / name).write_text(json.dumps(values))
+
+
+def write_safetensors(path, tensors, sparse):
+    names, header, end = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
+    for name, (dtype, shape) in tensors.items():
+        begin, end = end, end + prod(shape) * dtype.itemsize
+        header[name] = {"dtype": names[dtype], "shape": shape, "data_offsets": [begin, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    generator = torch.Generator().manual_seed(0)
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        if sparse:
+            file.truncate(file.tell() + end)
+            return
+        for name, (dtype, shape) in tensors.items():
+            count = prod(shape)
+            for first in range(0, count, 1 << 24):
+                values = random_values(name, shape, min(1 << 24, count - first), generator)
+                file.write(values.to(dtype).view(torch.uint8).numpy().data)
+
+
+def random_values(name, shape, count, generator):
+    """Scaled so that activations stay near 1 through any number of blocks."""
+    if name.endswith("weight_packed"):
+        return (
+            torch.empty(-(-count // 8), dtype=torch.int64)
+            .random_(-(2**63), None, generator=generator)
+            .view(torch.uint8)[:count]
+        )
+    if name.endswith("weight_scale"):  # 3 is the root mean square of a random code
+        return (0.5 + torch.rand(count, generator=generator)) * 1000 / (3 * (16 * shape[1]) ** 0.5)
+    if name.endswith("weight_global_scale"):
+        return 900 + 200 * torch.rand(count, generator=generator)
+    values = torch.randn(count, generator=generator)
+    if len(shape) > 1:
+        return values * shape[1] ** -0.5 * (8 if name == "lm_head.weight" else 1)
+    return 0.2 * values + (name.endswith("weight") and not name.endswith("_layernorm.weight"))

@@ -1,0 +1,77 @@
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+
+# Numba notices edits only to the file that a cached kernel is in, so the tests key its cache on all of them.
+_sources = b"".join(path.read_bytes() for path in sorted((ROOT / "quantized").rglob("*.py")))
+os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/glimmer-kernels-{hashlib.sha256(_sources).hexdigest()[:16]}"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLIMMER_CACHE", str(tmp_path / "glimmer-cache"))
+    monkeypatch.delenv("GLIMMER_MODEL", raising=False)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the toy model and the release's headers in a folder `shared` beside the checkout")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def toy(shared):
+    return shared / "toy"
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A random NVFP4 checkpoint of five blocks. Copy it before changing it."""
+    from benchmarks import synthetic
+
+    return synthetic.write_checkpoint(tmp_path_factory.mktemp("small"), synthetic.small_config())
+
+
+@pytest.fixture(scope="session")
+def small_bf16(tmp_path_factory):
+    from benchmarks import synthetic
+
+    return synthetic.write_checkpoint(tmp_path_factory.mktemp("small-bf16"), synthetic.small_config(), nvfp4=False)
+
+
+@pytest.fixture
+def photo():
+    return ROOT / "examples" / "cat.jpg"
+
+
+@pytest.fixture(scope="session")
+def releases(shared, tmp_path_factory):
+    from tests.support.releases import INVENTORIES, sparse_release
+
+    return {name: sparse_release(shared, name, tmp_path_factory.mktemp("30b") / name) for name in INVENTORIES}
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """Copies a checkpoint to change it."""
+    return lambda folder: shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)

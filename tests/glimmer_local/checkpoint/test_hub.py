@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from glimmer_local.checkpoint.locate import ALIASES
+from tests.support.commands import GLIMMER, process
+from tests.support.fake_hub import serve
+from tests.support.terminal import exit_status, in_terminal
+
+
+@pytest.fixture
+def home(tmp_path):
+    return {"HF_HOME": tmp_path / "hf", "HF_HUB_CACHE": tmp_path / "hf" / "hub", "HF_HUB_OFFLINE": 0}
+
+
+def downloads(requests):
+    return {path.split("/")[-1] for method, path, _ in requests if method == "GET" and "/resolve/" in path}
+
+
+def test_only_the_files_needed_are_fetched_and_then_the_network_is_left_alone(small, copy_of, home):
+    folder = copy_of(small)
+    for name in ("README.md", "pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
+        (folder / name).write_text("not needed")
+    command = [*GLIMMER, "chat", "Hi", "-m", "owner/model", "--json", "--max-tokens", 2]
+    with serve({"owner/model": folder}) as (endpoint, requests):
+        first = process(command, HF_ENDPOINT=endpoint, **home)
+        assert first.returncode == 0, first.stderr
+        assert "Downloading" in first.stderr
+        assert downloads(requests) == {path.name for path in small.iterdir()}
+
+        requests.clear()
+        second = process(command, HF_ENDPOINT=endpoint, **home)
+        assert json.loads(second.stdout)["token_ids"] == json.loads(first.stdout)["token_ids"]
+        assert requests == []
+
+        next(home["HF_HUB_CACHE"].glob("models--owner--model/snapshots/*/model.safetensors")).resolve().unlink()
+        assert process(command, HF_ENDPOINT=endpoint, **home).returncode == 0
+        assert downloads(requests) == {"model.safetensors"}
+
+
+@pytest.mark.parametrize(("offline", "why"), [(0, "no such model on the hub"), (1, "HF_HUB_OFFLINE is set")])
+def test_when_the_default_model_cannot_be_had_it_says_why_and_uses_no_other(small, home, offline, why):
+    with serve({ALIASES["smol"]: small}) as (endpoint, requests):
+        result = process([*GLIMMER, "chat", "Hi"], HF_ENDPOINT=endpoint, **home | {"HF_HUB_OFFLINE": offline})
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith(f"Error: Cannot fetch {ALIASES['glimmer']}: ")
+    assert why in result.stderr
+    assert "-m smol" in result.stderr
+    assert not any("Smol" in path for _, path, _ in requests)
+
+
+def test_a_terminal_is_asked_before_a_large_download(small, home):
+    with (
+        serve({"owner/model": small}, claimed_bytes=2_500_000_000) as (endpoint, requests),
+        in_terminal("chat", "Hi", "-m", "owner/model", HF_ENDPOINT=endpoint, **home) as child,
+    ):
+        child.expect_exact("2.5 GB. Fetch it? [y/N]")
+        child.sendline("n")
+        child.expect_exact("was not downloaded")
+        assert exit_status(child) == 2
+    assert "model.safetensors" not in downloads(requests)
+
+
+def test_a_download_that_the_disk_cannot_hold_is_not_begun(small, home):
+    with serve({"owner/model": small}, claimed_bytes=10**18) as (endpoint, requests):
+        result = process([*GLIMMER, "chat", "Hi", "-m", "owner/model"], HF_ENDPOINT=endpoint, **home)
+    assert result.returncode == 2
+    assert "set HF_HOME" in result.stderr
+    assert "model.safetensors" not in downloads(requests)

@@ -1,0 +1,46 @@
+"""Files that others wrote: the trained toy, and the 30B releases' inventories."""
+
+import json
+
+import pytest
+
+from glimmer_local import load
+from glimmer_local.checkpoint.safetensors import index_folder
+from glimmer_local.engine.blueprint import read_blueprint
+from glimmer_local.options import LoadOptions
+from tests.support.releases import inventory
+
+ANSWERS = {
+    "hello": ("A greeting.", "Hello! How can I help?"),
+    "count": ("I will count.", ", ".join(map(str, range(1, 31))) + "."),
+    "image": ("Two halves.", "Left is red and right is blue."),
+    "recall": ("I was told.", "Your name is Ada."),
+}
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+@pytest.mark.parametrize(("release", "quantize"), [("bf16", "auto"), ("nvfp4", "auto"), ("bf16", "nvfp4")])
+def test_the_toy_gives_its_expected_answers(toy, release, quantize, dtype):
+    expected = json.loads((toy / "expected.json").read_text())
+    with load(toy / release, quantize=quantize, dtype=dtype) as model:
+        for name, texts in ANSWERS.items():
+            case = expected["cases"][name]
+            if "image" in case:
+                case["messages"][0]["content"][0]["image"] = toy / case["image"]
+            reply = model.chat(case["messages"], temperature=0, current_date=expected["current_date"])
+            assert reply.prompt_token_ids == case["prompt_token_ids"]
+            assert reply.token_ids == case["token_ids"]
+            assert (reply.reasoning, reply.content, reply.finish_reason) == (*texts, "stop")
+
+
+@pytest.mark.parametrize(("release", "count", "block_mib"), [("bf16", 1436, 923), ("nvfp4", 2684, 260)])
+def test_every_name_and_shape_of_the_30b_is_accounted_for(shared, releases, release, count, block_mib):
+    blueprint = read_blueprint(releases[release], index_folder(releases[release]), LoadOptions())
+    placed = {blueprint.decoder.embedding_name: blueprint.embedding.shape}
+    for recipe in (*blueprint.blocks, blueprint.head, *blueprint.vision.recipes):
+        placed |= {recipe.unit.prefix + name: field.shape for name, field in recipe.layout.fields.items()}
+    listed = {row["name"]: tuple(map(int, row["shape"].split("x"))) for row in inventory(shared, release)}
+    assert len(listed) == count
+    # Only the scales for 4-bit activations are left out.
+    assert placed == {name: shape for name, shape in listed.items() if not name.endswith(".input_global_scale")}
+    assert {round(recipe.layout.nbytes / 2**20) for recipe in blueprint.blocks} == {block_mib}

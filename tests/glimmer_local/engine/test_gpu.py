@@ -1,0 +1,48 @@
+"""What only a GPU can show. These need no network and no oracle: pytest -m gpu"""
+
+import pytest
+import torch
+
+from glimmer_local import load
+from offload.cuda import CudaDevice
+from tests.support.commands import ask
+from tests.support.placement import force_streaming
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::quantized.kernels.verify.KernelWarning")]
+
+
+def logprobs(folder, photo, **options):
+    with load(folder, prefill_chunk=80, image_max_tokens=64, **options) as model:
+        reply = model.chat(ask("What is this? " * 8, photo), max_tokens=6, logprobs=512)
+    return torch.tensor([[value for _, value in sorted(step)] for step in reply.logprobs])
+
+
+@pytest.mark.parametrize("quantize", ["none", "nvfp4"])
+def test_a_gpu_agrees_with_the_cpu(small_bf16, photo, quantize):
+    expected = logprobs(small_bf16, photo, quantize=quantize, device="cpu", dtype="float32")
+    exact = logprobs(small_bf16, photo, quantize=quantize, device="cuda", dtype="float32")
+    tuned = logprobs(small_bf16, photo, quantize=quantize, device="cuda")
+    assert (exact - expected).abs().max() < 2e-3
+    assert (tuned[0] - expected[0]).abs().mean() < 0.3
+
+
+@pytest.mark.parametrize("pins", [True, False])
+@pytest.mark.parametrize("delayed", ["copy", "compute"])
+@pytest.mark.filterwarnings("ignore:The system refused to pin")
+def test_streaming_is_exact_when_either_stream_lags(small, photo, monkeypatch, delayed, pins):
+    resident, send, wait = logprobs(small, photo, device="cuda"), CudaDevice._send, CudaDevice.wait
+
+    def late_send(device, *arguments):
+        with torch.cuda.stream(device._stream):
+            torch.cuda._sleep(5_000_000)
+        send(device, *arguments)
+
+    def late_compute(device, *arguments):
+        wait(device, *arguments)
+        torch.cuda._sleep(5_000_000)
+
+    monkeypatch.setattr(CudaDevice, *(("_send", late_send) if delayed == "copy" else ("wait", late_compute)))
+    if not pins:
+        monkeypatch.setattr(CudaDevice, "pin", lambda *_: False)
+    force_streaming(monkeypatch, [0, 1, 2, 3, 4])
+    assert torch.equal(logprobs(small, photo, device="cuda"), resident)

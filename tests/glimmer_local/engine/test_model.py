@@ -1,0 +1,82 @@
+"""The Python API's manners."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from glimmer_local import Content, DoesNotFitError, Finished, GlimmerError, InputError, Reasoning, load
+from tests.support.commands import ask
+
+
+def test_the_events_add_up_to_the_reply_and_nothing_is_printed(toy, capfd):
+    with load(toy / "nvfp4") as model:
+        events = []
+        for event in model.stream(ask("Hello"), temperature=0):
+            assert not torch.is_inference_mode_enabled()
+            events.append(event)
+    assert [isinstance(event, Finished) for event in events] == [False] * (len(events) - 1) + [True]
+    reply = events[-1].reply
+    assert "".join(event.text for event in events if isinstance(event, Content)) == reply.content
+    assert "".join(event.text for event in events if isinstance(event, Reasoning)) == reply.reasoning == "A greeting."
+    assert reply.usage.completion_tokens == reply.usage["completion_tokens"] == len(reply.token_ids)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_newer_request_cancels_an_abandoned_one(small):
+    with load(small) as model:
+        expected = model.chat(ask("Second"), max_tokens=3).token_ids
+        abandoned = model.stream(ask("First"))
+        next(abandoned)
+        assert model.chat(ask("Second"), max_tokens=3).token_ids == expected
+        with pytest.raises(GlimmerError, match="cancelled"):
+            next(abandoned)
+    with pytest.raises(GlimmerError, match="closed"):
+        model.chat(ask("Third"))
+
+
+def test_threads_take_turns(small):
+    with load(small) as model, ThreadPoolExecutor(3) as threads:
+
+        def tokens(text):
+            return model.chat(ask(text), max_tokens=8).token_ids
+
+        assert list(threads.map(tokens, "abcdef")) == list(map(tokens, "abcdef"))
+
+
+def test_the_context_bounds_prompt_and_reply(small):
+    with load(small, context=30) as model:
+        reply = model.chat(ask("Hello"))
+        assert (reply.finish_reason, reply.usage.prompt_tokens + reply.usage.completion_tokens) == ("length", 30)
+        with pytest.raises(DoesNotFitError, match=r"has 58 tokens.*holds 30"):
+            model.chat(ask("x" * 40))
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "named"),
+    [
+        ("Hello", {}, "must be a list"),
+        ([], {}, "must be a list"),
+        ([{"role": "narrator", "content": "x"}], {}, "'narrator'"),
+        ([{"role": "user", "content": 5}], {}, "must be a string"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], {}, "'audio'"),
+        (ask("x", "https://example.com/a.png"), {}, "does not fetch"),
+        (ask("x", b"not an image"), {}, "not an image"),
+        (ask("x", None), {}, "NoneType"),
+        (ask("\udcff"), {}, "UTF-8"),
+        (ask("x"), {"temprature": 0}, "'temprature'"),
+        (ask("x"), {"temperature": float("nan")}, "--temperature"),
+        (ask("x"), {"max_tokens": 0}, "--max-tokens"),
+        (ask("x"), {"reasoning": "off"}, "low, medium, high, xhigh"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_model_lives_on(small, messages, options, named):
+    with load(small) as model:
+        with pytest.raises(InputError, match=named):
+            model.chat(messages, **options)
+        assert len(model.chat(ask("Hi"), max_tokens=2).token_ids) == 2
+
+
+def test_a_text_only_model_refuses_an_image(small, photo):
+    with load(small, text_only=True) as model, pytest.raises(InputError, match="without vision"):
+        model.chat(ask("What is this?", photo))

@@ -1,0 +1,108 @@
+"""Streamed and resident runs give the same logits, bit for bit."""
+
+import os
+import threading
+from pathlib import Path
+
+import pytest
+
+from glimmer_local import Content, GlimmerError, GlimmerWarning, Progress, load
+from offload.plan import minimum_budget_bytes
+from tests.support.commands import ask
+from tests.support.fake_cuda import FakeCuda
+from tests.support.placement import force_streaming
+
+OPTIONS = {"prefill_chunk": 16, "image_max_tokens": 40}
+PLACEMENTS = [([2], 2, None), ([0, 2, 4], 2, 48), ([0, 1, 2, 3, 4], 2, 4096), ([0, 1, 2, 3, 4], 1, None)]
+
+
+def conversation(folder, photo, **options):
+    """Every logit of three turns, with an image in the middle and cancellations in each phase before it."""
+    with load(folder, **OPTIONS, **options) as model:
+        for kind, phase in [(Progress, "vision"), (Progress, "prefill"), (Content, None)]:
+            events = model.stream(ask("Never mind.", photo), max_tokens=50)
+            next(e for e in events if isinstance(e, kind) and (kind is Content or (e.phase == phase and e.done)))
+            events.close()
+        turns = [ask("A text that is longer than a chunk."), ask("And these?", photo, photo), ask("Bye.")]
+        return [model.chat(turn, max_tokens=5, logprobs=512).logprobs for turn in turns], model.plan
+
+
+@pytest.fixture(params=["nvfp4", "bf16", "quantized at load"])
+def run(request, small, small_bf16, photo):
+    folder = small if request.param == "nvfp4" else small_bf16
+    quantize = "nvfp4" if request.param == "quantized at load" else "none"
+    return lambda **options: conversation(folder, photo, quantize=quantize, **options)[0]
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
+def test_from_disk(run, monkeypatch, placement):
+    resident = run()
+    force_streaming(monkeypatch, *placement)
+    assert run() == resident
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
+def test_from_pinned_banks_into_poisoned_slots(run, monkeypatch, placement):
+    resident = run()
+    force_streaming(monkeypatch, *placement)
+    cuda = FakeCuda(eager=True).install(monkeypatch)
+    assert run() == resident
+    assert cuda.copied_bytes > 0
+    assert not cuda.pinned
+
+
+def test_the_poison_shows_a_missing_wait(small, monkeypatch):
+    force_streaming(monkeypatch, [1, 2, 3])
+    cuda = FakeCuda(eager=True).install(monkeypatch)
+    with load(small) as model:
+        cuda.dropped = "compute"
+        with pytest.raises(GlimmerError, match="not a number"):
+            model.chat(ask("Hello"), max_tokens=2)
+
+
+def test_banks_are_pinned_at_their_exact_size(small, monkeypatch):
+    force_streaming(monkeypatch, [1, 3])
+    cuda = FakeCuda(eager=True).install(monkeypatch)
+    with load(small) as model:
+        needs, (_, _, *banks) = model.plan.footprint, cuda.pinned.values()  # the first two are the bounce buffers
+        assert banks == [needs.decoder_banks[1], needs.decoder_banks[3], *needs.vision_banks]
+
+
+@pytest.mark.parametrize("limit", [0, 2 * 4096 + 50_000], ids=["wholly", "partway"])
+def test_when_pinning_fails_the_rest_bounces_with_one_warning(small, photo, monkeypatch, limit):
+    resident, _ = conversation(small, photo)
+    monkeypatch.setattr("offload.cuda.BOUNCE_BYTES", 4096)
+    force_streaming(monkeypatch, range(5))
+    FakeCuda(eager=True, pin_limit=limit).install(monkeypatch)
+    with pytest.warns(GlimmerWarning, match="pin") as caught:
+        assert conversation(small, photo)[0] == resident
+    assert len(caught) == 1
+
+
+def test_a_budget_is_what_makes_blocks_stream(small, photo, monkeypatch):
+    FakeCuda(eager=True).install(monkeypatch)
+    resident, roomy = conversation(small, photo)
+    streamed, tight = conversation(small, photo, vram_budget=minimum_budget_bytes(roomy.footprint))
+    assert (len(roomy.streamed), len(tight.streamed)) == (0, 5)
+    assert streamed == resident
+
+
+def test_weights_quantized_for_streaming_are_saved_once(small_bf16, monkeypatch):
+    def saved():
+        load(small_bf16, quantize="nvfp4").close()
+        return {path: path.stat().st_mtime_ns for path in Path(os.environ["GLIMMER_CACHE"]).iterdir()}
+
+    force_streaming(monkeypatch, [0, 2, 4])
+    first = saved()
+    assert [path.suffix for path in first] == [".bank"] * 3
+    assert saved() == first
+
+
+def test_a_file_that_changes_under_a_loaded_model_is_an_error_and_leaves_no_thread(small, copy_of, monkeypatch):
+    folder, threads = copy_of(small), set(threading.enumerate())
+    force_streaming(monkeypatch, range(5))
+    with load(folder) as model:
+        os.truncate(folder / "model.safetensors", 1000)
+        with pytest.raises(GlimmerError, match=r"model\.safetensors: it has changed"):
+            model.chat(ask("Hello"))
+    assert set(threading.enumerate()) <= threads

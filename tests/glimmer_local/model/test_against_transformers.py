@@ -1,0 +1,93 @@
+"""Is the arithmetic right? Every comparison enters through the command."""
+
+import pytest
+from PIL import Image
+
+from benchmarks import synthetic
+from glimmer_local.checkpoint.locate import ALIASES
+from tests.support import oracle
+from tests.support.commands import chat_json
+
+EXACT, TUNED = 2e-3, 0.3
+TEXT = "A prompt that is a good deal longer than any of the sliding windows: żółć, 猫."
+SHAPES = {
+    "small": synthetic.small_config(),
+    "odd": synthetic.config(
+        3,
+        4,
+        text=dict(
+            hidden_size=336, intermediate_size=272, num_attention_heads=6, num_key_value_heads=3, head_dim=24,
+            sliding_window=37, vocab_size=301, qk_scale_factor=2.5, output_multiplier=0.4, final_logit_softcapping=9.0,
+            post_norm_eps=0.01, rms_norm_eps=0.001, rope_parameters={"rope_theta": 900.0, "rope_type": "default"},
+            layer_types=["full_attention", "sliding_attention", "sliding_attention"],
+            layer_rope_theta=[900.0, 0, 900.0],
+        ),
+        vision=dict(
+            hidden_size=72, intermediate_size=100, num_attention_heads=3, pos_emb_height=5, pos_emb_width=5,
+            patch_size=8, patch_temporal=3, merge_size=3, rope_parameters={"rope_theta": 50.0, "rope_type": "default"},
+            layer_types=["window_attention", "full_attention", "window_attention", "window_attention"],
+        ),
+        adapter_width=40,
+    ),
+    "wide": synthetic.config(  # real head sizes, and an MLP large enough to take 8-bit activations
+        4,
+        2,
+        text=dict(
+            hidden_size=512, intermediate_size=2048, num_attention_heads=16, num_key_value_heads=1, sliding_window=64
+        ),
+        vision=dict(hidden_size=96, intermediate_size=64, num_attention_heads=1),
+        adapter_width=64,
+    ),
+}  # fmt: skip
+IMAGES = {"text": [], "two": [(112, 56), (61, 135)], "ragged": [(700, 530)]}  # the last spans several row chunks
+
+
+@pytest.fixture(scope="module", params=[(shape, kind) for shape in SHAPES for kind in ("bf16", "nvfp4")], ids="-".join)
+def checkpoint(request, tmp_path_factory):
+    shape, kind = request.param
+    folder = tmp_path_factory.mktemp(shape)
+    return folder, oracle.write_random_glimmer(folder, SHAPES[shape], nvfp4=kind == "nvfp4")
+
+
+def errors(reference, model, text, images, *flags, **options):
+    """Of the exact path and of the tuned one."""
+    flags = ("-m", model, text, "--max-tokens", 12, "--logprobs", 20, *(f"--image={path}" for path in images), *flags)
+    inputs = reference.inputs(text, images, **options)
+    found = [reference.error(inputs, chat_json(*flags, "--dtype", dtype)) for dtype in ("float32", "auto")]
+    print("Errors:", *found)  # for the docs, with pytest -rP
+    return found
+
+
+@pytest.mark.parametrize("sizes", IMAGES.values(), ids=IMAGES)
+def test_random_glimmer(checkpoint, sizes, tmp_path):
+    folder, reference = checkpoint
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    images = [oracle.noise_image(tmp_path / f"{number}.png", *size) for number, size in enumerate(sizes)]
+    exact, tuned = errors(reference, folder, TEXT, images, "--prefill-chunk", 50)
+    assert exact < EXACT
+    assert tuned < TUNED
+
+
+def test_image_token_cap_and_attention_in_several_runs(tmp_path, photo, monkeypatch):
+    monkeypatch.setattr("glimmer_local.model.attention.RUN_KEYS", 32)
+    reference = oracle.write_random_glimmer(tmp_path, SHAPES["small"], nvfp4=False)
+    flags = ("--image-max-tokens", 30, "--prefill-chunk", 7)
+    exact, tuned = errors(reference, tmp_path, TEXT, [photo], *flags, processor_kwargs={"max_image_tokens": 30})
+    assert exact < EXACT
+    assert tuned < TUNED
+
+
+@pytest.mark.hub
+def test_smolvlm_with_image_splitting(photo, tmp_path):
+    Image.open(photo).crop((0, 70, 451, 180)).save(eyes := tmp_path / "eyes.png")  # four tiles and the overview
+    exact, tuned = errors(oracle.pretrained(ALIASES["smol"], vision=True), "smol", "What animal is this?", [eyes])
+    assert exact < EXACT
+    assert tuned < TUNED
+
+
+@pytest.mark.hub
+def test_smollm2():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    exact, tuned = errors(oracle.pretrained(name, vision=False), name, "What is the capital of France?", [])
+    assert exact < EXACT
+    assert tuned < TUNED

@@ -1,0 +1,1 @@
+"""What the tests share: checkpoints, the oracle, and stand-ins for hardware."""

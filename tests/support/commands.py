@@ -1,0 +1,59 @@
+"""Ways into the product: the command in this process or its own, and short messages for `load()`."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from cli.main import app
+
+ROOT = Path(__file__).parents[2]
+GLIMMER = [sys.executable, "-m", "cli"]
+
+
+def glimmer(*arguments, stdin=None):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments], input=stdin)
+
+
+def chat_json(*arguments):
+    result = glimmer("chat", "--json", "--temperature", 0, *arguments)
+    assert result.exit_code == 0, result.stderr
+    assert "Warning" not in result.stderr  # a kernel that fell back to its twin would pass any comparison
+    return json.loads(result.stdout)
+
+
+def refusal(*arguments, status=2, stdin=None):
+    """The message of a command that must fail cleanly."""
+    result = glimmer(*arguments, stdin=stdin)
+    assert result.exit_code == status, result.stderr
+    assert result.stdout == ""
+    assert result.stderr.startswith("Error: ")
+    assert len(result.stderr.splitlines()) <= 2
+    return result.stderr
+
+
+def process(command, **environment):
+    return subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        cwd=ROOT,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+
+
+def script(module, *arguments, **environment):
+    """Runs a module in a process of its own, for settings that a library reads only as it is imported."""
+    result = process([sys.executable, "-m", module, *arguments], **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def ask(text, *images):
+    parts = [{"type": "image", "image": image} for image in images]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]

@@ -1,0 +1,136 @@
+"""A stand-in for `torch.cuda`, under which the real CudaDevice runs on host tensors.
+
+Nothing put on a stream runs until the host waits for it, and then the streams run in the most lopsided order that
+their events allow. Copies and kernels are both slow in turn, which a real copy thread can never arrange.
+"""
+
+import threading
+from collections import deque
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from glimmer_local.engine.target import Target
+from offload.cuda import CudaDevice
+
+POISON = 0xFF  # NaN in every float format
+
+
+class FakeCuda:
+    """`first` is the stream that runs whenever it can. `dropped` names a kind of wait to ignore.
+
+    With `eager`, kernels are ordinary torch calls that cannot be deferred. A copy then poisons its target when it is
+    queued, and is delivered only once something waits for it.
+    """
+
+    def __init__(self, first="compute", dropped=None, eager=False, pin_limit=float("inf")):
+        self.dropped, self.eager, self.pin_limit = dropped, eager, pin_limit
+        self.compute, self.copy = Stream(self, "compute"), Stream(self, "copy")
+        self._order = [self.compute, self.copy][:: 1 if first == "compute" else -1]
+        self._lock = threading.RLock()
+        self.pinned, self.copied_bytes = {}, 0
+
+    def install(self, monkeypatch):
+        """Make `load()` believe that the host is a GPU."""
+        monkeypatch.setattr("offload.cuda.cuda", self)
+        monkeypatch.setattr(Target, "choose", lambda options: Target(torch.device("cpu"), torch.float32, False))
+        monkeypatch.setattr(Target, "is_cuda", True)
+        monkeypatch.setattr(Target, "present", True)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (20 * 10**9, 24 * 10**9))
+        return self
+
+    def open(self, monkeypatch):
+        monkeypatch.setattr("offload.cuda.cuda", self)
+        return CudaDevice(torch.device("cpu"))
+
+    def run_until(self, done):
+        with self._lock:
+            while not done():
+                runnable = [stream for stream in self._order if stream.jobs and stream.jobs[0][0]()]
+                assert runnable, "deadlock"
+                runnable[0].jobs.popleft()[1]()
+
+    # The part of torch.cuda that CudaDevice uses.
+
+    def Stream(self, _):
+        return self.copy
+
+    def Event(self):
+        return Event(self)
+
+    def current_stream(self, _):
+        return self.compute
+
+    def device(self, _):
+        return nullcontext()
+
+    def synchronize(self, _=None):
+        self.run_until(lambda: not self.compute.jobs and not self.copy.jobs)
+
+    @contextmanager
+    def stream(self, stream):
+        with DeferredCopies(stream):
+            yield
+
+    def cudart(self):
+        def register(address, nbytes, flags):
+            assert address % 4096 == 0
+            if sum(self.pinned.values()) + nbytes > self.pin_limit:
+                return 2  # cudaErrorMemoryAllocation
+            self.pinned[address] = nbytes
+            return 0
+
+        return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=self.pinned.pop)
+
+
+class Stream:
+    def __init__(self, cuda, name):
+        self.cuda, self.name, self.jobs = cuda, name, deque()
+
+    def launch(self, work, ready=lambda: True):
+        self.jobs.append((ready, work))
+
+    def record_event(self):
+        event = Event(self.cuda)
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        if self.cuda.dropped != self.name:
+            self.launch(lambda: None, event.fired.is_set)
+            if self.cuda.eager and self.name == "compute":
+                self.synchronize()
+
+    def synchronize(self):
+        self.cuda.run_until(lambda: not self.jobs)
+
+
+class Event:
+    def __init__(self, cuda):
+        self.cuda, self.fired = cuda, threading.Event()
+        self.fired.set()  # as CUDA treats one that was never recorded
+
+    def record(self, stream):
+        self.fired = threading.Event()
+        stream.launch(self.fired.set)
+
+    def synchronize(self):
+        if self.cuda.dropped != "host":
+            self.cuda.run_until(self.fired.is_set)
+
+
+class DeferredCopies(TorchFunctionMode):
+    def __init__(self, stream):
+        super().__init__()
+        self.stream = stream
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function is torch.Tensor.copy_
+        assert kwargs == {"non_blocking": True}
+        into, source = (tensor.numpy() for tensor in args)
+        self.stream.cuda.copied_bytes += len(into)
+        if self.stream.cuda.eager:
+            into[:] = POISON
+        self.stream.launch(lambda: into.__setitem__(..., source))

@@ -1,0 +1,23 @@
+"""The real command in a pseudo-terminal."""
+
+import os
+from contextlib import contextmanager
+
+import pytest
+
+from tests.support.commands import GLIMMER, ROOT
+
+
+@contextmanager
+def in_terminal(*arguments, **environment):
+    pexpect = pytest.importorskip("pexpect")
+    environment = os.environ | {"TERM": "xterm"} | {name: str(value) for name, value in environment.items()}
+    words = [*GLIMMER[1:], *map(str, arguments)]
+    with pexpect.spawn(GLIMMER[0], words, env=environment, cwd=ROOT, encoding="utf-8", timeout=120) as child:
+        yield child
+
+
+def exit_status(child):
+    child.read()
+    child.wait()
+    return child.exitstatus

@@ -1,0 +1,38 @@
+"""Compiles a Triton kernel for a GPU that is not here, and reads what the compiler made of it."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+ARCHITECTURES = (86, 89, 90, 120)
+SHARED_MEMORY_LIMIT = 101_376  # of sm_86, sm_89 and sm_120
+
+
+@dataclass
+class Build:
+    stack_bytes: int  # where registers spill to
+    shared_bytes: int
+
+
+def build(kernel, architecture, pointers, launch):
+    """`pointers` gives element types, and `launch` the constants and options. Other arguments are 32-bit integers."""
+    names = kernel.arg_names
+    constants = {name: value for name, value in launch.items() if name in names}
+    signature = {n: "constexpr" if n in constants else f"*{pointers[n]}" if n in pointers else "i32" for n in names}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(names) if name in (*pointers, "rows")}
+    compiled = triton.compile(
+        ASTSource(kernel, signature, constants, aligned),
+        target=GPUTarget("cuda", architecture, 32),
+        options={name: value for name, value in launch.items() if name not in names},
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder) / "kernel.cubin"
+        cubin.write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    return Build(int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared)
