@@ -1,7 +1,7 @@
 """How fast the CPU kernels read one decoder block's weights, against a loop that does nothing but read them.
 
 python -m benchmarks.cpu_kernels
-NUMBA_CPU_NAME=znver3 NUMBA_CPU_FEATURES=+avx2,+fma python -m benchmarks.cpu_kernels    # AVX2 on a newer CPU
+NUMBA_CPU_NAME=znver3 NUMBA_CPU_FEATURES=+avx2,+fma,+f16c python -m benchmarks.cpu_kernels    # AVX2 on a newer CPU
 """
 
 import time

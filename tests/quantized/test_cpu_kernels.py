@@ -13,7 +13,7 @@ def test_they_match_the_twin():
     assert check_cpu() == vectors.instruction_set().name
 
 
-@pytest.mark.parametrize(("features", "chosen"), [("", "portable"), ("+avx2,+fma", "avx2")])
+@pytest.mark.parametrize(("features", "chosen"), [("", "portable"), ("+avx2,+fma,+f16c", "avx2")])
 def test_a_lesser_cpu_gets_a_kernel_that_it_can_run(features, chosen):
     if features and "avx2" not in vectors.target_features():
         pytest.skip("needs AVX2")

@@ -5,6 +5,7 @@ multiplied together, nor on the number of threads.
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any, Protocol
 
@@ -24,8 +25,8 @@ PREFETCH_BYTES = 8192  # on Zen 5, decoding reads at 65% of the bandwidth with 5
 class Operand:
     """A C-contiguous array, seen from generated code."""
 
-    def __init__(self, builder: ir.IRBuilder, array: Any) -> None:
-        self.b = builder
+    def __init__(self, context: Any, builder: ir.IRBuilder, kind: Any, value: Value) -> None:
+        self.b, array = builder, context.make_array(kind)(context, builder, value)
         self.data = builder.bitcast(array.data, I8.as_pointer())
         self.shape = cgutils.unpack_tuple(builder, array.shape)
         self.row_bytes = builder.mul(array.itemsize, self.shape[-1])
@@ -64,8 +65,7 @@ def _emit_tile(v: Portable, steps: Steps, out: Operand, rows: list[Value], token
     with b.if_then(b.icmp_unsigned("!=", left, I64(0))):
         advance(whole, left)
     for (t, token), (r, row) in product(enumerate(tokens), enumerate(rows)):
-        value = steps.finish(v.total(b.load(sums[t][r])))
-        b.store(value, b.gep(b.bitcast(out.row(token), value.type.as_pointer()), [row]))
+        v.store(out.row(token), b.mul(row, I64(4)), steps.finish(v.reduce(b.fadd, b.load(sums[t][r]))))
 
 
 @intrinsic(prefer_literal=True)
@@ -73,8 +73,7 @@ def _tile(_: Any, operands: Any, out: Any, row: Any, token: Any, height: Any, wi
     """One tile of `height` rows by `width` tokens. Where it overhangs the matrix, it repeats the last of them."""
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: list[Value]) -> None:
-        def operand(kind: Any, value: Value) -> Operand:
-            return Operand(builder, context.make_array(kind)(context, builder, value))
+        operand = partial(Operand, context, builder)
 
         def run(first: Value, length: int, end: Value) -> list[Value]:
             last = builder.sub(end, I64(1))

@@ -4,7 +4,8 @@ LLVM aborts the process when it meets an intrinsic that the target lacks, so the
 of the very target that Numba compiles for (which NUMBA_CPU_FEATURES can narrow), never from the host's name.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -12,7 +13,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 Value = Any  # an llvmlite IR value
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16, F32 = ir.HalfType(), ir.FloatType()
 
 
 class Portable:
@@ -21,6 +23,7 @@ class Portable:
     name = "portable"
     lanes = 4  # of 32 bits
     registers = 16
+    unzipped: tuple[int, ...] = (0, 1, 2, 3)  # the order in which `unzip` leaves its elements
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -43,6 +46,9 @@ class Portable:
         name = f"llvm.masked.load.v{kind.count}{kind.element.intrinsic_name}.p0"
         return self.call(name, kind, address, I32(1), mask, ir.Constant(kind, None))
 
+    def store(self, base: Value, offset: Value, value: Value) -> None:
+        self.b.store(value, self.b.bitcast(self.b.gep(base, [offset]), value.type.as_pointer()), align=1)
+
     def prefetch(self, base: Value, offset: Value) -> None:
         read, keep_close, data = I32(0), I32(3), I32(1)
         self.call("llvm.prefetch.p0", ir.VoidType(), self.b.gep(base, [offset]), read, keep_close, data)
@@ -51,6 +57,11 @@ class Portable:
         """Elements of the two vectors laid end to end."""
         return self.b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(indices)), list(indices)))
 
+    def unzip(self, pairs: Value) -> list[Value]:
+        """The low and the high halves of `lanes` 64-bit elements, as two vectors."""
+        words = self.b.bitcast(pairs, ir.VectorType(I32, 2 * self.lanes))
+        return [self.pick(words, words, [2 * element + half for element in self.unzipped]) for half in (0, 1)]
+
     def spread(self, scalar: Value, count: int) -> Value:
         vector = self.b.insert_element(ir.Constant(ir.VectorType(scalar.type, count), None), scalar, I32(0))
         return self.pick(vector, vector, [0] * count)
@@ -58,12 +69,10 @@ class Portable:
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, a, b, c)
 
-    def total(self, vector: Value) -> Value:
-        """The sum of a float vector, in a fixed order."""
+    def reduce(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
+        """Pairwise, and so in a fixed order."""
         while (half := vector.type.count // 2) >= 1:
-            vector = self.b.fadd(
-                self.pick(vector, vector, range(half)), self.pick(vector, vector, range(half, 2 * half))
-            )
+            vector = combine(self.pick(vector, vector, range(half)), self.pick(vector, vector, range(half, 2 * half)))
         return self.b.extract_element(vector, I32(0))
 
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
@@ -84,11 +93,12 @@ class Portable:
 class Avx2(Portable):
     name = "avx2"
     lanes = 8
-    shuffle = "llvm.x86.avx2.pshuf.b"
+    unzipped: tuple[int, ...] = (0, 1, 4, 5, 2, 3, 6, 7)  # natural order would have to cross the 128-bit halves
 
-    def look_up(self, table: Sequence[int], nibbles: Value) -> Value:
-        """table[n] for each byte n < 16."""
-        return self.call(self.shuffle, self.bytes, ir.Constant(self.bytes, list(table) * (self.lanes // 4)), nibbles)
+    def look_up(self, table: Sequence[int], values: Value) -> Value:
+        """table[n & 15] for each byte n."""
+        nibbles = self.b.and_(values, self.bytes(15))
+        return self.call("llvm.x86.avx2.pshuf.b", self.bytes, self.bytes(list(table) * 2), nibbles)
 
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
         sums = self.shorts(None)
@@ -101,7 +111,11 @@ class Avx512(Avx2):
     name = "avx512-vnni"
     lanes = 16
     registers = 32
-    shuffle = "llvm.x86.avx512.pshuf.b.512"
+    unzipped = tuple(range(16))
+
+    def look_up(self, table: Sequence[int], values: Value) -> Value:
+        # This shuffle reads six bits of each byte, so a repeated table saves the mask.
+        return self.call("llvm.x86.avx512.permvar.qi.512", self.bytes, self.bytes(list(table) * 4), values)
 
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
         for w, x in zip(unsigned, signed, strict=True):
@@ -116,8 +130,9 @@ def target_features() -> set[str]:
     return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
 
 
+@cache
 def instruction_set() -> type[Portable]:
     features = target_features()
-    if {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= features:
+    if {"avx512f", "avx512bw", "avx512vl", "avx512vnni", "avx512vbmi", "f16c"} <= features:
         return Avx512
-    return Avx2 if {"avx2", "fma"} <= features else Portable
+    return Avx2 if {"avx2", "fma", "f16c"} <= features else Portable
