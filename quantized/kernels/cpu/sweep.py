@@ -19,7 +19,7 @@ from numba.extending import intrinsic
 from quantized.kernels.cpu.vectors import I8, I64, Portable, Value, instruction_set
 
 PANEL_ROWS = 24  # a thread's unit of work: few enough rows to stay in its cache while all tokens pass
-PREFETCH_BYTES = 8192  # on Zen 5, decoding reads at 65% of the bandwidth with 512, and at 90% from 4,096 on
+PREFETCH_BYTES = 8192  # measured on Zen 4 and Zen 5: decoding loses a quarter or more of its speed with 512
 
 
 class Operand:
@@ -69,24 +69,24 @@ def _emit_tile(v: Portable, steps: Steps, out: Operand, rows: list[Value], token
 
 
 @intrinsic(prefer_literal=True)
-def _tile(_: Any, operands: Any, out: Any, row: Any, token: Any, height: Any, width: Any) -> Any:
-    """One tile of `height` rows by `width` tokens. Where it overhangs the matrix, it repeats the last of them."""
+def _tile(_: Any, operands: Any, out: Any, row: Any, stride: Any, token: Any, height: Any, width: Any) -> Any:
+    """`height` rows, `stride` apart, by `width` tokens. Where that overhangs the matrix, it repeats the last."""
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: list[Value]) -> None:
         operand = partial(Operand, context, builder)
 
-        def run(first: Value, length: int, end: Value) -> list[Value]:
-            last = builder.sub(end, I64(1))
-            return [v.call("llvm.smin.i64", I64, builder.add(first, I64(i)), last) for i in range(length)]
+        def run(first: Value, stride: Value, length: int, end: Value) -> list[Value]:
+            numbers = (builder.add(first, builder.mul(stride, I64(i))) for i in range(length))
+            return [v.call("llvm.smin.i64", I64, number, builder.sub(end, I64(1))) for number in numbers]
 
         v = instruction_set()(builder)
         make_steps: Callable[..., Steps] = operands.instance_class.steps()
         steps = make_steps(v, *map(operand, operands, cgutils.unpack_tuple(builder, values[0])))
         result = operand(out, values[1])
-        rows = run(values[2], height.literal_value, result.shape[1])
-        _emit_tile(v, steps, result, rows, run(values[3], width.literal_value, result.shape[0]))
+        rows = run(values[2], values[3], height.literal_value, result.shape[1])
+        _emit_tile(v, steps, result, rows, run(values[4], I64(1), width.literal_value, result.shape[0]))
 
-    return types.void(operands, out, types.int64, types.int64, height, width), generate
+    return types.void(operands, out, types.int64, types.int64, types.int64, height, width), generate
 
 
 TILE_ROWS, TILE_TOKENS = (3, 4) if instruction_set().registers > 16 else (2, 4)
@@ -97,17 +97,21 @@ def _panel(operands: Any, out: Any, first: int) -> None:
     tokens, last = out.shape[0], min(first + PANEL_ROWS, out.shape[1])
     for token in range(0, tokens - 1, TILE_TOKENS):
         for row in range(first, last, TILE_ROWS):
-            _tile(operands, out, row, token, TILE_ROWS, TILE_TOKENS)
-    if tokens % TILE_TOKENS == 1:  # a lone token, as in decoding: one sequential stream of weights
-        for row in range(first, last):
-            _tile(operands, out, row, tokens - 1, 1, 1)
+            _tile(operands, out, row, 1, token, TILE_ROWS, TILE_TOKENS)
 
 
 @njit(parallel=True, nogil=True)
 def sweep(operands: Any, out: Any) -> None:
     """Fill out [tokens, rows]. `operands` is a NamedTuple of arrays whose class names its `steps`."""
-    for panel in prange(-(-out.shape[1] // PANEL_ROWS)):
-        _panel(operands, out, panel * PANEL_ROWS)
+    tokens, rows = out.shape
+    if tokens > 1:
+        for panel in prange(-(-rows // PANEL_ROWS)):
+            _panel(operands, out, panel * PANEL_ROWS)
+    if tokens % TILE_TOKENS == 1:
+        # A lone token, as in decoding. Rows far apart share its loads, and each reads memory in one long run.
+        stride = -(-rows // TILE_ROWS)
+        for row in prange(stride):
+            _tile(operands, out, row, stride, tokens - 1, TILE_ROWS, 1)
 
 
 def launch(kernel: Callable[..., None], *arguments: object) -> None:

@@ -50,8 +50,8 @@ class Portable:
         self.b.store(value, self.b.bitcast(self.b.gep(base, [offset]), value.type.as_pointer()), align=1)
 
     def prefetch(self, base: Value, offset: Value) -> None:
-        read, keep_close, data = I32(0), I32(3), I32(1)
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.b.gep(base, [offset]), read, keep_close, data)
+        read, second_level, data = I32(0), I32(2), I32(1)  # the first level is full of activations
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.b.gep(base, [offset]), read, second_level, data)
 
     def pick(self, first: Value, second: Value, indices: Sequence[int]) -> Value:
         """Elements of the two vectors laid end to end."""
