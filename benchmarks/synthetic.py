@@ -1,7 +1,12 @@
-"""Muse Glimmer checkpoints with random weights, of any size, written a tensor at a time with no oracle installed."""
+"""Muse Glimmer checkpoints with random weights, of any size, written a tensor at a time with no oracle installed.
 
+python -m benchmarks.synthetic FOLDER    # 9 decoder and 8 vision blocks at the real shapes: 3 GiB
+"""
+
+import argparse
 import json
 from math import prod
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -137,3 +142,11 @@ def random_values(name, shape, count, generator):
     if len(shape) > 1:
         return values * shape[1] ** -0.5 * (8 if name == "lm_head.weight" else 1)
     return 0.2 * values + (name.endswith("weight") and not name.endswith("_layernorm.weight"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--small", action="store_true", help="a toy of 0.3 MB")
+    arguments = parser.parse_args()
+    write_checkpoint(arguments.folder, small_config() if arguments.small else config(9, 8))
