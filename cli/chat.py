@@ -12,16 +12,18 @@ import typer
 from cli import flags
 from cli.reply import show_reply
 from cli.terminal import Terminal, command
-from glimmer_local import GlimmerError, InputError, Reply, load
+from glimmer_local import DoesNotFitError, GlimmerError, InputError, Reply
 from glimmer_local.options import LoadOptions, RequestOptions, Strength
 
 Message = dict[str, Any]
+MAX_PIPED_BYTES = 16 * 10**6
 
 
 def _sampling(help: str) -> Any:
     return typer.Option(help=help, rich_help_panel="Sampling (the defaults are the checkpoint's)", show_default=False)
 
 
+@flags.with_loading_flags
 def chat(
     prompt: Annotated[str | None, typer.Argument(help="Leave it out for a conversation.", show_default=False)] = None,
     image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")] = None,
@@ -35,26 +37,19 @@ def chat(
     top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None,
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
     seed: Annotated[int | None, _sampling("Makes a sampled reply repeatable.")] = None,
-    model: flags.ModelName = None,
-    vram_budget: flags.VramBudget = None,
-    context: flags.Context = None,
-    kv_cache: flags.KvCache = None,
-    quantize: flags.Quantize = None,
-    prefill_chunk: flags.PrefillChunk = None,
-    image_max_tokens: flags.ImageMaxTokens = None,
-    text_only: flags.TextOnly = False,
-    device: flags.Device = None,
-    dtype: flags.Dtype = None,
+    memory_profile: flags.MemoryProfile = None,
     debug: flags.Debug = False,
+    **loading: Any,
 ) -> None:
     """Ask about images or text. With a prompt or piped input it answers once; otherwise it converses."""
     arguments = dict(locals())
     with command(debug) as terminal:
         # All that can be refused is refused now, before minutes go into downloading and loading.
-        loading, request = flags.keywords(LoadOptions, arguments), flags.keywords(RequestOptions, arguments)
+        flags.keywords(LoadOptions, loading)
+        request = flags.keywords(RequestOptions, arguments)
         if logprobs and not as_json:
             raise InputError("--logprobs are shown only with --json. Add it.")
-        if image and text_only:
+        if image and loading["text_only"]:
             raise InputError("--image needs the vision weights. Leave out --text-only.")
         attachments = [_image_part(path) for path in image or []]
         if prompt is None and not sys.stdin.isatty():
@@ -63,10 +58,7 @@ def chat(
             raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
         history = [{"role": "system", "content": system}] if system else []
 
-        with load(
-            model, on_progress=terminal.show_progress, confirm_download=terminal.confirm_download, **loading
-        ) as loaded:
-            terminal.end_progress()
+        with terminal.load(memory_profile=memory_profile, **loading) as loaded:
 
             def answer(messages: list[Message]) -> Reply:
                 return show_reply(loaded.stream(messages, **request), loaded, terminal, as_json)
@@ -90,7 +82,8 @@ def _user_message(attachments: list[Message], text: str) -> Message:
 
 
 def _piped_text() -> str:
-    data = sys.stdin.buffer.read()
+    if len(data := sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)) > MAX_PIPED_BYTES:
+        raise DoesNotFitError(f"The piped input is over {MAX_PIPED_BYTES // 10**6} MB, far more than a context holds.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what Windows PowerShell writes
     with suppress(UnicodeDecodeError):
         if "\0" not in (text := data.decode("utf-16" if utf16 else "utf-8-sig")):

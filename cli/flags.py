@@ -1,5 +1,7 @@
 """The flags that several commands share. Their values are checked by the library, for the Python API's sake too."""
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -29,12 +31,23 @@ VramBudget = Annotated[
         help="Ceiling for the whole process on the device: 22GB, 15GiB, 90%. Default: what is free, less a margin.",
     ),
 ]
+HostBudget = Annotated[
+    str | None,
+    _loading(
+        "--host-budget",
+        metavar="SIZE",
+        help="With a GPU, the RAM for streamed weights; the rest are read from disk. Default: from what is free.",
+    ),
+]
 Context = Annotated[
     str | None, _loading("--context", metavar="TOKENS", help="Such as 8192 or 128K. Default: the model's maximum.")
 ]
 KvCache = Annotated[options.KvCache | None, _loading("--kv-cache", help="How keys and values are stored.")]
 Quantize = Annotated[
     options.Quantize | None, _loading("--quantize", help="Pack a 16-bit decoder while loading. auto is none.")
+]
+Head = Annotated[
+    options.Head | None, _loading("--head", help="Pack a 16-bit output head. auto is int8 beside quantized blocks.")
 ]
 PrefillChunk = Annotated[
     int | None,
@@ -50,7 +63,35 @@ Dtype = Annotated[
 ]
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout.")]
+MemoryProfile = Annotated[
+    str | None, typer.Option("--memory-profile", metavar="FILE", help="Record memory use, for `glimmer profile`.")
+]
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with any error.")]
+
+
+def _loading_flags(
+    model: ModelName = None,
+    vram_budget: VramBudget = None,
+    host_budget: HostBudget = None,
+    context: Context = None,
+    kv_cache: KvCache = None,
+    quantize: Quantize = None,
+    head: Head = None,
+    prefill_chunk: PrefillChunk = None,
+    image_max_tokens: ImageMaxTokens = None,
+    text_only: TextOnly = False,
+    device: Device = None,
+    dtype: Dtype = None,
+) -> None: ...
+
+
+def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads flags from a signature. This puts the loading flags in the place of a command's `**loading`."""
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    shared = inspect.signature(_loading_flags).parameters.values()
+    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    command.__annotations__ |= _loading_flags.__annotations__
+    return command
 
 
 def keywords(kind: type[options.LoadOptions | options.RequestOptions], arguments: dict[str, Any]) -> dict[str, Any]:

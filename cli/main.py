@@ -1,14 +1,18 @@
 """The entry point. Nothing imported from here imports torch, so help and usage errors are immediate."""
 
+import atexit
 import io
 import os
 import sys
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
 from cli.chat import chat
+from cli.plan import plan
+from cli.profile import profile
 
 app = typer.Typer(
     help="Run Muse Glimmer 30B on your own machine, inside a memory budget that holds.",
@@ -16,7 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(chat)
+for _command in (chat, plan, profile):
+    app.command()(_command)
 
 
 def _show_version(asked: bool) -> None:
@@ -36,4 +41,18 @@ def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # we explain the hub's failures ourselves
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a legacy code page cannot show every answer
-    app(prog_name="glimmer")
+    try:
+        app(prog_name="glimmer")
+    except SystemExit as ending:
+        if "torch" in sys.modules and isinstance(ending.code, int):
+            _exit_without_unloading(ending.code)
+        raise
+
+
+def _exit_without_unloading(status: int) -> None:
+    """As a CUDA build of torch unloads, it pages in 110 MiB of kernels, which would count against the budget."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):  # the reader has gone
+            stream.flush()
+    os._exit(status)

@@ -57,10 +57,17 @@ def closing_line(reply: Reply, model: "Model") -> str:
     def rate(tokens: int, seconds: float) -> str:
         return f" at {tokens / seconds:,.1f} tok/s" if tokens and seconds else ""
 
-    speed = [
+    sizes = model.peak_bytes, model.resident_bytes, model.peak_bytes - model.resident_bytes
+    peak, resident, transient = map(format_bytes, sizes)
+    parts = [
         *([f"vision {timings.vision_s:.1f} s"] if usage.image_tokens else []),
         f"{usage.prompt_tokens:,} in{rate(usage.prompt_tokens - usage.cached_tokens, timings.prefill_s)}",
         f"{usage.completion_tokens:,} out{rate(usage.completion_tokens - 1, timings.decode_s)}",
-        f"peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}",
+        f"peak {peak} of {format_bytes(model.budget_bytes)} ({resident} resident, {transient} transient)",
     ]
-    return " | ".join(speed)
+    plan = model.plan
+    if "head" in plan.automatic and plan.settings["head"] != "exact":
+        parts.append(f"{plan.settings['head']} head")
+    if streamed := plan.blocks["decoder"]["streamed"]:
+        parts.append(f"{streamed} of {sum(plan.blocks['decoder'].values())} blocks streamed")
+    return " | ".join(parts)

@@ -6,14 +6,18 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import typer
 from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-from glimmer_local import GlimmerError, Progress
+from glimmer_local import GlimmerError, Progress, load
 from glimmer_local.units import format_bytes
+
+if TYPE_CHECKING:
+    from glimmer_local.engine.model import Model
 
 PHASES = {"download": "Downloading", "load": "Loading", "vision": "Reading the image", "prefill": "Reading the prompt"}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -56,6 +60,11 @@ class Terminal:
         if self._bar:
             self._bar.stop()
         self._bar, self._phase = None, ""
+
+    def load(self, **options: Any) -> "Model":
+        model = load(on_progress=self.show_progress, confirm_download=self.confirm_download, **options)
+        self.end_progress()
+        return model
 
     def confirm_download(self, repository: str, nbytes: int) -> bool:
         """Only someone at a terminal can be asked; a script has said what it wants."""

@@ -12,6 +12,7 @@ from glimmer_local.units import parse_budget, parse_tokens
 
 KvCache = Literal["exact"]
 Quantize = Literal["auto", "none", "nvfp4"]
+Head = Literal["auto", "exact", "int8", "nvfp4"]
 Dtype = Literal["auto", "float32"]
 Strength = Literal["low", "medium", "high", "xhigh"]
 
@@ -47,9 +48,11 @@ def _flag(name: str) -> str:
 @dataclass(frozen=True)
 class LoadOptions(_Options):
     vram_budget: str | int | None = None
+    host_budget: str | int | None = None
     context: str | int | None = None
     kv_cache: KvCache = "exact"
     quantize: Quantize = "auto"
+    head: Head = "auto"
     prefill_chunk: int | None = None
     image_max_tokens: int | None = None
     text_only: bool = False
@@ -59,10 +62,13 @@ class LoadOptions(_Options):
     def __post_init__(self) -> None:
         if self.vram_budget is not None:
             parse_budget(self.vram_budget, "--vram-budget")
+        if self.host_budget is not None:
+            parse_budget(self.host_budget, "--host-budget", zero=True)
         if self.context is not None:
             parse_tokens(self.context, "--context")
         self._choice("kv_cache", KvCache)
         self._choice("quantize", Quantize)
+        self._choice("head", Head)
         self._choice("dtype", Dtype)
         self._number("prefill_chunk", 1)
         self._number("image_max_tokens", 1)

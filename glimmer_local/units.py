@@ -14,10 +14,12 @@ _UNITS = {"b": 1} | {
 }
 
 
-def parse_budget(size: str | int, flag: str) -> int | Fraction:
+def parse_budget(size: str | int, flag: str, zero: bool = False) -> int | Fraction:
     """Bytes, or a share of the device for a percentage. An integer from Python is a number of bytes."""
     if type(size) is int and size > 0:
         return size
+    if zero and re.fullmatch(r"0\s*([kmgt]i?)?b?%?", str(size).strip().lower()):
+        return 0
     match = re.fullmatch(r"(\d{0,15}[.,]?\d{1,15})\s*([a-z]+|%)", str(size).strip().lower())
     if not match or match[2] not in (*_UNITS, "%"):
         raise InputError(f"{flag} needs a size with a unit, such as 22GB, 15GiB or 90%, not {size!r}.")
@@ -40,6 +42,8 @@ def parse_tokens(count: str | int, flag: str) -> int:
 def format_bytes(nbytes: float) -> str:
     if abs(nbytes) >= GIB:
         return f"{nbytes / GIB:.2f} GiB"
+    if not nbytes:
+        return "0"
     return f"{nbytes / MIB:.0f} MiB" if abs(nbytes) >= MIB else f"{nbytes / KIB:.0f} KiB"
 
 

@@ -3,19 +3,70 @@
 import re
 import sys
 from pathlib import Path
+from typing import Protocol
 
 import psutil
 
+from offload import heap, ram
 
-def resident_set_bytes() -> int:
-    return int(psutil.Process().memory_info().rss)
+ROOM_TO_WASTE_BYTES = 2 << 30  # several times the largest transient
 
 
-def peak_resident_set_bytes() -> int:
-    if sys.platform == "linux":  # getrusage would include the peak of the process that started this one
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-    if sys.platform == "win32":
-        return int(psutil.Process().memory_info().peak_wset)
-    import resource
+class Meter(Protocol):
+    source: str  # who measures: rss, nvml or allocator
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
+    def capacity(self) -> tuple[int, int]:
+        """The bytes that this process could have, counting those that it has, and the device's total."""
+
+    def used_bytes(self) -> int: ...
+
+    def recent_peak_bytes(self) -> int:
+        """The most in use since the last call, as far as can be told."""
+
+    def hold(self, budget_bytes: int) -> None:
+        """Make the allocator keep to a budget, given what lies outside it by now."""
+
+    def trim(self) -> None:
+        """Give freed memory back to the system."""
+
+    def close(self) -> None: ...
+
+
+class RssMeter:
+    source = "rss"
+
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        self._high_water = self._high_water_bytes()
+
+    def capacity(self) -> tuple[int, int]:
+        available, total = ram.capacity()
+        return min(available + self.used_bytes(), total), total
+
+    def used_bytes(self) -> int:
+        return int(self._process.memory_info().rss)
+
+    def recent_peak_bytes(self) -> int:
+        """Exact whenever it is a new record. Linux could reset the record, but `time` would then under-report."""
+        before, self._high_water = self._high_water, self._high_water_bytes()
+        return max(self.used_bytes(), self._high_water if self._high_water > before else 0)
+
+    def hold(self, budget_bytes: int) -> None:
+        # Nothing can cap a resident set, short of killing the process.
+        heap.keep_small(tight=budget_bytes - self.used_bytes() < ROOM_TO_WASTE_BYTES)
+
+    def trim(self) -> None:
+        heap.trim()
+
+    def close(self) -> None:
+        heap.trim()
+
+    def _high_water_bytes(self) -> int:
+        if sys.platform == "linux":  # getrusage would include the peak of the process that started this one
+            found = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+            return int(found[1]) * 1024 if found else 0  # some sandboxes leave it out
+        if sys.platform == "win32":
+            return int(self._process.memory_info().peak_wset)
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS

@@ -1,7 +1,7 @@
 """The planner: a pure function from byte counts and a budget to a placement."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 SLOTS = 2  # one to compute on and one to fill. A third would only evict another block.
@@ -13,7 +13,8 @@ class Pace:
 
     chunk_rows: int
     segment_rows: int
-    prefill_bytes: int
+    chunk_bytes: int  # what a block needs to advance one chunk
+    segment_bytes: int  # the segment's rows, which are also there while its images are encoded
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,11 @@ class Footprint:
     load_bytes: int
     vision_bytes: int
     decode_bytes: int
-    paces: tuple[Pace, ...]  # fastest first
+    resident_paces: tuple[Pace, ...]  # fastest first
+    streaming_paces: tuple[Pace, ...]  # likewise, and with long segments
+    drafter_bytes: int = 0
+    table_bytes: int = 0  # the embedding table, which stays in its file
+    pageable_bytes: int = 0  # what is kept on the host beside a GPU, other than banks
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Plan:
     streamed: tuple[int, ...]  # decoder block numbers
     slots: int
     pace: Pace
+    host_budget_bytes: int = 0
 
     @cached_property
     def resident_bytes(self) -> dict[str, int]:
@@ -47,18 +53,18 @@ class Plan:
             "decoder": sum(needs.decoder_banks) - sum(streamed),
             "head": needs.head_bytes,
             "vision": 0,
-            "drafter": 0,
+            "drafter": needs.drafter_bytes,
             "kv_cache": needs.kv_cache_bytes,
             "staging": max(self.slots * max(streamed, default=0), SLOTS * max(needs.vision_banks, default=0)),
         }
 
     @property
     def transient_bytes(self) -> dict[str, int]:
-        needs = self.footprint
+        needs, pace = self.footprint, self.pace
         return {
             "load": needs.load_bytes,
-            "vision": needs.vision_bytes,
-            "prefill": self.pace.prefill_bytes,
+            "vision": pace.segment_bytes + needs.vision_bytes if needs.vision_banks else 0,
+            "prefill": pace.segment_bytes + pace.chunk_bytes,
             "decode": needs.decode_bytes,
         }
 
@@ -66,14 +72,42 @@ class Plan:
     def peak_bytes(self) -> int:
         return sum(self.resident_bytes.values()) + max(self.transient_bytes.values())
 
+    @cached_property
+    def on_host(self) -> dict[tuple[str, int], int]:
+        """The streamed banks that wait in RAM, and their sizes. The rest are read from disk.
 
-def plan(footprint: Footprint, budget_bytes: int) -> Plan | None:
+        Decoder blocks come first, since each is needed for every token.
+        """
+        kept, room = {}, self.host_budget_bytes
+        for key, nbytes in self._streamed_banks().items():
+            if nbytes <= room:
+                kept[key], room = nbytes, room - nbytes
+        return kept
+
+    @property
+    def host_bytes(self) -> dict[str, int]:
+        pinned = sum(self.on_host.values())
+        disk = sum(self._streamed_banks().values()) - pinned + self.footprint.table_bytes
+        return {"pinned": pinned, "pageable": self.footprint.pageable_bytes, "disk": disk}
+
+    def _streamed_banks(self) -> dict[tuple[str, int], int]:
+        decoder = {("decoder", block): self.footprint.decoder_banks[block] for block in self.streamed}
+        return decoder | {("vision", unit): nbytes for unit, nbytes in enumerate(self.footprint.vision_banks)}
+
+
+def plan(footprint: Footprint, budget_bytes: int, host_budget_bytes: int = 0) -> Plan | None:
     """The best plan that fits, or None if the budget is below `minimum_budget_bytes`."""
-    return next((candidate for candidate in _candidates(footprint) if candidate.peak_bytes <= budget_bytes), None)
+    fitting = (candidate for candidate in _candidates(footprint) if candidate.peak_bytes <= budget_bytes)
+    return next((replace(best, host_budget_bytes=host_budget_bytes) for best in fitting), None)
 
 
 def minimum_budget_bytes(footprint: Footprint) -> int:
     return min(candidate.peak_bytes for candidate in _candidates(footprint))
+
+
+def resident_budget_bytes(footprint: Footprint) -> int:
+    """The least at which no decoder block streams."""
+    return min(candidate.peak_bytes for candidate in _candidates(footprint) if not candidate.streamed)
 
 
 def _candidates(footprint: Footprint) -> Iterator[Plan]:
@@ -81,9 +115,8 @@ def _candidates(footprint: Footprint) -> Iterator[Plan]:
     blocks = len(footprint.decoder_banks)
     placements = [(count, SLOTS) for count in range(blocks + 1)] + [(blocks, 1)]
     for count, slots in placements:
-        for pace in footprint.paces:
-            if count or pace.segment_rows == pace.chunk_rows:  # long segments only save transfers
-                yield Plan(footprint, _evenly_spaced(count, blocks), slots, pace)
+        for pace in footprint.streaming_paces if count else footprint.resident_paces:
+            yield Plan(footprint, _evenly_spaced(count, blocks), slots, pace)
 
 
 def _evenly_spaced(count: int, blocks: int) -> tuple[int, ...]:

@@ -21,20 +21,32 @@ def transfer(device: Device, bank: Bank, into: Tensor) -> Event:
     return device.record(Queue.COPY)
 
 
+class Counter:
+    """Apart from the staging memory, so that a report can outlive it."""
+
+    nbytes = 0
+
+    def __call__(self) -> int:
+        return self.nbytes
+
+
 class Staging:
     """The memory that all streamers take turns with. It is allocated once, so no late copy can hit freed memory."""
 
     def __init__(self, device: Device, buffer: Tensor) -> None:
         self.device, self.buffer = device, buffer
         self.owner: object = None
-        self.held: dict[
-            int, tuple[int, Event]
-        ] = {}  # the owner's slot -> the block queued into it, and when it is ready
-        self.streamed_bytes = 0
+        self.held: dict[int, tuple[int, Event]] = {}  # the owner's slot -> the block queued into it, and its ready
+        self.streamed = Counter()
 
     def hand_to(self, owner: object) -> None:
         if owner is not self.owner:
             self.owner, self.held = owner, {}
+
+    def drain(self) -> None:
+        """Wait for the copies under way, and forget what the slots hold."""
+        self.hand_to(None)
+        self.device.wait(Queue.COMPUTE, self.device.record(Queue.COPY))
 
 
 class Streamer:
@@ -84,4 +96,4 @@ class Streamer:
             return
         staging.held.pop(slot, None)  # first, in case of an interrupt before the next line ends
         staging.held[slot] = block, transfer(staging.device, self._banks[block], self.buffers[block])
-        staging.streamed_bytes += self._banks[block].nbytes
+        staging.streamed.nbytes += self._banks[block].nbytes

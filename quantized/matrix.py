@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+PACK_TILE_VALUES = 1 << 20
+PACK_WORKSPACE_BYTES = 24 * PACK_TILE_VALUES  # a tile as read, in float32, scaled, and its masks
 
 
 class Stored(NamedTuple):

@@ -10,15 +10,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from quantized.matrix import Stored, row_tiles
+from quantized.matrix import PACK_TILE_VALUES, Stored, row_tiles
 
 GROUP = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a code's low three bits; bit 3 is the sign
 VALUES = MAGNITUDES + tuple(-magnitude for magnitude in MAGNITUDES)
 LARGEST_SCALE = 448.0  # of E4M3
-
-PACK_TILE_VALUES = 1 << 20
-PACK_WORKSPACE_BYTES = 24 * PACK_TILE_VALUES  # a tile as read, in float32, scaled, and its masks
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Checkpoints from the Hugging Face hub, through its usual cache."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from glimmer_local.checkpoint.files import SINGLE, SMALL_FILES, shard_names
@@ -25,12 +26,9 @@ def fetch(repository: str, on_progress: Callable[[Progress], None], confirm: Cal
     if folder := cached(repository):
         return folder
     folder = fetch_small_files(repository)
-    with _explained(repository):
-        sizes = {
-            name: hub.get_hf_file_metadata(hub.hf_hub_url(repository, name, revision=folder.name)).size or 0
-            for name in shard_names(folder)
-            if not (folder / name).exists()
-        }
+    sizes = {
+        name: remote_file(repository, folder / name)[0] for name in shard_names(folder) if not (folder / name).exists()
+    }
     total, free = sum(sizes.values()), shutil.disk_usage(folder).free
     if total > free:
         raise CheckpointError(
@@ -70,7 +68,7 @@ def cached(repository: str) -> Path | None:
     return folder if complete else None
 
 
-def fetch_small_files(repository: str) -> Path:
+def fetch_small_files(repository: str, names: Collection[str] = SMALL_FILES) -> Path:
     """All but the weights. They come first, so that weights in the cache imply the rest."""
     with _explained(repository):
         listed = {file.rfilename for file in hub.model_info(repository).siblings or ()}
@@ -78,9 +76,33 @@ def fetch_small_files(repository: str) -> Path:
             raise CheckpointError(f"{repository} holds no safetensors checkpoint with a config.json.")
         silent = _reporting_bar(lambda _: None)
         folder = Path(hub.hf_hub_download(repository, "config.json", tqdm_class=silent)).parent
-        for name in listed.intersection(SMALL_FILES):
+        for name in listed.intersection(names):
             hub.hf_hub_download(repository, name, revision=folder.name, tqdm_class=silent)
     return folder
+
+
+def remote_file(repository: str, path: Path) -> tuple[int, Callable[[int], bytes]]:
+    """The size of a snapshot's file that has not been fetched, and a function that reads its next bytes."""
+    url, position = hub.hf_hub_url(repository, path.name, revision=path.parent.name), 0
+
+    def read(count: int) -> bytes:
+        nonlocal position
+        headers = build_hf_headers() | {"Range": f"bytes={position}-{position + count - 1}"}
+        with (
+            _explained(repository),
+            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as response,
+        ):
+            hf_raise_for_status(response)
+            skip, data = 0 if response.status_code == 206 else position, bytearray()  # a mirror may ignore the range
+            for piece in response.iter_bytes():
+                data += piece
+                if len(data) >= skip + count:
+                    break
+        position += count
+        return bytes(data[skip : skip + count])
+
+    with _explained(repository):
+        return hub.get_hf_file_metadata(url).size or 0, read
 
 
 def _has_key(path: Path, key: str) -> bool:

@@ -4,7 +4,7 @@ The safetensors library does not tell where a tensor lies, and maps whole files.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -67,17 +67,21 @@ def index_folder(folder: Path) -> dict[str, StoredTensor]:
 
 def _index_file(path: Path) -> dict[str, StoredTensor]:
     try:
-        file = File.at(path)
         with path.open("rb") as stream:
-            start = stream.read(8)
-            if start == b"version ":
-                raise CheckpointError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")
-            length = int.from_bytes(start, "little")
-            if not 0 < length <= min(MAX_HEADER_BYTES, file.size - 8):
-                raise _damaged(path, "it has no safetensors header")
-            header = stream.read(length)
+            return index_shard(path, File.at(path), stream.read)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Download the model's weights.") from error
+
+
+def index_shard(path: Path, file: File, read: Callable[[int], bytes]) -> dict[str, StoredTensor]:
+    """`read` gives the file's next bytes."""
+    start = read(8)
+    if start == b"version ":
+        raise CheckpointError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")
+    length = int.from_bytes(start, "little")
+    if not 0 < length <= min(MAX_HEADER_BYTES, file.size - 8):
+        raise _damaged(path, "it has no safetensors header")
+    header = read(length)
     try:
         entries = json.loads(header).items()
         tensors = {name: _entry(file, 8 + length, entry) for name, entry in entries if name != "__metadata__"}

@@ -15,11 +15,14 @@ from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import ImageProcessor, read_image_processor
 from glimmer_local.settings import Settings
 from glimmer_local.units import parse_tokens
-from quantized.matrix import FLOATS, Stored
+from quantized.dense import Dense
+from quantized.int8 import Int8
+from quantized.matrix import FLOATS, Packable, Stored
 from quantized.nvfp4 import NVFP4
 
 # Scales for quantized activations and caches, which a weight-only runtime has no use for, and a recomputable table.
 UNUSED_SUFFIXES = (".input_global_scale", ".k_scale", ".v_scale", ".inv_freq")
+HEAD_FORMATS: dict[str, type[Packable]] = {"int8": Int8, "nvfp4": NVFP4}
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,16 @@ class Blueprint:
     embedding: StoredTensor
     blocks: list[Recipe]
     head: Recipe
+    head_format: str  # as `--head` would name it
     vision: Vision | None
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [*self.blocks, self.head, *(self.vision.recipes if self.vision else [])]
+
+    @property
+    def vocabulary(self) -> int:
+        return self.decoder.config.vocabulary
 
 
 def read_blueprint(folder: Path, index: Index, options: LoadOptions) -> Blueprint:
@@ -49,17 +61,28 @@ def read_blueprint(folder: Path, index: Index, options: LoadOptions) -> Blueprin
         raise InputError(f"--context {context} is beyond this model's maximum of {text.max_context} tokens.")
     decoder = Decoder(text)
     pack_as = NVFP4 if options.quantize == "nvfp4" else None
+    blocks = [make_recipe(unit, index, pack_as) for unit in decoder.block_units()]
+    head_format = _head_format(options, blocks)
+    head = make_recipe(decoder.head_unit(), index, HEAD_FORMATS.get(head_format))
     blueprint = Blueprint(
         folder=folder,
         context=context,
         decoder=decoder,
         embedding=find(index, decoder.embedding_name, Stored(FLOATS, (text.vocabulary, text.width))),
-        blocks=[make_recipe(unit, index, pack_as) for unit in decoder.block_units()],
-        head=make_recipe(decoder.head_unit(), index),
+        blocks=blocks,
+        head=head,
+        head_format=head_format if head.to_pack else "exact",  # one that is stored packed stays as it is
         vision=_vision(folder, config.vision, index, options) if config.vision and not options.text_only else None,
     )
     _check_all_used(blueprint, index, options.text_only)
     return blueprint
+
+
+def _head_format(options: LoadOptions, blocks: list[Recipe]) -> str:
+    if options.head != "auto":
+        return options.head
+    packed = any(kind is not Dense for recipe in blocks for kind in recipe.formats.values())
+    return "int8" if packed and options.dtype == "auto" else "exact"
 
 
 def _vision(folder: Path, config: VisionConfig, index: Index, options: LoadOptions) -> Vision:
@@ -78,8 +101,7 @@ def _vision(folder: Path, config: VisionConfig, index: Index, options: LoadOptio
 
 def _check_all_used(blueprint: Blueprint, index: Index, text_only: bool) -> None:
     """A tensor that we would skip is arithmetic that we would leave out."""
-    recipes = [*blueprint.blocks, blueprint.head, *(blueprint.vision.recipes if blueprint.vision else [])]
-    used = {blueprint.decoder.embedding_name}.union(*(recipe.sources for recipe in recipes))
+    used = {blueprint.decoder.embedding_name}.union(*(recipe.sources for recipe in blueprint.recipes))
     for name in sorted(index.keys() - used):
         if not name.endswith(UNUSED_SUFFIXES) and not (
             text_only and name.startswith(("model.vision_", "model.connector."))

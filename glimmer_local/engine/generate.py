@@ -4,6 +4,8 @@ import time
 from collections.abc import Generator
 from dataclasses import dataclass
 
+from glimmer_local.engine.profile import Profiler
+from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sample import Sampler, top_logprobs
 from glimmer_local.errors import CheckpointError, DoesNotFitError, GlimmerError
@@ -11,6 +13,7 @@ from glimmer_local.events import Draft, Event, Finished, Reply, Timings, Usage
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder
 from glimmer_local.prompt.channels import ReplySplitter
+from glimmer_local.prompt.tokenizer import encoding_bytes
 from glimmer_local.settings import Settings
 
 
@@ -23,24 +26,41 @@ class Engine:
     vocabulary: int
     context: int
     load_s: float
+    room: Room
+    profiler: Profiler
 
     def prepare(self, messages: object, options: RequestOptions) -> Prompt:
-        prompt = self.prompts.build(messages, options)
-        if len(prompt.token_ids) >= self.context:
-            raise DoesNotFitError(
-                f"The prompt has {len(prompt.token_ids):,} tokens, and the context holds {self.context:,} with the "
-                f"reply. Shorten the prompt{', lower --image-max-tokens' * bool(prompt.images)} or raise --context."
-            )
+        with self.profiler.running("prefill"):
+            text, pictures = self.prompts.render(messages, options)
+            # A count, which takes little memory and stops early, comes before the real thing.
+            if (about := self.prompts.tokenizer.rough_count(text, self.context)) > 1.01 * self.context:
+                raise self._too_long(f"about {about:,}", bool(pictures))
+            self.room.require(encoding_bytes(len(text)), "Tokenizing the prompt", "Shorten it")
+            prompt = self.prompts.encode(text, pictures)
+            if len(prompt.token_ids) >= self.context:
+                raise self._too_long(f"{len(prompt.token_ids):,}", bool(pictures))
         if not 0 <= max(prompt.token_ids, default=-1) < self.vocabulary:
             raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
         return prompt
 
     def generate(self, prompt: Prompt, options: RequestOptions) -> Generator[Event, None, None]:
+        with self.profiler.running("prefill"):
+            reply = yield from self._reply(prompt, options)
+        yield Finished(reply)
+
+    def _too_long(self, count: str, has_images: bool) -> DoesNotFitError:
+        return DoesNotFitError(
+            f"The prompt has {count} tokens, and the context holds {self.context:,} with the reply. "
+            f"Shorten the prompt{', lower --image-max-tokens' * has_images} or raise --context."
+        )
+
+    def _reply(self, prompt: Prompt, options: RequestOptions) -> Generator[Event, None, Reply]:
         sampler, splitter = Sampler.for_request(options, self.defaults), ReplySplitter(self.prompts.tokenizer)
         position = len(prompt.token_ids)
         end = min(self.context, position + (options.max_tokens or self.context))
         started = time.perf_counter()
         prefilled = yield from self.runner.prefill(prompt)
+        self.profiler.enter("decode")
         logits, first_token_at = prefilled.logits, time.perf_counter()
         token_ids, logprobs = [], []
         while True:
@@ -62,18 +82,16 @@ class Engine:
         image_tokens = sum(len(image.positions) for image in prompt.images)
         prefill_s = first_token_at - started - prefilled.vision_s
         decode_s = last_token_at - first_token_at if len(token_ids) > 1 else 0.0
-        yield Finished(
-            Reply(
-                content=splitter.content,
-                reasoning=splitter.reasoning,
-                finish_reason="stop" if token in self.stop_ids else "length",
-                prompt_token_ids=prompt.token_ids,
-                token_ids=token_ids,
-                logprobs=logprobs,
-                usage=Usage(len(prompt.token_ids), 0, image_tokens, len(token_ids)),
-                timings=Timings(self.load_s, prefilled.vision_s, prefill_s, decode_s),
-                draft=Draft(proposed=0, accepted=0, passes=len(token_ids) - 1),
-            )
+        return Reply(
+            content=splitter.content,
+            reasoning=splitter.reasoning,
+            finish_reason="stop" if token in self.stop_ids else "length",
+            prompt_token_ids=prompt.token_ids,
+            token_ids=token_ids,
+            logprobs=logprobs,
+            usage=Usage(len(prompt.token_ids), 0, image_tokens, len(token_ids)),
+            timings=Timings(self.load_s, prefilled.vision_s, prefill_s, decode_s),
+            draft=Draft(proposed=0, accepted=0, passes=len(token_ids) - 1),
         )
 
 

@@ -1,55 +1,97 @@
-"""Loading: read the headers, plan, and only then allocate and read weights."""
+"""Loading: read the headers, plan, warm up, check the plan against what that took, and only then read weights."""
 
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import torch
 
 from glimmer_local.checkpoint.safetensors import index_folder
-from glimmer_local.engine.blueprint import read_blueprint
-from glimmer_local.engine.budget import plan_within, resolve_budget
-from glimmer_local.engine.footprint import footprint, runtime_allowance
+from glimmer_local.engine.blueprint import Blueprint, read_blueprint
+from glimmer_local.engine.budget import resolve_budgets
+from glimmer_local.engine.features import FeatureStore
+from glimmer_local.engine.footprint import GROWTH_BYTES
 from glimmer_local.engine.generate import Engine, stop_ids
 from glimmer_local.engine.model import Model
 from glimmer_local.engine.placement import place
+from glimmer_local.engine.planning import MemoryPlan, Planner
+from glimmer_local.engine.profile import Profiler
+from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.target import Target
+from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Progress
-from glimmer_local.model.attention import checked_attention
+from glimmer_local.model.attention import Attention, checked_attention
 from glimmer_local.model.cache import allocate_cache
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.settings import Settings
+from glimmer_local.units import format_bytes
 from quantized.kernels.select import Kernels
 
 
-def load_folder(folder: Path, options: LoadOptions, on_progress: Callable[[Progress], None]) -> Model:
+def load_folder(
+    folder: Path, options: LoadOptions, on_progress: Callable[[Progress], None], profile_path: Path | None
+) -> Model:
     started = time.perf_counter()
     target = Target.choose(options)
     target.require()
-    blueprint = read_blueprint(folder, index_folder(folder), options)
-    budget_bytes = resolve_budget(options.vram_budget, target)
-    plan = plan_within(
-        footprint(blueprint, target, runtime_allowance(blueprint, target), options.prefill_chunk), budget_bytes
-    )
-    prompts = PromptBuilder(folder, blueprint.vision.processor if blueprint.vision else None)
-    defaults = Settings.read(folder / "generation_config.json", required=False)
-    stops = stop_ids(defaults, prompts)
-    text = blueprint.decoder.config
-    device = target.open()
-    try:
-        with torch.inference_mode(), device.current():
-            kernels = Kernels(device.where, target.dtype, target.exact)
-            attention = checked_attention(text.heads, text.kv_heads, text.head_size, device.where, target.dtype)
-            placed = place(blueprint, plan, device, kernels, target.is_cuda, on_progress)
-            cache = allocate_cache(text, blueprint.context, target.cache_dtype, device.where, attention)
-            runner = Runner(
-                blueprint, placed, cache, plan.pace, torch.empty(0, dtype=target.dtype, device=device.where)
-            )
-            device.synchronize()
-    except BaseException:
-        device.close()
-        raise
-    engine = Engine(runner, prompts, defaults, stops, text.vocabulary, blueprint.context, time.perf_counter() - started)
-    return Model(engine, device, plan, budget_bytes)
+    with ExitStack() as resources:
+        meter = resources.enter_context(closing(target.meter()))
+        profiler = Profiler(meter, profile_path)
+        with profiler.running("load"):
+            index = index_folder(folder)
+            blueprint = read_blueprint(folder, index, options)
+            planner = Planner(index, blueprint, options, target, resolve_budgets(options, target, meter))
+            profiler.plan = planner.plan()
+            meter.hold(profiler.plan.budget_bytes)
+            prompts = PromptBuilder(folder, blueprint.vision.processor if blueprint.vision else None)
+            defaults = Settings.read(folder / "generation_config.json", required=False)
+            stops, text = stop_ids(defaults, prompts), blueprint.decoder.config
+            meter.trim()
+            device = resources.enter_context(closing(target.open()))
+            with torch.inference_mode(), device.current():
+                kernels, attention = _warm_up(blueprint, target)
+                meter.trim()
+                profiler.runtime_bytes = meter.used_bytes()
+                plan = profiler.plan = _checked(profiler.plan, planner, profiler.runtime_bytes)
+                placed = place(blueprint, plan.placement, device, kernels, on_progress)
+                profiler.pinned_bytes = placed.pinned_bytes
+                profiler.ledger.streamed_bytes = placed.staging.streamed
+                cache = allocate_cache(text, blueprint.context, target.cache_dtype, device.where, attention)
+                device.synchronize()
+        room = Room(meter, None if target.is_cuda else plan.budget_bytes, placed.staging)
+        features = resources.enter_context(closing(FeatureStore(text.width, target.dtype)))
+        like = torch.empty(0, dtype=target.dtype, device=device.where)
+        runner = Runner(blueprint, placed, cache, plan.placement.pace, like, features, room, profiler.enter)
+        load_s = time.perf_counter() - started
+        engine = Engine(runner, prompts, defaults, stops, text.vocabulary, blueprint.context, load_s, room, profiler)
+        return Model(engine, device, plan, resources.pop_all())
+
+
+def _warm_up(blueprint: Blueprint, target: Target) -> tuple[Kernels, Attention]:
+    """Compile and check every kernel while memory is empty. They need only the formats and shapes."""
+    text, kernels = blueprint.decoder.config, Kernels(target.where, target.dtype, target.exact)
+    for recipe in blueprint.recipes:
+        recipe.weights(torch.empty(recipe.layout.nbytes, dtype=torch.uint8, device="meta"), kernels)
+    sample = torch.ones(32, 32, dtype=target.dtype, device=target.where)
+    sample @ sample  # the BLAS takes its workspace at its first call
+    return kernels, checked_attention(text.heads, text.kv_heads, text.head_size, target.where, target.dtype)
+
+
+def _checked(plan: MemoryPlan, planner: Planner, runtime_bytes: int) -> MemoryPlan:
+    allowance = plan.resident_bytes["runtime"]
+    if runtime_bytes + GROWTH_BYTES <= allowance:
+        return plan
+    revised = planner.plan(runtime_bytes + GROWTH_BYTES)
+    before, after = (one.blocks["decoder"]["streamed"] for one in (plan, revised))
+    if after != before:
+        warnings.warn(
+            f"The runtime needs {format_bytes(runtime_bytes + GROWTH_BYTES)} here, where the plan allowed "
+            f"{format_bytes(allowance)}. To hold the budget, {after} decoder blocks stream instead of {before}.",
+            GlimmerWarning,
+            stacklevel=2,
+        )
+    return revised

@@ -2,18 +2,17 @@
 
 import threading
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
 
 from glimmer_local.engine.generate import Engine
+from glimmer_local.engine.planning import MemoryPlan
 from glimmer_local.errors import GlimmerError, InputError
 from glimmer_local.events import Event, Finished, Reply
 from glimmer_local.options import RequestOptions
 from offload.device import Device
-from offload.disk import ReadError
-from offload.meter import peak_resident_set_bytes
-from offload.plan import Plan
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -21,10 +20,10 @@ Messages = Sequence[Mapping[str, Any]]
 class Model:
     """A loaded model. It has one cache, so it runs one request at a time."""
 
-    def __init__(self, engine: Engine, device: Device, plan: Plan, budget_bytes: int) -> None:
-        self.plan, self.budget_bytes, self.context = plan, budget_bytes, engine.context
+    def __init__(self, engine: Engine, device: Device, plan: MemoryPlan, resources: ExitStack) -> None:
+        self.plan, self.budget_bytes, self.context = plan, plan.budget_bytes, engine.context
         self._engine: Engine | None = engine
-        self._device = device
+        self._device, self._profiler, self._resources = device, engine.profiler, resources
         self._lock = threading.RLock()
         self._running: Generator[Event, None, None] | None = None
 
@@ -53,25 +52,32 @@ class Model:
         with self._lock:
             if self._engine is None:
                 raise GlimmerError("This model has been closed. Load it again.")
-            prompt = self._engine.prepare(messages, request)
             self._cancel()
+            prompt = self._engine.prepare(messages, request)
             self._running = self._engine.generate(prompt, request)
             return self._drive(self._running)
 
     @property
     def peak_bytes(self) -> int:
-        if self._device.where.type == "cuda":
-            return torch.cuda.max_memory_reserved(self._device.where)
-        return peak_resident_set_bytes()
+        """The most that the process has used on the device since loading began, as measured."""
+        return self._profiler.ledger.peak_bytes
+
+    @property
+    def resident_bytes(self) -> int:
+        """What it used when the last request had ended."""
+        return self._profiler.ledger.resident_bytes
+
+    def memory_profile(self) -> dict[str, Any]:
+        """What `--memory-profile` writes."""
+        return self._profiler.to_json()
 
     def close(self) -> None:
         with self._lock:
             if self._engine is not None:
                 self._cancel()
-                self._device.close()
+                self._device.close()  # first, so that no copy is under way when the weights are dropped
                 self._engine = None
-                if self._device.where.type == "cuda":
-                    torch.cuda.empty_cache()
+                self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +101,6 @@ class Model:
                 yield event
                 if isinstance(event, Finished):
                     return
-        except ReadError as error:
-            raise GlimmerError(f"{error} Keep the model's files in place while it is loaded.") from error
         finally:
-            events.close()
+            with self._lock:
+                events.close()

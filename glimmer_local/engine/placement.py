@@ -1,11 +1,9 @@
 """Puts each bank where the plan says, and hands out blocks without telling which were streamed."""
 
 import hashlib
-import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 
@@ -13,6 +11,7 @@ from glimmer_local.engine.blueprint import Blueprint
 from glimmer_local.engine.recipe import Recipe
 from glimmer_local.errors import GlimmerError, GlimmerWarning
 from glimmer_local.events import Progress
+from glimmer_local.folders import cache_folder
 from glimmer_local.model.weights import Weights
 from offload.bank import Bank, HostBank
 from offload.device import Device
@@ -41,24 +40,20 @@ class Placed:
     head: Weights
     vision: Stack
     staging: Staging
+    pinned_bytes: int
 
 
 def place(
-    blueprint: Blueprint,
-    plan: Plan,
-    device: Device,
-    kernels: Kernels,
-    on_host: bool,
-    report: Callable[[Progress], None],
+    blueprint: Blueprint, plan: Plan, device: Device, kernels: Kernels, report: Callable[[Progress], None]
 ) -> Placed:
     sizes = plan.resident_bytes
     # One allocation for all, since CUDA's allocator would round each block up by as much as 2 MiB.
     arena = device.allocate(sizes["staging"] + sizes["head"] + sizes["decoder"])
-    staging = Staging(device, arena[: sizes["staging"]])
+    staging = Staging(device, arena[: sizes["staging"]].zero_())  # touched now, so that the first image adds nothing
     vision_recipes = blueprint.vision.recipes if blueprint.vision else []
     used, done = sizes["staging"], 0
-    total = sum(recipe.layout.nbytes for recipe in (*blueprint.blocks, blueprint.head, *vision_recipes))
-    pinning = True
+    total = sum(recipe.layout.nbytes for recipe in blueprint.recipes)
+    pinning, pinned_bytes = True, 0
 
     def advance(recipe: Recipe) -> None:
         nonlocal done
@@ -73,30 +68,33 @@ def place(
         advance(recipe)
         return buffer
 
-    def streamed(recipe: Recipe) -> Bank:
-        nonlocal pinning
+    def streamed(recipe: Recipe, on_host: bool) -> Bank:
+        nonlocal pinning, pinned_bytes
         bank: Bank
         if on_host:
             bank = _host_bank(recipe, staging)
             if pinning and not (pinning := device.pin(bank)):
                 message = "The system refused to pin more memory. The remaining weights stream more slowly."
                 warnings.warn(message, GlimmerWarning, stacklevel=2)
+            pinned_bytes += pinning * bank.nbytes
         else:
             bank = _disk_bank(recipe, staging)
         advance(recipe)
         return bank
 
-    def stack(recipes: Sequence[Recipe], numbers: Sequence[int], slots: int, repeats: bool) -> Stack:
-        streamer = Streamer(staging, len(recipes), {n: streamed(recipes[n]) for n in numbers}, slots, repeats)
+    def stack(name: str, recipes: Sequence[Recipe], numbers: Sequence[int], slots: int) -> Stack:
+        banks = {n: streamed(recipes[n], (name, n) in plan.on_host) for n in numbers}
+        streamer = Streamer(staging, len(recipes), banks, slots, repeats=name == "decoder")
         buffers = [streamer.buffers[n] if n in streamer.buffers else resident(r) for n, r in enumerate(recipes)]
         return Stack([r.weights(buffer, kernels) for r, buffer in zip(recipes, buffers, strict=True)], streamer)
 
     report(Progress("load", 0, total))
     return Placed(
-        blocks=stack(blueprint.blocks, plan.streamed, plan.slots, repeats=True),
+        blocks=stack("decoder", blueprint.blocks, plan.streamed, plan.slots),
         head=blueprint.head.weights(resident(blueprint.head), kernels),
-        vision=stack(vision_recipes, range(len(vision_recipes)), SLOTS, repeats=False),
+        vision=stack("vision", vision_recipes, range(len(vision_recipes)), SLOTS),
         staging=staging,
+        pinned_bytes=pinned_bytes,
     )
 
 
@@ -129,8 +127,3 @@ def _disk_bank(recipe: Recipe, staging: Staging) -> Bank:
     except OSError as error:
         remedy = "Set GLIMMER_CACHE to a folder with room."
         raise GlimmerError(f"Cannot save quantized weights in {path.parent}: {error.strerror}. {remedy}") from error
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glimmer"
-    return Path(os.environ.get("GLIMMER_CACHE") or usual)

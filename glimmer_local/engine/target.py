@@ -8,7 +8,9 @@ from glimmer_local.errors import InputError
 from glimmer_local.options import LoadOptions
 from offload.cpu import CpuDevice
 from offload.cuda import CudaDevice
+from offload.cuda_meter import CudaMeter
 from offload.device import Device
+from offload.meter import Meter, RssMeter
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,15 @@ class Target:
             return torch.float32
         return torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float16
 
+    @property
+    def shares_ram(self) -> bool:
+        """An integrated GPU's memory is the host's, so host banks would spend the budget a second time."""
+        return (
+            torch.cuda.is_available()
+            and self.present
+            and torch.cuda.get_device_properties(self.where).is_integrated > 0
+        )
+
     def require(self) -> None:
         if not self.present:
             cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no such GPU"
@@ -52,3 +63,6 @@ class Target:
 
     def open(self) -> Device:
         return CudaDevice(self.where) if self.is_cuda else CpuDevice()
+
+    def meter(self) -> Meter:
+        return CudaMeter(self.where) if self.is_cuda else RssMeter()

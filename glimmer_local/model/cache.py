@@ -56,7 +56,8 @@ def cache_bytes(config: TextConfig, context: int, dtype: torch.dtype) -> int:
 def allocate_cache(
     config: TextConfig, context: int, dtype: torch.dtype, device: torch.device, attention: Attention
 ) -> list[LayerCache]:
-    memory = torch.empty(cache_bytes(config, context, dtype) // dtype.itemsize, dtype=dtype, device=device)
+    # Zeroed, because a system hands out its pages only when they are touched, which might be an hour too late.
+    memory = torch.zeros(cache_bytes(config, context, dtype) // dtype.itemsize, dtype=dtype, device=device)
     sizes = [2 * config.kv_heads * rows * config.head_size for rows in _capacities(config, context)]
     shares = (share.view(2, config.kv_heads, -1, config.head_size) for share in memory.split(sizes))
     return [

@@ -41,7 +41,8 @@ class Decoder:
 
     def head_unit(self) -> Unit:
         c = self.config
-        return Unit("", {self.head_module: (c.vocabulary, c.width)}, {self._final_norm: (c.width,)})
+        matrices = {self.head_module: (c.vocabulary, c.width)}
+        return Unit("", matrices, {self._final_norm: (c.width,)}, sensitive=frozenset(matrices))
 
     def normalize_inputs(self, x: Tensor) -> Tensor:
         """Embedding rows and image features alike enter through this."""

@@ -34,13 +34,15 @@ class PromptBuilder:
         self.tokenizer, self.template = Tokenizer(folder / "tokenizer.json"), Template(folder)
         self._images = images
 
-    def build(self, messages: object, options: RequestOptions) -> Prompt:
+    def render(self, messages: object, options: RequestOptions) -> tuple[str, list[Picture]]:
         as_text = self.tokenizer.as_text
         normalized, pictures = normalize(messages, as_text)
         if pictures and not self._images:
             raise InputError("This model is loaded without vision. Leave out --text-only, or use a vision model.")
         date = as_text(str(options.current_date)) if options.current_date else None
-        text = self.template.render(normalized, reasoning_strength=options.reasoning, current_date=date)
+        return self.template.render(normalized, reasoning_strength=options.reasoning, current_date=date), pictures
+
+    def encode(self, text: str, pictures: list[Picture]) -> Prompt:
         if not (pictures and self._images):
             return Prompt(self.tokenizer.encode(text), [])
         images = self._images

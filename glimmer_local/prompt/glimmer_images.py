@@ -32,6 +32,9 @@ class GlimmerImages:
             self._rules.decode(picture, rows * self._token_side, columns * self._token_side)[None]
         )
 
+    def pixels_bytes(self, picture: Picture) -> int:
+        return self._rules.decode_bytes(picture, *(side * self._token_side for side in self._grid(picture)))
+
     def _grid(self, picture: Picture) -> tuple[int, int]:
         rows, columns = picture.height / self._token_side, picture.width / self._token_side
         if rows * columns > self.max_tokens:

@@ -4,25 +4,28 @@ Opening reads only the header. Decoding waits until the pixels are needed, and c
 a photograph is in memory at full size only once.
 """
 
-import base64
+import hashlib
 import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from glimmer_local.errors import GlimmerError, InputError
+from glimmer_local.prompt.snapshot import Snapshot
 
 MAX_PIXELS = 128_000_000
-MAX_FILE_BYTES = 512 * 10**6
 STRIP_PIXELS = 1 << 20
-# Not EPS, for which Pillow runs Ghostscript, nor the dozens of rare formats.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "ICO", "PPM", "JPEG2000")
+STRIP_BYTES = 24 * STRIP_PIXELS  # a strip, and its copies as it is converted and turned
+ORDINARY_DECODE_BYTES = 4 * 25_000_000 + STRIP_BYTES  # what every plan has room for: a 25-megapixel JPEG or PNG
+CHECK_BYTES = 400 << 20  # less than any budget, so that it can be spent before there is a plan
+# The bytes that decoding takes for each pixel, after measurements of Pillow 13. These are all the formats that we
+# read: not EPS, for which Pillow runs Ghostscript, nor the dozens of rare ones.
+FORMATS = dict(JPEG=4, PNG=4, WEBP=17, AVIF=18, GIF=4, BMP=4, TIFF=12, ICO=8, PPM=8, JPEG2000=26)
 
 _Turn = Image.Transpose
 UPRIGHT = {
@@ -39,79 +42,94 @@ UPRIGHT = {
 @dataclass(frozen=True)
 class Picture:
     name: str
-    source: bytes | Image.Image
+    source: Snapshot | Image.Image
     orientation: int  # EXIF's
     height: int  # when upright
     width: int
+    pixel_bytes: int  # while decoding
+    can_shrink: bool  # a plain JPEG can be decoded at a half, a quarter or an eighth of its size
+    shrink: int = 1
 
     @classmethod
     def open(cls, source: object) -> "Picture":
         """From a path, a data URL, a file's bytes or a PIL image."""
         if isinstance(source, Picture):
             return source
-        name, data = _read(source)
+        name, data = ("The image", source) if isinstance(source, Image.Image) else Snapshot.of(source)
         with _opened(name, data) as image:
             (width, height), orientation = image.size, _orientation(image, data)
+            # A progressive JPEG is held as coefficients, two bytes a channel, until its last scan.
+            kind, coefficients = _format(image), 2 * len(image.getbands()) * bool(image.info.get("progressive"))
         if not 0 < width * height <= MAX_PIXELS:
             raise _too_large(name) if width * height else InputError(f"{name} has no pixels.")
-        return cls(name, data, orientation, *((width, height) if orientation >= 5 else (height, width)))
+        size = (width, height) if orientation >= 5 else (height, width)
+        if isinstance(data, Image.Image):
+            return cls(name, data, orientation, *size, pixel_bytes=0, can_shrink=False)
+        return cls(name, data, orientation, *size, FORMATS[kind] + coefficients, kind == "JPEG" and not coefficients)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal only for equal contents."""
+        if isinstance(self.source, Snapshot):
+            return self.source.digest
+        contents = hashlib.sha256(f"{self.height} {self.width}".encode())
+        for strip in self.strips():
+            contents.update(strip.data)
+        return contents.digest()
+
+    @property
+    def decoded_size(self) -> tuple[int, int]:
+        return -(-self.height // self.shrink), -(-self.width // self.shrink)
+
+    @property
+    def decode_bytes(self) -> int:
+        height, width = self.decoded_size
+        return self.pixel_bytes * height * width + STRIP_BYTES * min(height * width, STRIP_PIXELS) // STRIP_PIXELS
+
+    def shrunk(self) -> list["Picture"]:
+        """The smaller sizes that it can be decoded at, largest first."""
+        factors = (2, 4, 8) if self.can_shrink else ()
+        return [replace(self, shrink=factor) for factor in factors if min(self.height, self.width) >= 8 * factor]
 
     def check(self) -> None:
         """Decode and discard, to find damage before minutes go into loading a model."""
-        with _opened(self.name, self.source) as image:
-            image.draft(None, (1, 1))  # a JPEG is then read in full but kept at an eighth of its size
-            image.load()
+        smallest = [self, *self.shrunk()][-1]
+        if smallest.decode_bytes <= CHECK_BYTES:
+            with smallest._decoded():
+                pass
 
     def strips(self) -> Iterator[np.ndarray]:
         """uint8 [rows, width, 3], from top to bottom."""
-        with _opened(self.name, self.source) as image:
-            image.load()
+        height, width = self.decoded_size
+        with self._decoded() as image:
             to_srgb = _colour_transform(image)
-            step = max(1, STRIP_PIXELS // self.width)
-            for top in range(0, self.height, step):
-                first, last = top, min(top + step, self.height)
+            step = max(1, STRIP_PIXELS // width)
+            for top in range(0, height, step):
+                first, last = top, min(top + step, height)
                 if self.orientation in (3, 4, 7, 8):  # the stored lines run the other way
-                    first, last = self.height - last, self.height - first
-                box = (first, 0, last, self.width) if self.orientation >= 5 else (0, first, self.width, last)
+                    first, last = height - last, height - first
+                box = (first, 0, last, width) if self.orientation >= 5 else (0, first, width, last)
                 strip = _flatten(image.crop(box), to_srgb)
                 yield np.array(strip.transpose(UPRIGHT[self.orientation]) if self.orientation > 1 else strip)
 
-
-def _read(source: object) -> tuple[str, bytes | Image.Image]:
-    if isinstance(source, Image.Image):
-        return "The image", source
-    if isinstance(source, bytes | bytearray | memoryview):
-        return "The image", bytes(source)
-    if isinstance(source, str) and source.startswith("data:"):
-        try:
-            return "The image", base64.b64decode(source.partition(";base64,")[2])
-        except ValueError as error:
-            raise InputError("An image's data URL is not valid base64.") from error
-    if isinstance(source, str) and source.startswith(("http://", "https://")):
-        raise InputError(f"glimmer does not fetch {source}. Download the image and give its path.")
-    if not isinstance(source, str | PathLike):
-        raise InputError(f"An image must be a path, a data URL, bytes or a PIL image, not {type(source).__name__}.")
-    try:
-        path = Path(source).expanduser()
-        with path.open("rb") as file:
-            size = path.stat().st_size  # 0 for a pipe
-            data = file.read(size or MAX_FILE_BYTES + 1) if size <= MAX_FILE_BYTES else None
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"Cannot read the image {source}: {getattr(error, 'strerror', error)}.") from error
-    if data is None or len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{source} is over the limit of {MAX_FILE_BYTES // 10**6} MB for an image. Scale it down.")
-    return str(source), data
+    @contextmanager
+    def _decoded(self) -> Iterator[Image.Image]:
+        with _opened(self.name, self.source) as image:
+            if self.shrink > 1:
+                image.draft(None, (image.width // self.shrink, image.height // self.shrink))
+            image.load()
+            yield image
 
 
 @contextmanager
-def _opened(name: str, source: bytes | Image.Image) -> Iterator[Image.Image]:
+def _opened(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Image]:
     try:
         if isinstance(source, Image.Image):
             yield source.copy() if getattr(source, "tile", None) else source  # a copy, if it has yet to be decoded
             return
         Image.init()
         with warnings.catch_warnings(action="ignore"):  # of size and of odd metadata; we have our own limit
-            image = Image.open(io.BytesIO(source), formats=[kind for kind in FORMATS if kind in Image.OPEN])
+            image = Image.open(source.rewound(), formats=[kind for kind in FORMATS if kind in Image.OPEN])
         with image:
             yield image
     except UnidentifiedImageError as error:
@@ -124,21 +142,27 @@ def _opened(name: str, source: bytes | Image.Image) -> Iterator[Image.Image]:
         raise InputError(f"{name} is damaged or incomplete ({error}). Save or download it again.") from error
 
 
+def _format(image: Image.Image) -> str:
+    return "JPEG" if image.format == "MPO" else image.format or ""  # a phone's JPEG with a depth or gain map
+
+
 def _too_large(name: str) -> InputError:
     return InputError(f"{name} is over the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down.")
 
 
-def _orientation(image: Image.Image, source: bytes | Image.Image) -> int:
+def _orientation(image: Image.Image, source: Snapshot | Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
-    if image.format == "PNG" and isinstance(source, bytes):
+    if image.format == "PNG" and isinstance(source, Snapshot):
         # The tags may follow the pixels, and Pillow would decode those to reach them.
-        at = 8
-        while at < len(source):
-            length = int.from_bytes(source[at : at + 4])
-            if source[at + 4 : at + 8] == b"eXIf":
-                image.info["exif"] = source[at + 8 : at + 8 + length]
-            at += 12 + length
+        file = source.rewound()
+        file.seek(8)
+        while len(start := file.read(8)) == 8:
+            length = int.from_bytes(start[:4])
+            if start[4:] == b"eXIf":
+                image.info["exif"] = file.read(min(length, 1 << 20))
+                break
+            file.seek(length + 4, io.SEEK_CUR)
     with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError, OSError):  # broken tags are common
         if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in UPRIGHT:
             return int(orientation)

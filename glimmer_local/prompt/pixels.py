@@ -34,11 +34,15 @@ class PixelRules:
 
     def decode(self, picture: Picture, height: int, width: int) -> Tensor:
         """uint8 [height, width, 3]. A resize is a pass along rows and then one along columns, so strips do no harm."""
-        narrowed, top = torch.empty(picture.height, width, 3, dtype=torch.uint8), 0
+        narrowed, top = torch.empty(picture.decoded_size[0], width, 3, dtype=torch.uint8), 0
         for strip in picture.strips():
             narrowed[top : top + len(strip)] = self.resize(torch.from_numpy(strip), len(strip), width)
             top += len(strip)
         return self.resize(narrowed, height, width)
+
+    def decode_bytes(self, picture: Picture, height: int, width: int) -> int:
+        """The most that it takes to make a picture's normalized pixels at this size."""
+        return max(picture.decode_bytes + 3 * picture.decoded_size[0] * width, 18 * height * width)
 
     def resize(self, image: Tensor, height: int, width: int) -> Tensor:
         if image.shape[:2] == (height, width):

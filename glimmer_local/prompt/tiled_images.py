@@ -52,6 +52,10 @@ class TiledImages:
             frames.append(rules.resize(image, tile, tile))
         return rules.normalize(torch.stack(frames))
 
+    def pixels_bytes(self, picture: Picture) -> int:
+        rows, columns = self._grid(picture)
+        return self._rules.decode_bytes(picture, (rows + 1) * self._tile, max(columns * self._tile, self._edge))
+
     def _fitted(self, picture: Picture) -> tuple[int, int]:
         """The longer side at the set length, and the shorter made even."""
         height, width = _with_longer_side(picture.height, picture.width, self._edge)

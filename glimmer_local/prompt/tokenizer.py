@@ -7,6 +7,7 @@ characters, and all other text exactly as it would have been.
 
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tokenizers
@@ -16,12 +17,22 @@ from tokenizers.decoders import DecodeStream
 from glimmer_local.errors import CheckpointError, InputError
 
 MARK = "\ufdd0"  # a Unicode noncharacter
+PIECE_CHARACTERS = 1 << 15
+# For each entry of the vocabulary. Measured on Muse Glimmer's 202,048: 64 MiB kept, and 371 MiB while parsing.
+KEPT_BYTES, PARSING_BYTES = 350, 1700
+
+
+def encoding_bytes(characters: int) -> int:
+    """The library keeps several records for each byte of text. Measured: 100 bytes a character of English."""
+    return 128 * characters
 
 
 class Tokenizer:
     def __init__(self, path: Path) -> None:
         try:
-            self._inner = inner = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            # A thread has a heap of its own. In ours, tensors would settle in the holes that parsing leaves.
+            with ThreadPoolExecutor(1) as thread:
+                self._inner = inner = thread.submit(tokenizers.Tokenizer.from_str, path.read_text("utf-8-sig")).result()
         except Exception as error:  # the library raises plain Exception
             raise CheckpointError(f"Cannot read {path}: {error}. Download it again.") from error
         inner.no_truncation()
@@ -48,6 +59,14 @@ class Tokenizer:
             raise InputError("The prompt holds bytes that are not valid UTF-8. Convert it to UTF-8.") from error
         ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
+
+    def rough_count(self, text: str, enough: int) -> int:
+        """The tokens of a long text, a piece at a time, extrapolated once they pass `enough`. 0 for a short one."""
+        count = done = 0
+        while len(text) > PIECE_CHARACTERS and done < len(text) and count <= 2 * enough:
+            piece = text[done : done + PIECE_CHARACTERS]
+            count, done = count + len(self.encode(piece)), done + len(piece)
+        return count * len(text) // max(done, 1)
 
     def id_of(self, token: str) -> int | None:
         number: int | None = self._inner.token_to_id(token)

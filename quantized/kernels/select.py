@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantized.dense import Dense
+from quantized.int8 import Int8
 from quantized.kernels import twin
 from quantized.kernels.gpu import TILE_VALUES as GPU_TILE_VALUES
 from quantized.kernels.verify import verified
 from quantized.matrix import Matrix, Packable, packed
-from quantized.nvfp4 import NVFP4
 
 SAMPLE_ROWS = 48
 SAMPLE_TOKENS = (1, 6, 33, 65)  # one in each range that some kernel treats differently
@@ -49,7 +49,9 @@ class Kernels:
 
     def _fast_kernel(self, matrix: Matrix, careful: bool) -> str | None:
         if self.device.type == "cuda":
-            return "gpu.nvfp4.matmul" if isinstance(matrix, NVFP4) else None
+            return None if isinstance(matrix, Dense) else f"gpu.{type(matrix).__name__.lower()}.matmul"
+        if isinstance(matrix, Int8):
+            return "cpu.int8.matmul"
         function = "careful_matmul" if careful else "matmul"
         if isinstance(matrix, Dense):
             return f"cpu.dense.{function}" if matrix.weight.dtype == torch.bfloat16 else None

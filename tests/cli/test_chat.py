@@ -107,6 +107,10 @@ def test_piped_binary_is_refused(small, photo):
     assert "--image" in refusal("chat", "-m", small, stdin=photo.read_bytes())
 
 
+def test_endless_piped_text_is_refused(small):
+    assert "over 16 MB" in refusal("chat", "-m", small, stdin=b"y\n" * 9_000_000, status=3)
+
+
 def test_a_traceback_needs_debug(small, monkeypatch):
     monkeypatch.setattr("glimmer_local.engine.runner.Runner.step", lambda *_: 1 / 0)
     plain, debug = (glimmer("chat", "Hi", "--json", "-m", small, *flag) for flag in ([], ["--debug"]))

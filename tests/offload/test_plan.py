@@ -6,19 +6,21 @@ from hypothesis import strategies as st
 from offload.plan import Footprint, Pace, minimum_budget_bytes, plan
 
 sizes = st.integers(0, 500)
+paces = st.lists(st.builds(Pace, st.just(256), st.just(2048), sizes, sizes), min_size=1, max_size=3).map(tuple)
 footprints = st.builds(
     Footprint,
     runtime_bytes=sizes,
-    decoder_banks=st.lists(st.integers(150, 300), min_size=1, max_size=52).map(tuple),
+    decoder_banks=st.lists(st.integers(1, 300), min_size=1, max_size=52).map(tuple),
     head_bytes=sizes,
     vision_banks=st.lists(st.integers(1, 200), max_size=4).map(tuple),
     kv_cache_bytes=sizes,
     load_bytes=sizes,
     vision_bytes=sizes,
     decode_bytes=sizes,
-    paces=st.lists(sizes, min_size=3, max_size=3)
-    .map(sorted)
-    .map(lambda costs: (Pace(256, 2048, costs[2]), Pace(256, 256, costs[1]), Pace(64, 64, costs[0]))),
+    resident_paces=paces,
+    streaming_paces=paces,
+    drafter_bytes=sizes,
+    table_bytes=sizes,
 )
 
 
@@ -43,3 +45,12 @@ def test_streamed_blocks_are_evenly_spaced_around_the_pass(footprint, extra):
     gaps = [b - a for a, b in pairwise([*streamed, *(len(footprint.decoder_banks) + first for first in streamed[:1])])]
     assert min(gaps, default=1) >= 1
     assert max(gaps, default=0) - min(gaps, default=0) <= 1
+
+
+@given(footprints, st.integers(0, 12_000), st.integers(0, 6_000))
+def test_every_weight_is_in_one_place_and_the_host_budget_holds(footprint, extra, host_budget):
+    found = plan(footprint, minimum_budget_bytes(footprint) + extra, host_budget)
+    weights = sum(footprint.decoder_banks) + sum(footprint.vision_banks) + footprint.table_bytes
+    assert found.resident_bytes["decoder"] + sum(found.host_bytes.values()) == weights
+    assert found.host_bytes["pinned"] <= host_budget
+    assert found.resident_bytes["drafter"] == footprint.drafter_bytes

@@ -6,7 +6,7 @@ from tests.support.kernel_checks import SHAPES, check_triton
 
 pytest.importorskip("triton")
 
-from quantized.kernels.gpu import nvfp4
+from quantized.kernels.gpu import int8, nvfp4
 from tests.support.triton_build import ARCHITECTURES, SHARED_MEMORY_LIMIT, build
 
 REAL_COLUMNS = (4096, 6656, 19968)
@@ -32,6 +32,15 @@ def test_they_build_without_spills_within_consumer_shared_memory(architecture):
             built = build(kernel, architecture, pointers(dtype), launch | {"GROUPS": columns // 16})
             assert built.stack_bytes == 0, (kernel, launch, dtype, columns)
             assert built.shared_bytes <= SHARED_MEMORY_LIMIT, (kernel, launch, dtype, columns)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_the_int8_head_builds_likewise(architecture, dtype):
+    types = pointers(dtype) | {"codes": "i8", "scales": "fp32"}
+    built = build(int8.product, architecture, types, int8.LAUNCH | {"COLUMNS": 6656})
+    assert built.stack_bytes == 0
+    assert built.shared_bytes <= SHARED_MEMORY_LIMIT
 
 
 def test_a_kernel_starved_of_registers_is_seen_to_spill():

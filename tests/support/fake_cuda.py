@@ -4,11 +4,13 @@ Nothing put on a stream runs until the host waits for it, and then the streams r
 their events allow. Copies and kernels are both slow in turn, which a real copy thread can never arrange.
 """
 
+import os
 import threading
 from collections import deque
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
+import pynvml
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -31,14 +33,23 @@ class FakeCuda:
         self._order = [self.compute, self.copy][:: 1 if first == "compute" else -1]
         self._lock = threading.RLock()
         self.pinned, self.copied_bytes = {}, 0
+        self.free, self.total, self.share, self.reserved, self.outside = 20 * 10**9, 24 * 10**9, 1.0, 0, 300 << 20
 
-    def install(self, monkeypatch):
+    def install(self, monkeypatch, driver_knows=True):
         """Make `load()` believe that the host is a GPU."""
         monkeypatch.setattr("offload.cuda.cuda", self)
         monkeypatch.setattr(Target, "choose", lambda options: Target(torch.device("cpu"), torch.float32, False))
         monkeypatch.setattr(Target, "is_cuda", True)
         monkeypatch.setattr(Target, "present", True)
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (20 * 10**9, 24 * 10**9))
+        monkeypatch.setattr("offload.cuda_meter.cuda", self)
+        monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-0": "card"}.__getitem__)
+
+        def processes(card):
+            ours = self.reserved + self.outside if driver_knows else None  # as on Windows
+            return [SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in [(1, 10**9), (os.getpid(), ours)]]
+
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
         return self
 
     def open(self, monkeypatch):
@@ -52,7 +63,31 @@ class FakeCuda:
                 assert runnable, "deadlock"
                 runnable[0].jobs.popleft()[1]()
 
-    # The part of torch.cuda that CudaDevice uses.
+    # The part of torch.cuda that CudaMeter uses.
+
+    def mem_get_info(self, _):
+        return self.free, self.total
+
+    def get_device_properties(self, _):
+        return SimpleNamespace(uuid=0)
+
+    def get_per_process_memory_fraction(self, _):
+        return self.share
+
+    def set_per_process_memory_fraction(self, share, _):
+        self.share = share
+
+    def memory_reserved(self, _):
+        return self.reserved
+
+    max_memory_reserved = memory_reserved
+
+    def empty_cache(self, *_):
+        pass
+
+    reset_peak_memory_stats = empty_cache
+
+    # The part that CudaDevice uses.
 
     def Stream(self, _):
         return self.copy

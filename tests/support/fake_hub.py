@@ -2,15 +2,16 @@
 
 import hashlib
 import json
+import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "c" * 40
 
 
 @contextmanager
-def serve(repositories, claimed_bytes=None):
+def serve(repositories, claimed_bytes=None, ranges=True):
     """Yields the endpoint, and a list that collects each request as (method, path, bytes sent)."""
     requests = []
 
@@ -28,6 +29,8 @@ def serve(repositories, claimed_bytes=None):
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
             if claimed_bytes and file.suffix == ".safetensors":
                 headers["X-Linked-Size"] = claimed_bytes
+            if ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+                return self.answer(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
             return self.answer(200, data, headers)
 
         do_HEAD = do_GET
@@ -39,7 +42,8 @@ def serve(repositories, claimed_bytes=None):
             for name, value in ({"Content-Length": len(body)} | headers).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(sent)
+            with suppress(ConnectionError):
+                self.wfile.write(sent)
 
         def log_message(self, *_):
             pass

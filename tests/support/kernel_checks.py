@@ -5,7 +5,9 @@ import sys
 import torch
 
 from quantized.dense import Dense
+from quantized.int8 import Int8
 from quantized.kernels import twin
+from quantized.matrix import packed
 from quantized.nvfp4 import NVFP4
 
 # Rows and columns that leave every kind of remainder in every vector width and tile.
@@ -34,7 +36,7 @@ def assert_close(matmul, x, matrix, tolerance):
 
 
 def check_cpu():
-    from quantized.kernels.cpu import dense, nvfp4, vectors
+    from quantized.kernels.cpu import dense, int8, nvfp4, vectors
 
     for rows, columns in SHAPES:
         for tokens in (1, 2, 5, 16):
@@ -42,6 +44,7 @@ def check_cpu():
             assert_close(nvfp4.matmul, x, random_nvfp4(rows, columns), 1.5e-2)
             assert_close(nvfp4.careful_matmul, x, random_nvfp4(rows, columns), 2e-4)
             assert_close(dense.careful_matmul, x[:, 3:], Dense(torch.randn(rows, columns - 3).bfloat16()), 1e-5)
+            assert_close(int8.matmul, x[:, 3:], packed(Int8, torch.randn(rows, columns - 3)), 1e-5)
     for matmul in (nvfp4.matmul, nvfp4.careful_matmul):
         torch.testing.assert_close(
             matmul(torch.eye(16), every_value()).T, every_value().expand(slice(None)), rtol=1e-6, atol=0
@@ -50,13 +53,14 @@ def check_cpu():
 
 
 def check_triton(device, tolerances, shapes=SHAPES):
-    from quantized.kernels.gpu import nvfp4
+    from quantized.kernels.gpu import int8, nvfp4
 
     for dtype, tolerance in tolerances.items():
         for rows, columns in shapes:
             for tokens in (1, 2, 16, 17, 64, 65):
                 x = (torch.randn(tokens, columns, device=device) / 64).to(dtype)
                 assert_close(nvfp4.matmul, x, random_nvfp4(rows, columns, device), tolerance)
+                assert_close(int8.matmul, x, packed(Int8, torch.randn(rows, columns, device=device)), tolerance)
         values, identity = every_value(device), torch.eye(16, dtype=dtype, device=device)
         expected = values.expand(slice(None)).T.to(dtype)
         assert torch.equal(nvfp4.matmul(identity, values), expected)

@@ -22,6 +22,8 @@ HAS_NATIVE = bool({"avx512bf16", "amx-bf16"} & target_features()) and torch.back
 
 
 class DenseSteps:
+    element: ir.IntType = I16
+
     def __init__(self, v: Portable, weight: Operand, x: Operand) -> None:
         self.v, self.b, self.weight, self.x = v, v.b, weight, x
         self.columns = weight.shape[1]
@@ -29,10 +31,12 @@ class DenseSteps:
 
     def weights(self, row: Value, step: Value, left: Value | None) -> Value:
         v, b = self.v, self.b
-        weight, at = self.weight.row(row), b.mul(step, I64(2 * v.lanes))
+        weight, at = self.weight.row(row), b.mul(step, I64(self.element.width // 8 * v.lanes))
         v.prefetch(weight, b.add(at, I64(PREFETCH_BYTES)))
-        halves = v.load(weight, at, ir.VectorType(I16, v.lanes), left)
-        return b.bitcast(b.shl(b.zext(halves, v.ints), v.ints(16)), v.floats)
+        return self.widen(v.load(weight, at, ir.VectorType(self.element, v.lanes), left))
+
+    def widen(self, stored: Value) -> Value:
+        return self.b.bitcast(self.b.shl(self.b.zext(stored, self.v.ints), self.v.ints(16)), self.v.floats)
 
     def activations(self, token: Value, step: Value, left: Value | None) -> Value:
         at = self.b.mul(step, I64(4 * self.v.lanes))

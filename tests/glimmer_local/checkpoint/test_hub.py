@@ -7,10 +7,16 @@ from tests.support.commands import GLIMMER, process
 from tests.support.fake_hub import serve
 from tests.support.terminal import exit_status, in_terminal
 
+HEADER_BYTES = 40_000  # the weights are ten times that
+
 
 @pytest.fixture
 def home(tmp_path):
     return {"HF_HOME": tmp_path / "hf", "HF_HUB_CACHE": tmp_path / "hf" / "hub", "HF_HUB_OFFLINE": 0}
+
+
+def weight_bytes(requests):
+    return sum(sent for _, path, sent in requests if path.endswith(".safetensors"))
 
 
 def downloads(requests):
@@ -58,7 +64,7 @@ def test_a_terminal_is_asked_before_a_large_download(small, home):
         child.sendline("n")
         child.expect_exact("was not downloaded")
         assert exit_status(child) == 2
-    assert "model.safetensors" not in downloads(requests)
+    assert weight_bytes(requests) < HEADER_BYTES
 
 
 def test_a_download_that_the_disk_cannot_hold_is_not_begun(small, home):
@@ -66,4 +72,21 @@ def test_a_download_that_the_disk_cannot_hold_is_not_begun(small, home):
         result = process([*GLIMMER, "chat", "Hi", "-m", "owner/model"], HF_ENDPOINT=endpoint, **home)
     assert result.returncode == 2
     assert "set HF_HOME" in result.stderr
-    assert "model.safetensors" not in downloads(requests)
+    assert weight_bytes(requests) < HEADER_BYTES
+
+
+@pytest.mark.parametrize("ranges", [True, False], ids=["hub", "mirror without ranges"])
+def test_a_plan_reads_only_headers(small, home, ranges):
+    command = [*GLIMMER, "plan", "--json", "--device", "cuda", "--vram-budget", "2GB", "--host-budget", "1GB", "-m"]
+    with serve({"owner/model": small}, ranges=ranges) as (endpoint, requests):
+        remote = process([*command, "owner/model"], HF_ENDPOINT=endpoint, **home)
+    assert json.loads(remote.stdout) == json.loads(process([*command, small]).stdout)
+    assert not list(home["HF_HOME"].rglob("*.safetensors"))
+    assert not ranges or weight_bytes(requests) < HEADER_BYTES
+
+
+def test_a_budget_too_small_is_refused_before_a_large_download(small, home):
+    with serve({"owner/model": small}, claimed_bytes=2_500_000_000) as (endpoint, requests):
+        command = [*GLIMMER, "chat", "Hi", "-m", "owner/model", "--vram-budget", "100MB"]
+        assert process(command, HF_ENDPOINT=endpoint, **home).returncode == 3
+    assert weight_bytes(requests) < HEADER_BYTES

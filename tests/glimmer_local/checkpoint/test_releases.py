@@ -35,7 +35,7 @@ def test_the_toy_gives_its_expected_answers(toy, release, quantize, dtype):
 
 @pytest.mark.parametrize(("release", "count", "block_mib"), [("bf16", 1436, 923), ("nvfp4", 2684, 260)])
 def test_every_name_and_shape_of_the_30b_is_accounted_for(shared, releases, release, count, block_mib):
-    blueprint = read_blueprint(releases[release], index_folder(releases[release]), LoadOptions())
+    blueprint = read_blueprint(releases[release], index_folder(releases[release]), LoadOptions(head="exact"))
     placed = {blueprint.decoder.embedding_name: blueprint.embedding.shape}
     for recipe in (*blueprint.blocks, blueprint.head, *blueprint.vision.recipes):
         placed |= {recipe.unit.prefix + name: field.shape for name, field in recipe.layout.fields.items()}

@@ -1,11 +1,15 @@
 """What only a GPU can show. These need no network and no oracle: pytest -m gpu"""
 
+import json
+
 import pytest
 import torch
+from PIL import Image
 
+from benchmarks import synthetic
 from glimmer_local import load
 from offload.cuda import CudaDevice
-from tests.support.commands import ask
+from tests.support.commands import GLIMMER, ask, process
 from tests.support.placement import force_streaming
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::quantized.kernels.verify.KernelWarning")]
@@ -46,3 +50,16 @@ def test_streaming_is_exact_when_either_stream_lags(small, photo, monkeypatch, d
         monkeypatch.setattr(CudaDevice, "pin", lambda *_: False)
     force_streaming(monkeypatch, [0, 1, 2, 3, 4])
     assert torch.equal(logprobs(small, photo, device="cuda"), resident)
+
+
+def test_the_least_budget_holds_by_the_drivers_figure(tmp_path, photo):
+    folder = synthetic.write_checkpoint(tmp_path / "model", synthetic.config(3, 4))
+    Image.open(photo).resize((1792, 1792)).save(largest := tmp_path / "largest.png")
+    flags = ["-m", folder, "--device", "cuda", "--context", "8K"]
+    chat = [*GLIMMER, "chat", "x" * 4000, *flags, "--image", largest, "--max-tokens", 8]
+    chat += ["--memory-profile", profile := tmp_path / "profile.json"]
+    assert process(chat).returncode == 0
+    least = json.loads(profile.read_text())["plan"]["minimum_budget_bytes"]  # with this card's context measured
+    result = process([*chat, "--vram-budget", f"{least}B"])
+    assert result.returncode == 0, result.stderr
+    assert json.loads(profile.read_text())["measured"]["peak_bytes"] <= least

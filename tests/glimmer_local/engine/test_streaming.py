@@ -5,9 +5,9 @@ import threading
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from glimmer_local import Content, GlimmerError, GlimmerWarning, Progress, load
-from offload.plan import minimum_budget_bytes
 from tests.support.commands import ask
 from tests.support.fake_cuda import FakeCuda
 from tests.support.placement import force_streaming
@@ -20,7 +20,7 @@ def conversation(folder, photo, **options):
     """Every logit of three turns, with an image in the middle and cancellations in each phase before it."""
     with load(folder, **OPTIONS, **options) as model:
         for kind, phase in [(Progress, "vision"), (Progress, "prefill"), (Content, None)]:
-            events = model.stream(ask("Never mind.", photo), max_tokens=50)
+            events = model.stream(ask("Never mind.", Image.new("RGB", (99, 99), "red")), max_tokens=50)
             next(e for e in events if isinstance(e, kind) and (kind is Content or (e.phase == phase and e.done)))
             events.close()
         turns = [ask("A text that is longer than a chunk."), ask("And these?", photo, photo), ask("Bye.")]
@@ -64,7 +64,10 @@ def test_banks_are_pinned_at_their_exact_size(small, monkeypatch):
     force_streaming(monkeypatch, [1, 3])
     cuda = FakeCuda(eager=True).install(monkeypatch)
     with load(small) as model:
-        needs, (_, _, *banks) = model.plan.footprint, cuda.pinned.values()  # the first two are the bounce buffers
+        needs, (_, _, *banks) = (
+            model.plan.placement.footprint,
+            cuda.pinned.values(),
+        )  # the first two are the bounce buffers
         assert banks == [needs.decoder_banks[1], needs.decoder_banks[3], *needs.vision_banks]
 
 
@@ -79,11 +82,33 @@ def test_when_pinning_fails_the_rest_bounces_with_one_warning(small, photo, monk
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("quantize", ["none", "nvfp4"])
+@pytest.mark.parametrize("blocks", [0, 2])
+def test_beyond_the_host_budget_blocks_are_read_from_disk(small_bf16, photo, monkeypatch, blocks, quantize):
+    resident, plan = conversation(small_bf16, photo, quantize=quantize)
+    room = blocks * plan.placement.footprint.decoder_banks[0]
+    force_streaming(monkeypatch, range(5))
+    cuda = FakeCuda(eager=True).install(monkeypatch)
+    with load(small_bf16, quantize=quantize, host_budget=room) as model:
+        assert sum(list(cuda.pinned.values())[2:]) == model.plan.host_bytes["pinned"] == room
+        assert model.memory_profile()["measured"]["host_bytes"] == model.plan.host_bytes
+    assert conversation(small_bf16, photo, quantize=quantize, host_budget=room)[0] == resident
+
+
+def test_a_long_prompt_fetches_each_block_once_a_segment(small, monkeypatch):
+    force_streaming(monkeypatch, range(5), slots=1, segment_rows=512)
+    with load(small, prefill_chunk=32) as model:
+        model.chat(ask("x" * 1400), max_tokens=1)
+        phases = {phase["name"]: phase for phase in model.memory_profile()["measured"]["phases"]}
+        block = model.plan.placement.footprint.decoder_banks[0]
+    assert phases["prefill"]["streamed_bytes"] == (3 * 5 + 1) * block  # and the first of the next pass
+
+
 def test_a_budget_is_what_makes_blocks_stream(small, photo, monkeypatch):
     FakeCuda(eager=True).install(monkeypatch)
     resident, roomy = conversation(small, photo)
-    streamed, tight = conversation(small, photo, vram_budget=minimum_budget_bytes(roomy.footprint))
-    assert (len(roomy.streamed), len(tight.streamed)) == (0, 5)
+    streamed, tight = conversation(small, photo, vram_budget=roomy.minimum_budget_bytes)
+    assert [plan.blocks["decoder"]["streamed"] for plan in (roomy, tight)] == [0, 5]
     assert streamed == resident
 
 

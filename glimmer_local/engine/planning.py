@@ -1,0 +1,140 @@
+"""From a model's headers and the budgets to a plan, or to a refusal that names a budget that works."""
+
+from collections.abc import Iterator
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from glimmer_local.engine.blueprint import Blueprint, read_blueprint
+from glimmer_local.engine.budget import Budgets, resolve_budgets
+from glimmer_local.engine.footprint import footprint, runtime_allowance
+from glimmer_local.engine.recipe import Index
+from glimmer_local.engine.target import Target
+from glimmer_local.errors import CheckpointError, DoesNotFitError
+from glimmer_local.options import LoadOptions
+from glimmer_local.units import MIB, as_budget, format_bytes
+from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes
+
+SHORT_CONTEXT = 32 * 1024
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Where every byte goes. Each key of `to_json` is also an attribute."""
+
+    device: str
+    budget_bytes: int
+    peak_bytes: int
+    minimum_budget_bytes: int
+    context: int
+    resident_bytes: dict[str, int]
+    transient_bytes: dict[str, int]
+    host_bytes: dict[str, int]
+    blocks: dict[str, dict[str, int]]
+    settings: dict[str, str | int]  # as they will be used, with each `auto` resolved
+    automatic: list[str]  # the settings that the user left to glimmer
+    hints: list[str]
+    placement: Plan
+    version: int = 1
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": self.version} | {name: value for name, value in vars(self).items() if name != "placement"}
+
+
+@dataclass(frozen=True)
+class Planner:
+    index: Index
+    blueprint: Blueprint
+    options: LoadOptions
+    target: Target
+    budgets: Budgets
+
+    def plan(self, runtime_bytes: int = 0) -> MemoryPlan:
+        """`runtime_bytes` takes the place of the allowance if it is larger."""
+        needs = self._footprint(self.blueprint, runtime_bytes)
+        placement = plan(needs, self.budgets.device_bytes, self.budgets.host_bytes)
+        if placement is None:
+            raise self._refusal(needs)
+        blueprint, options, pace = self.blueprint, self.options, placement.pace
+        settings: dict[str, str | int] = {
+            "device": str(self.target.where),
+            "dtype": str(self.target.dtype).removeprefix("torch."),
+            "head": blueprint.head_format,
+            "quantize": "none" if options.quantize == "auto" else options.quantize,
+            "kv_cache": options.kv_cache,
+            "prefill_chunk": pace.chunk_rows,
+            "prefill_segment": pace.segment_rows,
+            "slots": placement.slots,
+        }
+        streamed, vision = len(placement.streamed), blueprint.vision
+        return MemoryPlan(
+            device=self.target.where.type,
+            budget_bytes=self.budgets.device_bytes,
+            peak_bytes=placement.peak_bytes,
+            minimum_budget_bytes=minimum_budget_bytes(needs),
+            context=blueprint.context,
+            resident_bytes=placement.resident_bytes,
+            transient_bytes=placement.transient_bytes,
+            host_bytes=placement.host_bytes,
+            blocks={
+                "decoder": {"resident": len(blueprint.blocks) - streamed, "streamed": streamed},
+                "vision": {"resident": 0, "streamed": len(vision.config.windowed) if vision else 0},
+            },
+            settings=settings,
+            automatic=[name for name in settings if getattr(options, name, None) in (None, "auto")],
+            hints=list(self._hints(placement)) if streamed else [],
+            placement=placement,
+        )
+
+    def _footprint(self, blueprint: Blueprint, runtime_bytes: int) -> Footprint:
+        runtime_bytes = max(runtime_bytes, runtime_allowance(blueprint, self.target))
+        return footprint(blueprint, self.target, runtime_bytes, self.options.prefill_chunk)
+
+    def _alternatives(self, runtime_bytes: int) -> Iterator[tuple[str, Footprint]]:
+        """What each flag that can save memory would leave to be placed."""
+        changes: dict[str, dict[str, Any]] = {
+            "--quantize nvfp4": {"quantize": "nvfp4"},
+            "--head int8": {"head": "int8"},
+            "--head nvfp4": {"head": "nvfp4"},
+            "--context 32K": {"context": min(SHORT_CONTEXT, self.blueprint.context)},
+            "--text-only": {"text_only": True},
+        }
+        for flag, change in changes.items():
+            with suppress(CheckpointError):  # a shape that the format cannot hold
+                other = read_blueprint(self.blueprint.folder, self.index, replace(self.options, **change))
+                yield flag, self._footprint(other, runtime_bytes)
+
+    def _hints(self, placement: Plan) -> Iterator[str]:
+        needs, streamed = placement.footprint, len(placement.streamed)
+        savings = [
+            (len(other.streamed), flag)
+            for flag, alternative in self._alternatives(needs.runtime_bytes)
+            if (other := plan(alternative, self.budgets.device_bytes)) and len(other.streamed) < streamed
+        ]
+        for fewer, flag in sorted(savings):
+            yield f"{flag} would stream {fewer or 'no'} decoder block{'s' * (fewer != 1)} instead of {streamed}."
+        yield f"No decoder block streams from --vram-budget {as_budget(resident_budget_bytes(needs))} up."
+
+    def _refusal(self, needs: Footprint) -> DoesNotFitError:
+        least, have = minimum_budget_bytes(needs), self.budgets.device_bytes
+        enough = [
+            flag for flag, other in self._alternatives(needs.runtime_bytes) if minimum_budget_bytes(other) <= have
+        ]
+        remedy = f"Use --vram-budget {as_budget(least)}"
+        if self.budgets.all_that_is_free:
+            remedy = f"Close other programs to make room for --vram-budget {as_budget(least)}"
+        cause = ""
+        if (extra := needs.runtime_bytes - runtime_allowance(self.blueprint, self.target)) >= MIB:
+            cause = f" This process uses {format_bytes(extra)} more than the allowance for the runtime."
+        return DoesNotFitError(
+            f"This model needs a budget of at least {format_bytes(least)} ({least} bytes), and has "
+            f"{format_bytes(have)}.{cause} {remedy}, or {' or '.join(enough) or 'lower --context'}."
+        )
+
+
+def plan_from_headers(folder: Path, index: Index, options: LoadOptions) -> MemoryPlan:
+    target = Target.choose(options)
+    with closing(target.meter()) if target.present else nullcontext() as meter:
+        budgets = resolve_budgets(options, target, meter)
+    return Planner(index, read_blueprint(folder, index, options), options, target, budgets).plan()

@@ -1,0 +1,26 @@
+"""The planner's formulas against a count of live bytes, at the 30B's full size."""
+
+import pytest
+
+from tests.support.live_bytes import trace
+
+MIB, GIB = 2**20, 2**30
+RUNS = {
+    "24 GB card": ("nvfp4", 22 * 10**9, dict(layers=52, device="cuda")),
+    "8 GB card": ("nvfp4", 7 * GIB, dict(layers=4, device="cuda", head="nvfp4", prefill_chunk=4096)),
+    "quantized at load": ("bf16", 11 * GIB, dict(layers=4, device="cuda", quantize="nvfp4", context="16K")),
+    "CPU": ("nvfp4", 32 * GIB, dict(layers=4, device="cpu", prefill_chunk=2048)),
+    "CPU, bf16": ("bf16", 64 * GIB, dict(layers=4, device="cpu", image_max_tokens=256)),
+}
+
+
+@pytest.mark.parametrize(("release", "budget", "options"), RUNS.values(), ids=RUNS)
+def test_live_bytes_stay_within_the_plan_in_every_phase(releases, monkeypatch, release, budget, options):
+    if options["device"] == "cuda":
+        pytest.importorskip("triton")
+    plan, allocated, peaks = trace(monkeypatch, releases[release], budget, **options)
+    assert allocated == pytest.approx(sum(plan.resident_bytes.values()) - plan.resident_bytes["runtime"], abs=64)
+    counted = {phase: peak - allocated for phase, peak in peaks.items()}
+    print({phase: (counted[phase] // MIB, planned // MIB) for phase, planned in plan.transient_bytes.items()})
+    for phase, planned in plan.transient_bytes.items():
+        assert counted[phase] <= planned <= 1.5 * max(counted[phase], 0) + 64 * MIB, phase

@@ -1,0 +1,67 @@
+"""The budget against the peak resident set that the kernel reports, at the real block shapes."""
+
+import json
+import sys
+
+import pytest
+from PIL import Image
+
+from benchmarks import synthetic
+from benchmarks.budget import flags, large_photo, minimum_budget, run
+from benchmarks.process import GLIMMER, measured
+from tests.support.commands import script
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the allowance was measured on Linux")
+MIB = 2**20
+
+
+@pytest.fixture(scope="module")
+def real_shapes(tmp_path_factory):
+    folder = synthetic.write_checkpoint(tmp_path_factory.mktemp("real-shapes"), synthetic.config(3, 2))
+    yield folder
+    (folder / "model.safetensors").unlink()
+
+
+def test_the_least_budget_holds_is_tight_and_changes_no_token(real_shapes, photo):
+    least = minimum_budget(real_shapes, flags())
+    assert least <= 1.8 * 2**30
+    unbounded, _, _ = run(real_shapes, flags(), None, photo)
+    reply, profile, peak = run(real_shapes, flags(), least, photo)
+    assert reply["token_ids"] == unbounded["token_ids"]
+    assert peak <= profile["plan"]["peak_bytes"] == least <= 1.25 * peak
+    assert profile["measured"]["peak_bytes"] == pytest.approx(peak, rel=0.05)
+
+
+def test_it_holds_with_a_cold_compile_a_large_photograph_and_a_full_context(real_shapes, tmp_path):
+    options = flags(context=700)
+    least = minimum_budget(real_shapes, options)
+    reply, profile, peak = run(real_shapes, options, least, large_photo(tmp_path), "x" * 426, cold=True)
+    assert reply["usage"]["prompt_tokens"] + reply["usage"]["completion_tokens"] >= 695
+    assert peak <= profile["plan"]["peak_bytes"] == least
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "said"), [("a.jpg", 0, "decoded at 1/2 of its width"), ("a.png", 3, "more than the budget has")]
+)
+def test_a_photograph_too_large_for_the_budget_is_shrunk_or_refused(small, tmp_path, name, status, said):
+    Image.new("RGB", (12000, 10000), "teal").save(tmp_path / name, compress_level=1)
+    options = ["--device", "cpu", "--image-max-tokens", 64]
+    least = minimum_budget(small, options)
+    command = [*GLIMMER, "chat", "Hi", "-m", small, *options, "--image", tmp_path / name, "--max-tokens", 1]
+    finished, peak = measured([*command, "--vram-budget", f"{least}B"])
+    assert finished.returncode == status
+    assert said in finished.stderr
+    assert peak <= least
+
+
+def test_a_text_far_beyond_the_context_is_refused_within_the_budget(small):
+    least = minimum_budget(small, ["--device", "cpu"])
+    finished, peak = measured([*GLIMMER, "chat", "-m", small, "--vram-budget", f"{least}B"], "word " * 3_000_000)
+    assert (finished.returncode, "about 15,0" in finished.stderr) == (3, True)
+    assert peak <= least
+
+
+def test_an_image_leaves_memory_as_it_was(real_shapes, photo):
+    before, *after = json.loads(script("tests.support.text_image_text", real_shapes, photo))
+    assert after[0] - before < 32 * MIB  # library code that is run for the first time
+    assert after[-1] - after[0] < 8 * MIB

@@ -1,0 +1,132 @@
+"""Runs the real engine on fake tensors, which have sizes and no contents, and counts the storages that are alive."""
+
+import itertools
+import weakref
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from glimmer_local.checkpoint.safetensors import index_folder
+from glimmer_local.engine import placement
+from glimmer_local.engine.blueprint import read_blueprint
+from glimmer_local.engine.budget import Budgets
+from glimmer_local.engine.planning import Planner
+from glimmer_local.engine.runner import Runner
+from glimmer_local.engine.target import Target
+from glimmer_local.model.attention import Attention, fused_run
+from glimmer_local.model.cache import allocate_cache
+from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.vit import Block
+from glimmer_local.options import LoadOptions
+from glimmer_local.prompt.builder import PlacedImage, Prompt
+from quantized.kernels import select
+
+
+class LiveBytes(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.live, self.phase, self.peaks, self._seen = 0, "load", {}, set()
+
+    def enter(self, phase):
+        self.phase = phase
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(id(storage))
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        self.peaks[self.phase] = max(self.peaks.get(self.phase, 0), self.live)
+        return result
+
+    def _free(self, key, nbytes):
+        self._seen.remove(key)
+        self.live -= nbytes
+
+
+class Nothing:
+    """Stands in for whatever only moves or fills bytes: a device, a file's reader, a compiled kernel."""
+
+    def __getattr__(self, _):
+        return self
+
+    __getitem__ = __getattr__
+
+    def __call__(self, *_, **__):
+        return None
+
+
+class Features(dict):
+    def put(self, key, features):
+        self[key] = features.shape[1], features.dtype
+
+    def rows(self, key, rows):
+        return torch.empty(rows.stop - rows.start, self[key][0], dtype=self[key][1])
+
+
+def trace(monkeypatch, folder, budget_bytes, layers, **options):
+    """The plan, what loading left allocated, and each phase's peak for a largest image at the end of the context.
+
+    Blocks repeat in fours, so time can be saved by running only the first `layers` of each stack.
+    """
+    _skip_blocks_after(monkeypatch, layers)
+    options = LoadOptions(**options)
+    target, index = Target.choose(options), index_folder(folder)
+    blueprint = read_blueprint(folder, index, options)
+    plan = Planner(index, blueprint, options, target, Budgets(budget_bytes, 0, False)).plan()
+    kernels = _kernels_that_only_allocate(monkeypatch, target)
+    monkeypatch.setattr("offload.disk.File.read", Nothing())
+    monkeypatch.setattr(placement, "_disk_bank", lambda recipe, _: recipe.stored)
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # the checks for finite weights
+    monkeypatch.setattr("quantized.int8.row_tiles", _first_tiles)
+    monkeypatch.setattr("quantized.nvfp4.row_tiles", _first_tiles)
+    device = Nothing()
+    device.allocate, device.current = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8), nullcontext
+
+    text, pace, tokens = blueprint.decoder.config, plan.placement.pace, blueprint.vision.processor.max_tokens
+    side = int((tokens * blueprint.vision.processor.token_pixels) ** 0.5)
+    picture = SimpleNamespace(digest="image", height=side, width=side)
+    with FakeTensorMode(), LiveBytes() as count:
+        # Beside a GPU, pixels are in host memory. An expanded scalar has their shape and takes no room.
+        pixels = torch.empty(()).expand if target.is_cuda else torch.empty
+        monkeypatch.setattr(blueprint.vision.processor, "pixels", lambda _: pixels(1, 3, side, side))
+        placed = placement.place(blueprint, plan.placement, device, kernels, Nothing())
+        cache = allocate_cache(text, blueprint.context, target.cache_dtype, "cpu", Attention(fused_run))
+        allocated, like = count.live, torch.empty(0, dtype=target.dtype)
+        runner = Runner(blueprint, placed, cache, pace, like, Features(), Nothing(), count.enter)
+        end = blueprint.context - 1
+        prompt = Prompt([0] * end, [PlacedImage(picture, list(range(end - tokens, end)))])
+        count.enter("prefill")
+        for _ in runner.prefill(prompt, end - pace.segment_rows):
+            pass
+        count.enter("decode")
+        runner.step(0, end)
+    return plan, allocated, count.peaks
+
+
+def _skip_blocks_after(monkeypatch, layers):
+    text, vision, calls = Decoder.block, Block.__call__, itertools.count()
+    monkeypatch.setattr(Decoder, "block", lambda self, w, n, *rest: n < layers and text(self, w, n, *rest))
+    monkeypatch.setattr(Block, "__call__", lambda *arguments: next(calls) < layers and vision(*arguments))
+
+
+def _first_tiles(rows, columns, tile_values):
+    height = tile_values // columns
+    return [slice(start, min(start + height, rows)) for start in range(0, min(rows, 3 * height), height)]
+
+
+def _kernels_that_only_allocate(monkeypatch, target):
+    monkeypatch.setattr(select, "verified", lambda name, build, twin, samples: build())
+    monkeypatch.setattr(select.Kernels, "_samples", Nothing())
+    compiled = {
+        "cuda": ["gpu.nvfp4.one_token", "gpu.nvfp4.few_tokens", "gpu.nvfp4.expand", "gpu.int8.product"],
+        "cpu": ["cpu.nvfp4.launch", "cpu.dense.launch", "cpu.int8.launch"],
+    }
+    for name in compiled[target.where.type]:
+        monkeypatch.setattr(f"quantized.kernels.{name}", Nothing())
+    return select.Kernels(target.where, target.dtype, target.exact)
