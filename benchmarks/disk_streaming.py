@@ -1,16 +1,20 @@
 """Decoding from disk on a CPU: against accelerate's disk offload at the same peak, and against the disk itself.
 
-python -m benchmarks.disk_streaming [FOLDER]    # Linux. Writes 3.6 GiB there: four bf16 blocks at the real shapes.
+python -m benchmarks.disk_streaming [FOLDER]    # Linux. Writes 4.6 GiB there: four blocks at the real shapes, twice.
 
-accelerate cannot keep 4-bit weights packed, so both read bf16. "Cold" is a model larger than RAM, which is the case
-for streaming: the file is dropped from the page cache before each token. "Cached" leaves it there.
+glimmer runs at its least budget. accelerate cannot offload packed weights, so it reads bf16 in both comparisons, and
+keeps matrices in RAM until its peak is as high as glimmer's. "Cold" stands for a model larger than RAM, which is what
+streaming is for: the file is dropped from the page cache before each token. "Cached" leaves it there.
 """
 
 import json
+import mmap
 import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +22,7 @@ from benchmarks.process import measured
 
 BLOCKS, TOKENS, ROUNDS = 4, 4, 3
 MIB = 2**20
+MATRIX_BYTES = 6656 * 19968 * 2
 
 
 def evict(model):
@@ -37,16 +42,21 @@ def seconds_a_token(model, cold, step):
 
 
 def read_loop(model, cold, _):
-    """The bound: one pass over the file into a buffer as large as a block, with no arithmetic."""
-    from offload.bank import HostBank
+    """The bound: four threads read a quarter of the file each, with no arithmetic."""
+    path, threads = model / "model.safetensors", 4
+    share = path.stat().st_size // threads
+    buffers = [mmap.mmap(-1, share // BLOCKS, access=mmap.ACCESS_COPY) for _ in range(threads)]
 
-    path = model / "model.safetensors"
-    buffer = HostBank(path.stat().st_size // BLOCKS + 1).bytes.numpy()
+    def read(number):
+        buffers[number].madvise(mmap.MADV_HUGEPAGE)
+        with path.open("rb", buffering=0) as file:
+            file.seek(number * share)
+            for _ in range(BLOCKS):
+                file.readinto(buffers[number])
 
     def step():
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, range(threads)))
 
     return seconds_a_token(model, cold, step)
 
@@ -62,52 +72,61 @@ def glimmer(model, cold, budget):
         return seconds_a_token(model, cold, lambda: runner.step(1, next(positions)))
 
 
-def accelerate(model, cold, _):
+def accelerate(model, cold, kept):
     import torch
     import transformers
 
-    places = {f"model.language_model.layers.{block}": "disk" for block in range(BLOCKS)}
+    kind = transformers.AutoModelForImageTextToText
+    with torch.device("meta"):
+        names = [
+            name for name, _ in kind.from_config(transformers.AutoConfig.from_pretrained(model)).named_parameters()
+        ]
+    modules = sorted({name.rpartition(".")[0] for name in names})
+    in_ram = [module for module in modules if "language_model" in module and ".mlp." in module][:kept]
+    places = {m: "disk" if "language_model.layers" in m and m not in in_ram else "cpu" for m in modules}
     with tempfile.TemporaryDirectory() as spare, torch.inference_mode():
-        kind = transformers.AutoModelForImageTextToText
-        network = kind.from_pretrained(
-            model, dtype=torch.bfloat16, device_map={"": "cpu"} | places, offload_folder=spare
-        )
+        network = kind.from_pretrained(model, dtype=torch.bfloat16, device_map=places, offload_folder=spare)
         cache = transformers.DynamicCache(config=network.config)
         return seconds_a_token(model, cold, lambda: network(input_ids=torch.tensor([[1]]), past_key_values=cache))
 
 
-def child(function, model, cold, budget=0):
-    finished, peak = measured([sys.executable, "-m", __spec__.name, model, function.__name__, int(cold), budget])
+def child(function, model, cold, setting=0):
+    finished, peak = measured([sys.executable, "-m", __spec__.name, model, function.__name__, int(cold), setting])
     assert finished.returncode == 0, finished.stderr
     return json.loads(finished.stdout), peak
 
 
-def main(model):
+def main(folder):
     from benchmarks import synthetic
     from glimmer_local import plan
 
-    if not (model / "config.json").exists():
-        synthetic.write_checkpoint(model, synthetic.config(BLOCKS, 1, vision=synthetic.SMALL_VISION), nvfp4=False)
-    least = plan(model, device="cpu", text_only=True, context=64).minimum_budget_bytes
-    print("| File | Runtime | Peak, MiB | s a token | Speed against accelerate | Share of the read loop |")
-    print("|---|---|---:|---:|---:|---:|")
-    for cold in (True, False):
-        rounds = []
+    models = {name: folder / name for name in ("bf16", "NVFP4")}
+    for name, model in models.items():
+        if not model.exists():
+            synthetic.write_checkpoint(
+                model, synthetic.config(BLOCKS, 1, vision=synthetic.SMALL_VISION), name != "bf16"
+            )
+    _, their_least = child(accelerate, models["bf16"], cold=False)
+    print(
+        "| File | glimmer reads | Peak, MiB | accelerate's | s a token | accelerate's | Speed-up | Of the read loop |"
+    )
+    print("|---|---|---:|---:|---:|---:|---:|---:|")
+    for cold, (name, model) in product((True, False), models.items()):
+        least, rounds = plan(model, device="cpu", text_only=True, context=64).minimum_budget_bytes, []
         for _ in range(ROUNDS):
-            theirs = child(accelerate, model, cold)
-            ours = child(glimmer, model, cold, max(theirs[1], least))
-            rounds.append({"accelerate": theirs, "glimmer": ours, "read loop": child(read_loop, model, cold)})
-        for name in rounds[0]:
-            seconds, peak = (median(one[name][field] for one in rounds) for field in (0, 1))
-            ratios = [median(one[base][0] / one[name][0] for one in rounds) for base in ("accelerate", "read loop")]
-            cells = f"{peak / MIB:,.0f} | {seconds:.2f} | {ratios[0]:.2f} | {ratios[1]:.0%}"
-            print(f"| {'Cold' if cold else 'Cached'} | {name} | {cells} |", flush=True)
+            ours, our_peak = child(glimmer, model, cold, least)
+            bound, _ = child(read_loop, model, cold)
+            kept = max(0, round((our_peak - their_least) / MATRIX_BYTES))
+            theirs, their_peak = child(accelerate, models["bf16"], cold, kept)
+            rounds.append((our_peak / MIB, their_peak / MIB, ours, theirs, theirs / ours, bound / ours))
+        cells = "{:,.0f} | {:,.0f} | {:.2f} | {:.2f} | {:.1f} | {:.0%}".format(*map(median, zip(*rounds, strict=True)))
+        print(f"| {'Cold' if cold else 'Cached'} | {name} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
     if len(sys.argv) > 2:
-        folder, function, cold, budget = sys.argv[1:]
-        print(globals()[function](Path(folder), int(cold), int(budget)))
+        folder, function, cold, setting = sys.argv[1:]
+        print(globals()[function](Path(folder), int(cold), int(setting)))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(Path(sys.argv[1] if sys.argv[1:] else scratch).absolute())

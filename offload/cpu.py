@@ -8,13 +8,13 @@ from torch import Tensor
 
 from offload.bank import Bank, HostBank
 from offload.device import Event, Queue
-from offload.worker import Worker
+from offload.worker import Readers, Worker
 
 
 class CpuDevice:
     def __init__(self) -> None:
         self.where = torch.device("cpu")
-        self._copies = Worker()
+        self._copies, self._readers = Worker(), Readers()
 
     def current(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -26,7 +26,7 @@ class CpuDevice:
         return False
 
     def copy(self, bank: Bank, into: Tensor) -> None:
-        self._copies.submit(lambda: bank.read(0, into))
+        self._copies.submit(lambda: self._readers.read(bank, 0, into))
 
     def record(self, queue: Queue) -> Event:
         # An operation on a CPU has finished when it returns, so compute events have always fired already.
@@ -41,3 +41,4 @@ class CpuDevice:
 
     def close(self) -> None:
         self._copies.close()
+        self._readers.close()

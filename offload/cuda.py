@@ -10,7 +10,7 @@ from torch import Tensor, cuda
 
 from offload.bank import Bank, HostBank
 from offload.device import Event, Queue
-from offload.worker import Worker
+from offload.worker import Readers, Worker
 
 BOUNCE_BYTES = 16 << 20  # each of two; small enough to pin where WSL2 allows only 500 MB in all
 REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
@@ -25,7 +25,7 @@ class CudaDevice:
     def __init__(self, where: torch.device) -> None:
         self.where = where
         self._stream = cuda.Stream(where)
-        self._copies = Worker()
+        self._copies, self._readers = Worker(), Readers()
         self._pinned: set[HostBank] = set()
         bounces = [HostBank(BOUNCE_BYTES) for _ in range(2)]
         for bounce in bounces:
@@ -74,6 +74,7 @@ class CudaDevice:
 
     def close(self) -> None:
         self._copies.close()
+        self._readers.close()
         cuda.synchronize(self.where)
         while self._pinned:
             cuda.cudart().cudaHostUnregister(self._pinned.pop().bytes.data_ptr())
@@ -88,6 +89,6 @@ class CudaDevice:
                 piece = into[start : start + BOUNCE_BYTES]
                 buffer, sent = next(self._bounces)
                 sent.synchronize()
-                bank.read(start, buffer[: len(piece)])
+                self._readers.read(bank, start, buffer[: len(piece)])
                 self._send(buffer[: len(piece)], piece)
                 sent.record(self._stream)

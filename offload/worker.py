@@ -1,10 +1,33 @@
-"""A queue of jobs that a thread runs in order."""
+"""The threads that move bytes: one that runs jobs in order, and a few that share its reading."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
+from torch import Tensor
+
+from offload.bank import Bank
+
 T = TypeVar("T")
+READERS = 4  # one thread cannot keep an SSD's queue full, nor copy at the speed of memory
+LEAST_SHARE_BYTES = 4 << 20
+
+
+class Readers:
+    def __init__(self) -> None:
+        self._threads = ThreadPoolExecutor(READERS, thread_name_prefix="glimmer-read")
+
+    def read(self, bank: Bank, start: int, into: Tensor) -> None:
+        share = max(LEAST_SHARE_BYTES, -(-len(into) // READERS))
+        reads = [
+            self._threads.submit(bank.read, start + at, into[at : at + share]) for at in range(0, len(into), share)
+        ]
+        wait(reads)  # for all, so that none is still writing when another's failure is reported
+        for read in reads:
+            read.result()
+
+    def close(self) -> None:
+        self._threads.shutdown()
 
 
 class Worker:
