@@ -1,6 +1,5 @@
 """`glimmer chat`: one answer for a prompt, or a conversation without one."""
 
-import codecs
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +11,11 @@ import typer
 from cli import flags
 from cli.reply import show_reply
 from cli.terminal import Terminal, command
-from glimmer_local import DoesNotFitError, GlimmerError, InputError, Reply
+from glimmer_local import GlimmerError, InputError, Reply
 from glimmer_local.options import LoadOptions, RequestOptions, Strength
+from glimmer_local.text import read_text
 
 Message = dict[str, Any]
-MAX_PIPED_BYTES = 16 * 10**6
 
 
 def _sampling(help: str) -> Any:
@@ -53,7 +52,7 @@ def chat(
             raise InputError("--image needs the vision weights. Leave out --text-only.")
         attachments = [_image_part(path) for path in image or []]
         if prompt is None and not sys.stdin.isatty():
-            prompt = _piped_text()
+            prompt = read_text(sys.stdin.buffer, "The piped input", "For an image, use --image FILE.").rstrip("\n")
         if prompt is not None and not prompt.strip() and not attachments:
             raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
         history = [{"role": "system", "content": system}] if system else []
@@ -79,16 +78,6 @@ def _image_part(path: str) -> Message:
 
 def _user_message(attachments: list[Message], text: str) -> Message:
     return {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}
-
-
-def _piped_text() -> str:
-    if len(data := sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)) > MAX_PIPED_BYTES:
-        raise DoesNotFitError(f"The piped input is over {MAX_PIPED_BYTES // 10**6} MB, far more than a context holds.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what Windows PowerShell writes
-    with suppress(UnicodeDecodeError):
-        if "\0" not in (text := data.decode("utf-16" if utf16 else "utf-8-sig")):
-            return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
-    raise InputError("The piped input is not UTF-8 or UTF-16 text. For an image, use --image FILE.")
 
 
 def _converse(

@@ -42,7 +42,9 @@ HostBudget = Annotated[
 Context = Annotated[
     str | None, _loading("--context", metavar="TOKENS", help="Such as 8192 or 128K. Default: the model's maximum.")
 ]
-KvCache = Annotated[options.KvCache | None, _loading("--kv-cache", help="How keys and values are stored.")]
+KvCache = Annotated[
+    options.KvCache | None, _loading("--kv-cache", help="Bits for older keys and values. Default: k5v4.")
+]
 Quantize = Annotated[
     options.Quantize | None, _loading("--quantize", help="Pack a 16-bit decoder while loading. auto is none.")
 ]

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from cli.chat import chat
+from cli.eval import eval_command
 from cli.plan import plan
 from cli.profile import profile
 
@@ -20,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (chat, plan, profile):
-    app.command()(_command)
+for _name, _command in {"chat": chat, "plan": plan, "profile": profile, "eval": eval_command}.items():
+    app.command(_name)(_command)
 
 
 def _show_version(asked: bool) -> None:

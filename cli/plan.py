@@ -18,7 +18,17 @@ if TYPE_CHECKING:
 
 NAMES = {"kv_cache": "KV cache"}
 # Each part has a character of its own as well as a colour, so that the bar can be read without colours.
-MARKS = dict(runtime="r", decoder="#", head="h", vision="v", drafter="d", kv_cache="k", staging="s", transient="t")
+MARKS = dict(
+    runtime="r",
+    decoder="#",
+    head="h",
+    vision="v",
+    drafter="d",
+    kv_cache="k",
+    checkpoints="c",
+    staging="s",
+    transient="t",
+)
 
 
 @flags.with_loading_flags
@@ -70,6 +80,7 @@ def _notes(plan: "MemoryPlan") -> dict[str, str]:
         "vision": f"{vision['streamed']} blocks streamed" if vision["streamed"] else "",
         "drafter": "",
         "kv_cache": f"{plan.context:,} tokens, {plan.settings['kv_cache']}",
+        "checkpoints": "to resume from an earlier message" if plan.resident_bytes["checkpoints"] else "",
         "staging": "the slots that streamed blocks pass through" if plan.resident_bytes["staging"] else "",
         "transient": f"{phases} MiB",
     }

@@ -57,11 +57,13 @@ def closing_line(reply: Reply, model: "Model") -> str:
     def rate(tokens: int, seconds: float) -> str:
         return f" at {tokens / seconds:,.1f} tok/s" if tokens and seconds else ""
 
+    new_tokens = usage.prompt_tokens - usage.cached_tokens
     sizes = model.peak_bytes, model.resident_bytes, model.peak_bytes - model.resident_bytes
     peak, resident, transient = map(format_bytes, sizes)
     parts = [
         *([f"vision {timings.vision_s:.1f} s"] if usage.image_tokens else []),
-        f"{usage.prompt_tokens:,} in{rate(usage.prompt_tokens - usage.cached_tokens, timings.prefill_s)}",
+        *([f"{usage.cached_tokens:,} cached"] if usage.cached_tokens else []),
+        f"{new_tokens:,} in{rate(new_tokens, timings.prefill_s)}",
         f"{usage.completion_tokens:,} out{rate(usage.completion_tokens - 1, timings.decode_s)}",
         f"peak {peak} of {format_bytes(model.budget_bytes)} ({resident} resident, {transient} transient)",
     ]

@@ -10,7 +10,7 @@ from rich.text import Text
 BAR_CELLS = 76
 COLOURS = dict(
     runtime="bright_black", decoder="blue", head="cyan", vision="magenta", drafter="red", kv_cache="green",
-    staging="magenta", transient="yellow", resident="blue",
+    checkpoints="bright_green", staging="magenta", transient="yellow", resident="blue",
 )  # fmt: skip
 
 

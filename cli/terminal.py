@@ -28,6 +28,11 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
 
 
+def _columns(event: Progress) -> list[str | progress.ProgressColumn]:
+    amount = "{task.completed:,} of {task.total:,}" if event.phase == "prefill" else "{task.percentage:3.0f}%"
+    return ["{task.description}", progress.BarColumn(30), amount, progress.TimeRemainingColumn(compact=True), "left"]
+
+
 class Terminal:
     def __init__(self) -> None:
         self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
@@ -46,9 +51,9 @@ class Terminal:
         if event.phase != self._phase:
             self.end_progress()
             if self.console.is_terminal:
-                self._bar = progress.Progress(console=self.console, transient=True)
+                self._bar = progress.Progress(*_columns(event), console=self.console, transient=True)
                 size = f" {format_bytes(event.total)}" if event.phase == "download" else ""
-                self._bar.add_task(PHASES[event.phase] + size)
+                self._bar.add_task(PHASES[event.phase] + size, completed=event.done, total=event.total)
                 self._bar.start()
             elif event.phase == "download":
                 self.say(f"Downloading {format_bytes(event.total)}")

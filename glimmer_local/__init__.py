@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 from glimmer_local.errors import CheckpointError, DoesNotFitError, GlimmerError, GlimmerWarning, InputError
 from glimmer_local.events import Content, Event, Finished, Progress, Reasoning, Reply
 from glimmer_local.folders import writable
-from glimmer_local.options import LoadOptions, default_model
+from glimmer_local.options import LoadOptions, RequestOptions, default_model
 
 if TYPE_CHECKING:
+    from glimmer_local.engine.evaluate import Evaluation
     from glimmer_local.engine.model import Model
     from glimmer_local.engine.planning import MemoryPlan
 
@@ -28,6 +29,7 @@ __all__ = [
     "Progress",
     "Reasoning",
     "Reply",
+    "evaluate",
     "load",
     "plan",
 ]
@@ -79,6 +81,29 @@ def plan(model: str | PathLike[str] | None = None, **options: Any) -> "MemoryPla
     from glimmer_local.engine.planning import plan_from_headers
 
     return plan_from_headers(*read_headers(name), checked)
+
+
+def evaluate(
+    text: str,
+    model: str | PathLike[str] | None = None,
+    *,
+    max_tokens: int | None = None,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+    confirm_download: Callable[[str, int], bool] = lambda *_: True,
+    **options: Any,
+) -> "Evaluation":
+    """Perplexity on the first `max_tokens` (4,096) of a text, and KL divergence from the checkpoint run exactly.
+
+    The other arguments are those of `load`.
+    """
+    name, checked = _checked(model, options)
+    RequestOptions(max_tokens=max_tokens)
+    from glimmer_local.checkpoint.locate import locate
+
+    folder = locate(name, on_progress, confirm_download)
+    from glimmer_local.engine.evaluate import evaluate_folder
+
+    return evaluate_folder(folder, text, max_tokens, checked, on_progress)
 
 
 def _checked(model: str | PathLike[str] | None, options: dict[str, Any]) -> tuple[str, LoadOptions]:

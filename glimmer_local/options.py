@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, get_args
 from glimmer_local.errors import InputError
 from glimmer_local.units import parse_budget, parse_tokens
 
-KvCache = Literal["exact"]
+KvCache = Literal["exact", "k8v8", "k6v4", "k5v4", "k4v4", "k4v2"]
 Quantize = Literal["auto", "none", "nvfp4"]
 Head = Literal["auto", "exact", "int8", "nvfp4"]
 Dtype = Literal["auto", "float32"]
@@ -50,7 +50,7 @@ class LoadOptions(_Options):
     vram_budget: str | int | None = None
     host_budget: str | int | None = None
     context: str | int | None = None
-    kv_cache: KvCache = "exact"
+    kv_cache: KvCache | None = None  # k5v4, for the head sizes that it has
     quantize: Quantize = "auto"
     head: Head = "auto"
     prefill_chunk: int | None = None

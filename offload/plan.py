@@ -33,7 +33,8 @@ class Footprint:
     streaming_paces: tuple[Pace, ...]  # likewise, and with long segments
     drafter_bytes: int = 0
     table_bytes: int = 0  # the embedding table, which stays in its file
-    pageable_bytes: int = 0  # what is kept on the host beside a GPU, other than banks
+    checkpoint_bytes: int = 0  # copies of the cache, where the host is the device
+    pageable_bytes: int = 0  # the same beside a GPU
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Plan:
             "vision": 0,
             "drafter": needs.drafter_bytes,
             "kv_cache": needs.kv_cache_bytes,
+            "checkpoints": needs.checkpoint_bytes,
             "staging": max(self.slots * max(streamed, default=0), SLOTS * max(needs.vision_banks, default=0)),
         }
 

@@ -3,9 +3,12 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from glimmer_local.checkpoint.safetensors import StoredTensor
 from glimmer_local.engine.recipe import FORMATS_READ, Index, Recipe, find, make_recipe
 from glimmer_local.errors import CheckpointError, InputError
+from glimmer_local.model.cache import CacheLayout
 from glimmer_local.model.config import GlimmerVisionConfig, VisionConfig, read_config
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.glimmer_tower import GlimmerTower
@@ -17,6 +20,7 @@ from glimmer_local.settings import Settings
 from glimmer_local.units import parse_tokens
 from quantized.dense import Dense
 from quantized.int8 import Int8
+from quantized.kvarn import HEAD_SIZES, Codec
 from quantized.matrix import FLOATS, Packable, Stored
 from quantized.nvfp4 import NVFP4
 
@@ -37,6 +41,7 @@ class Vision:
 class Blueprint:
     folder: Path
     context: int
+    codec: Codec | None  # of the cache
     decoder: Decoder
     embedding: StoredTensor
     blocks: list[Recipe]
@@ -47,6 +52,9 @@ class Blueprint:
     @property
     def recipes(self) -> list[Recipe]:
         return [*self.blocks, self.head, *(self.vision.recipes if self.vision else [])]
+
+    def cache_layout(self, dtype: torch.dtype) -> CacheLayout:
+        return CacheLayout(self.decoder.config, self.context, dtype, self.codec)
 
     @property
     def vocabulary(self) -> int:
@@ -67,6 +75,7 @@ def read_blueprint(folder: Path, index: Index, options: LoadOptions) -> Blueprin
     blueprint = Blueprint(
         folder=folder,
         context=context,
+        codec=_codec(options.kv_cache, text.head_size),
         decoder=decoder,
         embedding=find(index, decoder.embedding_name, Stored(FLOATS, (text.vocabulary, text.width))),
         blocks=blocks,
@@ -76,6 +85,15 @@ def read_blueprint(folder: Path, index: Index, options: LoadOptions) -> Blueprin
     )
     _check_all_used(blueprint, index, options.text_only)
     return blueprint
+
+
+def _codec(name: str | None, head_size: int) -> Codec | None:
+    if name == "exact" or (name is None and head_size not in HEAD_SIZES):
+        return None
+    if head_size not in HEAD_SIZES:
+        raise InputError(f"{name} is for heads of 64 or 128, and this model's are {head_size}. Use --kv-cache exact.")
+    key_bits, value_bits = map(int, (name or "k5v4").removeprefix("k").split("v"))
+    return Codec(key_bits, value_bits, head_size)
 
 
 def _head_format(options: LoadOptions, blocks: list[Recipe]) -> str:

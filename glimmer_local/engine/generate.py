@@ -4,12 +4,14 @@ import time
 from collections.abc import Generator
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from glimmer_local.engine.profile import Profiler
 from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sample import Sampler, top_logprobs
 from glimmer_local.errors import CheckpointError, DoesNotFitError, GlimmerError
-from glimmer_local.events import Draft, Event, Finished, Reply, Timings, Usage
+from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Usage
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder
 from glimmer_local.prompt.channels import ReplySplitter
@@ -39,14 +41,27 @@ class Engine:
             prompt = self.prompts.encode(text, pictures)
             if len(prompt.token_ids) >= self.context:
                 raise self._too_long(f"{len(prompt.token_ids):,}", bool(pictures))
-        if not 0 <= max(prompt.token_ids, default=-1) < self.vocabulary:
-            raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
+        self._check_ids(prompt.token_ids)
         return prompt
 
     def generate(self, prompt: Prompt, options: RequestOptions) -> Generator[Event, None, None]:
         with self.profiler.running("prefill"):
             reply = yield from self._reply(prompt, options)
         yield Finished(reply)
+
+    def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:
+        if len(token_ids) > self.context:
+            raise self._too_long(f"{len(token_ids):,}", has_images=False)
+        self._check_ids(token_ids)
+        with self.profiler.running("prefill"):
+            for item in self.runner.every_logit(token_ids):
+                if isinstance(item, Tensor):
+                    _check_finite(item)
+                yield item
+
+    def _check_ids(self, token_ids: list[int]) -> None:
+        if not token_ids or not all(0 <= token < self.vocabulary for token in token_ids):
+            raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
 
     def _too_long(self, count: str, has_images: bool) -> DoesNotFitError:
         return DoesNotFitError(
@@ -59,15 +74,13 @@ class Engine:
         position = len(prompt.token_ids)
         end = min(self.context, position + (options.max_tokens or self.context))
         started = time.perf_counter()
-        prefilled = yield from self.runner.prefill(prompt)
+        boundaries = [after for after, token in enumerate(prompt.token_ids, start=1) if token in self.stop_ids]
+        prefilled = yield from self.runner.prefill(prompt, boundaries)
         self.profiler.enter("decode")
         logits, first_token_at = prefilled.logits, time.perf_counter()
         token_ids, logprobs = [], []
         while True:
-            if not logits.max().isfinite():
-                raise GlimmerError(
-                    "The model's output is not a number. Its weights may be damaged: download them again."
-                )
+            _check_finite(logits)
             token = sampler.choose(logits, position)
             token_ids.append(token)
             if options.logprobs:
@@ -89,10 +102,15 @@ class Engine:
             prompt_token_ids=prompt.token_ids,
             token_ids=token_ids,
             logprobs=logprobs,
-            usage=Usage(len(prompt.token_ids), 0, image_tokens, len(token_ids)),
+            usage=Usage(len(prompt.token_ids), prefilled.cached_tokens, image_tokens, len(token_ids)),
             timings=Timings(self.load_s, prefilled.vision_s, prefill_s, decode_s),
             draft=Draft(proposed=0, accepted=0, passes=len(token_ids) - 1),
         )
+
+
+def _check_finite(logits: Tensor) -> None:
+    if not logits.max().isfinite():
+        raise GlimmerError("The model's output is not a number. Its weights may be damaged: download them again.")
 
 
 def stop_ids(defaults: Settings, prompts: PromptBuilder) -> frozenset[int]:

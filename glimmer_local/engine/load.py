@@ -12,11 +12,12 @@ from glimmer_local.checkpoint.safetensors import index_folder
 from glimmer_local.engine.blueprint import Blueprint, read_blueprint
 from glimmer_local.engine.budget import resolve_budgets
 from glimmer_local.engine.features import FeatureStore
-from glimmer_local.engine.footprint import GROWTH_BYTES
+from glimmer_local.engine.footprint import GROWTH_BYTES, checkpoint_count
 from glimmer_local.engine.generate import Engine, stop_ids
 from glimmer_local.engine.model import Model
 from glimmer_local.engine.placement import place
 from glimmer_local.engine.planning import MemoryPlan, Planner
+from glimmer_local.engine.prefix import Prefix
 from glimmer_local.engine.profile import Profiler
 from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
@@ -24,7 +25,6 @@ from glimmer_local.engine.target import Target
 from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.model.attention import Attention, checked_attention
-from glimmer_local.model.cache import allocate_cache
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.settings import Settings
@@ -60,12 +60,16 @@ def load_folder(
                 placed = place(blueprint, plan.placement, device, kernels, on_progress)
                 profiler.pinned_bytes = placed.pinned_bytes
                 profiler.ledger.streamed_bytes = placed.staging.streamed
-                cache = allocate_cache(text, blueprint.context, target.cache_dtype, device.where, attention)
+                layout = blueprint.cache_layout(target.cache_dtype)
+                cache = layout.allocate(device.where, attention)
+                prefix = Prefix(cache, checkpoint_count(layout, target))
                 device.synchronize()
         room = Room(meter, None if target.is_cuda else plan.budget_bytes, placed.staging)
         features = resources.enter_context(closing(FeatureStore(text.width, target.dtype)))
         like = torch.empty(0, dtype=target.dtype, device=device.where)
-        runner = Runner(blueprint, placed, cache, plan.placement.pace, like, features, room, profiler.enter)
+        runner = Runner(
+            blueprint, placed, cache.layers, prefix, plan.placement.pace, like, features, room, profiler.enter
+        )
         load_s = time.perf_counter() - started
         engine = Engine(runner, prompts, defaults, stops, text.vocabulary, blueprint.context, load_s, room, profiler)
         return Model(engine, device, plan, resources.pop_all())
@@ -78,7 +82,8 @@ def _warm_up(blueprint: Blueprint, target: Target) -> tuple[Kernels, Attention]:
         recipe.weights(torch.empty(recipe.layout.nbytes, dtype=torch.uint8, device="meta"), kernels)
     sample = torch.ones(32, 32, dtype=target.dtype, device=target.where)
     sample @ sample  # the BLAS takes its workspace at its first call
-    return kernels, checked_attention(text.heads, text.kv_heads, text.head_size, target.where, target.dtype)
+    codec = blueprint.codec if blueprint.cache_layout(target.cache_dtype).packs else None
+    return kernels, checked_attention(text.heads, text.kv_heads, text.head_size, codec, sample, target.exact)
 
 
 def _checked(plan: MemoryPlan, planner: Planner, runtime_bytes: int) -> MemoryPlan:

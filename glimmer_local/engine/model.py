@@ -1,20 +1,22 @@
 """The object that `load` returns."""
 
 import threading
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from glimmer_local.engine.generate import Engine
 from glimmer_local.engine.planning import MemoryPlan
 from glimmer_local.errors import GlimmerError, InputError
-from glimmer_local.events import Event, Finished, Reply
+from glimmer_local.events import Event, Finished, Progress, Reply
 from glimmer_local.options import RequestOptions
 from offload.device import Device
 
 Messages = Sequence[Mapping[str, Any]]
+Item = TypeVar("Item")
 
 
 class Model:
@@ -25,7 +27,7 @@ class Model:
         self._engine: Engine | None = engine
         self._device, self._profiler, self._resources = device, engine.profiler, resources
         self._lock = threading.RLock()
-        self._running: Generator[Event, None, None] | None = None
+        self._running: Generator[object, None, None] | None = None
 
     def chat(self, messages: Messages, tools: Sequence[Any] | None = None, **options: Any) -> Reply:
         """The whole reply. Takes what `stream` takes; calls from several threads wait their turn."""
@@ -49,13 +51,18 @@ class Model:
         if tools:
             raise InputError("Tool calls are not supported.")
         request = RequestOptions.of(options)
-        with self._lock:
-            if self._engine is None:
-                raise GlimmerError("This model has been closed. Load it again.")
-            self._cancel()
-            prompt = self._engine.prepare(messages, request)
-            self._running = self._engine.generate(prompt, request)
-            return self._drive(self._running)
+        return self._start(lambda engine: engine.generate(engine.prepare(messages, request), request))
+
+    def logits(
+        self, token_ids: list[int], on_progress: Callable[[Progress], None] = lambda _: None
+    ) -> Iterator[Tensor]:
+        """For each of these tokens in turn, the float32 logits of the next. No template is applied."""
+        with closing(self._start(lambda engine: engine.every_logit(token_ids))) as items:
+            for item in items:
+                if isinstance(item, Progress):
+                    on_progress(item)
+                else:
+                    yield item
 
     @property
     def peak_bytes(self) -> int:
@@ -90,17 +97,26 @@ class Model:
             self._running.close()
         self._running = None
 
-    def _drive(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
+    def _start(self, begin: Callable[[Engine], Generator[Item, None, None]]) -> Generator[Item, None, None]:
+        with self._lock:
+            if self._engine is None:
+                raise GlimmerError("This model has been closed. Load it again.")
+            self._cancel()
+            self._running = work = begin(self._engine)
+            return self._drive(work)
+
+    def _drive(self, work: Generator[Item, None, None]) -> Generator[Item, None, None]:
         """Holds the lock and torch's modes only while computing, so that they never leak into the caller's code."""
         try:
             while True:
                 with self._lock, torch.inference_mode(), self._device.current():
-                    if self._running is not events:
+                    if self._running is not work:
                         raise GlimmerError("This reply was cancelled by a newer request, or by closing the model.")
-                    event = next(events)
-                yield event
-                if isinstance(event, Finished):
+                    if (item := next(work, None)) is None:
+                        return
+                yield item
+                if isinstance(item, Finished):
                     return
         finally:
             with self._lock:
-                events.close()
+                work.close()

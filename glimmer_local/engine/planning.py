@@ -62,7 +62,7 @@ class Planner:
             "dtype": str(self.target.dtype).removeprefix("torch."),
             "head": blueprint.head_format,
             "quantize": "none" if options.quantize == "auto" else options.quantize,
-            "kv_cache": options.kv_cache,
+            "kv_cache": f"k{codec.key_bits}v{codec.value_bits}" if (codec := blueprint.codec) else "exact",
             "prefill_chunk": pace.chunk_rows,
             "prefill_segment": pace.segment_rows,
             "slots": placement.slots,
@@ -97,6 +97,7 @@ class Planner:
             "--quantize nvfp4": {"quantize": "nvfp4"},
             "--head int8": {"head": "int8"},
             "--head nvfp4": {"head": "nvfp4"},
+            **({"--kv-cache k5v4": {"kv_cache": None}} if self.options.kv_cache else {}),
             "--context 32K": {"context": min(SHORT_CONTEXT, self.blueprint.context)},
             "--text-only": {"text_only": True},
         }

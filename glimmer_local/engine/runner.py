@@ -10,6 +10,7 @@ from torch import Tensor
 from glimmer_local.engine.blueprint import Blueprint
 from glimmer_local.engine.features import FeatureStore
 from glimmer_local.engine.placement import Placed
+from glimmer_local.engine.prefix import Prefix
 from glimmer_local.engine.room import Room
 from glimmer_local.events import Progress
 from glimmer_local.model.cache import LayerCache
@@ -18,10 +19,13 @@ from glimmer_local.prompt.builder import Prompt
 from glimmer_local.prompt.picture import Picture
 from offload.plan import Pace
 
+LOGIT_ROWS = 8  # at once, when every position's are wanted. The room for sampling holds them.
+
 
 @dataclass(frozen=True)
 class Prefilled:
     logits: Tensor  # [vocabulary], for the token after the prompt
+    cached_tokens: int
     vision_s: float
 
 
@@ -30,35 +34,60 @@ class Runner:
     blueprint: Blueprint
     placed: Placed
     cache: list[LayerCache]
+    prefix: Prefix
     pace: Pace
     like: Tensor  # has the activations' dtype and device
     features: FeatureStore
     room: Room
     enter: Callable[[str], None]  # told of each change of phase
 
-    def prefill(self, prompt: Prompt, start: int = 0) -> Generator[Progress, None, Prefilled]:
-        """Layer by layer over one segment at a time, so that a streamed block is fetched once for each segment."""
-        decoder, total, vision_s = self.blueprint.decoder, len(prompt.token_ids), 0.0
-        for segment in chunks(start, total, self.pace.segment_rows):
-            x = self.like.new_empty(segment.stop - segment.start, decoder.config.width)
+    def prefill(self, prompt: Prompt, boundaries: Sequence[int]) -> Generator[Progress, None, Prefilled]:
+        """Take in what the cache lacks of the prompt. `boundaries` are the positions at which its messages end."""
+        identity = prompt.identity()
+        cached, vision_s = self.prefix.resume(identity), 0.0
+        yield Progress("prefill", cached, len(identity))
+        for segment in self.prefix.segments(identity, boundaries, self.pace.segment_rows):
+            x = self._new_rows(segment)
             vision_s += yield from self._fill(x, prompt, segment)
-            for layer, weights in enumerate(self.placed.blocks):
-                for rows in chunks(0, len(x), self.pace.chunk_rows):
-                    first = segment.start + rows.start
-                    rotation = decoder.rotation(first, rows.stop - rows.start, x.device)
-                    decoder.block(weights, layer, x[rows], first, rotation, self.cache[layer])
-                    yield Progress("prefill", segment.start + (layer * len(x) + rows.stop) // len(self.cache), total)
+            yield from self._advance(x, segment.start, len(identity))
             x = x[-1:].clone()
-        return Prefilled(decoder.logits(self.placed.head, x)[0].cpu(), vision_s)
+        return Prefilled(self._logits(x)[0], cached, vision_s)
 
     def step(self, token: int, position: int) -> Tensor:
         """The logits [vocabulary] for the token after this one."""
-        decoder = self.blueprint.decoder
-        x = self._embed([token])
+        decoder, x = self.blueprint.decoder, self._embed([token])
         rotation = decoder.rotation(position, 1, x.device)
+        self.prefix.will_write(position + 1)
         for layer, weights in enumerate(self.placed.blocks):
             decoder.block(weights, layer, x, position, rotation, self.cache[layer])
-        return decoder.logits(self.placed.head, x)[0].cpu()
+        self.prefix.wrote([token])
+        return self._logits(x)[0]
+
+    def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:
+        """Each position's logits in turn, from an empty cache."""
+        self.prefix.resume(token_ids[:1])
+        for segment in self.prefix.segments(token_ids, (), self.pace.segment_rows):
+            x = self._new_rows(segment)
+            yield from self._fill(x, Prompt(token_ids, []), segment)
+            yield from self._advance(x, segment.start, len(token_ids))
+            for rows in chunks(0, len(x), LOGIT_ROWS):
+                yield from self._logits(x[rows])
+            del x
+
+    def _advance(self, x: Tensor, start: int, total: int) -> Generator[Progress, None, None]:
+        """Layer by layer over the whole segment, so that a streamed block is fetched once for it."""
+        decoder = self.blueprint.decoder
+        for layer, weights in enumerate(self.placed.blocks):
+            for rows in chunks(0, len(x), self.pace.chunk_rows):
+                rotation = decoder.rotation(start + rows.start, rows.stop - rows.start, x.device)
+                decoder.block(weights, layer, x[rows], start + rows.start, rotation, self.cache[layer])
+                yield Progress("prefill", start + (layer * len(x) + rows.stop) // len(self.cache), total)
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return self.blueprint.decoder.logits(self.placed.head, x).cpu()
+
+    def _new_rows(self, segment: slice) -> Tensor:
+        return self.like.new_empty(segment.stop - segment.start, self.blueprint.decoder.config.width)
 
     def _fill(self, x: Tensor, prompt: Prompt, segment: slice) -> Generator[Progress, None, float]:
         """Write a segment's inputs into x, and return the seconds spent on its images.

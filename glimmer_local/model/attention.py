@@ -1,54 +1,89 @@
-"""Causal attention in bounded memory: a run of keys at a time, merged by log-sum-exp."""
+"""Attention in bounded memory: a run of keys at a time, merged by log-sum-exp.
+
+Queries are [kv heads, group, rows, size], and always stand at the last positions of the keys.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib import import_module
 
 import torch
 from torch import Tensor
 
 from glimmer_local.model.layers import chunks
+from quantized.kernels.splits import MAX_ROWS
 from quantized.kernels.verify import verified
+from quantized.kvarn import TILE, Codec
 
 RUN_KEYS = 4096
 
-# (queries [kv heads, group, rows, size], keys and values [kv heads, 1, keys, size], mask [rows, keys] or None)
-#   -> (outputs shaped like the queries, float32 log-sum-exp of the scores [kv heads, group, rows])
-Run = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+# Attention over some of the keys: outputs shaped like the queries, and the float32 log-sum-exp of each one's scores.
+Part = tuple[Tensor, Tensor]
+# (queries, keys and values [kv heads, 1, keys, size], mask [rows, keys] or None)
+Run = Callable[[Tensor, Tensor, Tensor, Tensor | None], Part]
+# (rotated queries, records [kv heads, tiles, bytes], how many of their keys the last query sees, their codec)
+TileKernel = Callable[[Tensor, Tensor, int, Codec], Part]
 
 
+def grouped(q: Tensor, kv_heads: int) -> Tensor:
+    """From [rows, heads, size]."""
+    return torch.unflatten(q, 1, (kv_heads, -1)).permute(1, 2, 0, 3)
+
+
+def flat(part: Part, dtype: torch.dtype) -> Tensor:
+    """To [rows, heads * size]."""
+    return part[0].to(dtype).permute(2, 0, 1, 3).flatten(1)
+
+
+def joined(first: Part, second: Part) -> Part:
+    """May overwrite the first."""
+    share = torch.sigmoid(second[1] - first[1])[..., None]
+    return first[0].float().lerp_(second[0].float(), share), torch.logaddexp(first[1], second[1])
+
+
+@dataclass(frozen=True)
 class Attention:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    run: Run
+    tile_kernel: TileKernel | None = None
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        """q [rows, heads, size] stands at the last positions of k and v [kv heads, keys, size].
-
-        With a window, the keys must begin no earlier than the first query's window does.
-        """
-        (rows, heads, size), (kv_heads, keys, _) = q.shape, k.shape
-        grouped = q.view(rows, kv_heads, heads // kv_heads, size).permute(1, 2, 0, 3)
-        if rows == 1:  # no mask, so the heads that share a key can be the rows of one product
-            grouped = grouped.transpose(1, 2)
-
-        def attend(span: slice, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-            return self._run(grouped, k[:, None, span].to(q.dtype), v[:, None, span].to(q.dtype), mask)
-
+    def causal(self, q: Tensor, read: Callable[[slice], tuple[Tensor, Tensor]], keys: int) -> Part:
+        """`read` gives a run's keys and values, [kv heads, keys, size]."""
         # The last run holds every query's own key, so no row of it is fully masked. Earlier runs need no mask.
-        last = 0 if window else max(0, keys - max(rows, RUN_KEYS))
-        out, total = attend(slice(last, keys), _mask(q, keys - last, window) if rows > 1 else None)
+        rows = q.shape[2]
+        last = max(0, keys - max(rows, RUN_KEYS))
+        part = self._attend(q, *read(slice(last, keys)), _mask(q, keys - last) if rows > 1 else None)
         for span in chunks(0, last, RUN_KEYS):
-            part, weight = attend(span, None)
-            out = out.float().lerp_(part.float(), torch.sigmoid(weight - total)[..., None])
-            total = torch.logaddexp(total, weight)
-        return out.to(q.dtype).reshape(heads, rows, size).transpose(0, 1).reshape(rows, heads * size)
+            part = joined(part, self._attend(q, *read(span), None))
+        return part
+
+    def windowed(self, q: Tensor, rows: Tensor, window: int, sink: int = 0) -> Part:
+        """Each query sees the newest `window` of rows [2, kv heads, keys, size], and the first `sink`."""
+        keys = rows.shape[2]
+        hidden = q.shape[2] > 1 or keys > window + sink
+        return self._attend(q, rows[0], rows[1], _mask(q, keys, window, sink) if hidden else None)
+
+    def packed(self, q: Tensor, records: Tensor, keys: int, codec: Codec) -> Part:
+        """Many rows make it worth expanding a run at a time. That is also the tile kernels' twin."""
+        if self.tile_kernel and q.shape[2] <= MAX_ROWS:
+            return self.tile_kernel(q, records, keys, codec)
+        return self.causal(q, lambda span: codec.expand(records, span, q.dtype), keys)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Part:
+        k, v = k[:, None].to(q.dtype), v[:, None].to(q.dtype)
+        if q.shape[2] > 1:
+            return self.run(q, k, v, mask)
+        # With one position, the heads that share a key can be the rows of one product.
+        out, total = self.run(q.transpose(1, 2), k, v, None if mask is None else mask.expand(q.shape[1], -1))
+        return out.transpose(1, 2), total.transpose(1, 2)
 
 
-def _mask(q: Tensor, keys: int, window: int | None) -> Tensor:
-    rows = len(q)
+def _mask(q: Tensor, keys: int, window: int | None = None, sink: int = 0) -> Tensor:
+    rows = q.shape[2]
     padded = -(-keys // 16) * 16  # CUDA's kernel wants each row aligned
-    seen = torch.ones(rows, padded, dtype=torch.bool, device=q.device).tril_(keys - rows)
+    seen = torch.ones(rows, padded, dtype=torch.bool, device=q.device)
     if window:
-        seen.triu_(keys - rows - window + 1)
-    return q.new_full((rows, padded), -torch.inf).masked_fill_(seen, 0)[:, :keys]
+        seen.triu_(keys - rows - window + 1)[:, :sink] = True
+    return q.new_full((rows, padded), -torch.inf).masked_fill_(seen.tril_(keys - rows), 0)[:, :keys]
 
 
 def twin_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -79,10 +114,29 @@ def fused_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Ten
     return out, total[..., : q.shape[2]]  # the efficient kernel pads its rows
 
 
-def checked_attention(heads: int, kv_heads: int, size: int, device: torch.device, dtype: torch.dtype) -> Attention:
-    """The fused kernels if they match the twin here: decoding, with a window, and across two runs."""
+def checked_attention(
+    heads: int, kv_heads: int, size: int, codec: Codec | None, like: Tensor, exact: bool
+) -> Attention:
+    """The fast kernels that match their twins here, for activations of the dtype and device of `like`."""
     generator = torch.Generator().manual_seed(0)
-    q = torch.randn(5, heads, size, generator=generator).to(device, dtype)
-    k, v = torch.randn(2, kv_heads, RUN_KEYS + 700, size, generator=generator).to(device, dtype)
-    samples = [(q[:1], k, v, None), (q, k, v, None), (q, k[:, :13], v[:, :13], 9)]
-    return verified("attention", lambda: Attention(fused_run), Attention(twin_run), samples)
+    q = grouped(torch.randn(MAX_ROWS + 1, heads, size, generator=generator).to(like), kv_heads)
+    rows = torch.randn(2, kv_heads, RUN_KEYS + 700, size, generator=generator).to(like)
+
+    def read(span: slice) -> tuple[Tensor, Tensor]:
+        return rows[0, :, span], rows[1, :, span]
+
+    def exercise(run: Run) -> Callable[[Tensor], Tensor]:
+        across_runs, in_window = Attention(run).causal, Attention(run).windowed
+        return lambda q: torch.cat([across_runs(q, read, RUN_KEYS + 700)[0], in_window(q, rows[:, :, :13], 7, 2)[0]])
+
+    twin = exercise(twin_run)
+    chosen = verified("attention", lambda: exercise(fused_run), twin, [(q[:, :, :1],), (q[:, :, :5],)])
+    attention = Attention(twin_run if chosen is twin else fused_run)
+    if not codec or (exact and like.is_cuda):  # the GPU's tile kernel rounds its operands
+        return attention
+    records = torch.empty(kv_heads, 3, codec.record_bytes, dtype=torch.uint8, device=like.device)
+    codec.seal(rows[0, :, : 3 * TILE].float(), rows[1, :, : 3 * TILE].float(), records)
+    samples = [(q[:, :, :count], records, 2 * TILE + 3, codec) for count in (1, MAX_ROWS)]
+    module = f"quantized.kernels.{'gpu' if like.is_cuda else 'cpu'}.kvarn"
+    expanding: TileKernel = attention.packed
+    return replace(attention, tile_kernel=verified("kvarn", lambda: import_module(module).attend, expanding, samples))

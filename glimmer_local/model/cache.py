@@ -1,44 +1,53 @@
-"""The exact key-value cache, allocated once. Callers give positions, so layers can be at different lengths."""
+"""The key-value cache, allocated once. Callers give positions, so taking tokens back is only a matter of where they
+write next, provided that the rings still hold what that position needs.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from glimmer_local.model.attention import Attention
-from glimmer_local.model.config import TextConfig
+from glimmer_local.model.attention import Attention, flat, grouped, joined
+from glimmer_local.model.config import Layer, TextConfig
+from quantized.kvarn import TILE, Codec, hadamard
 
-ROLLBACK_ROWS = 16  # a ring keeps this many rows beyond its window, so that the newest can be taken back
+SINK, TAIL = 128, 1024  # a packed layer reads the first and the newest tokens exactly
+SLACK = 128  # a ring keeps this many rows more than a query reads, so that as many tokens can be taken back
 
 
 class FullLayer:
-    def __init__(self, rows: Tensor, attention: Attention) -> None:
+    def __init__(self, rows: Tensor, attention: Attention, window: int | None) -> None:
         self._rows = rows  # [2 (keys, values), kv heads, context, size]
-        self._attention = attention
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
-        """Store k and v [rows, kv heads, size] at positions `start` on, and attend up to each of them."""
-        stop = start + len(q)
-        keys, values = self._rows[:, :, :stop]
-        keys[:, start:], values[:, start:] = k.transpose(0, 1), v.transpose(0, 1)
-        return self._attention(q, keys, values, None)
-
-
-class SlidingLayer:
-    def __init__(self, rows: Tensor, attention: Attention, window: int) -> None:
-        self._rows = rows  # a ring: position p is row p % capacity
         self._attention, self._window = attention, window
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+        """Store k and v [rows, kv heads, size] at positions `start` on, and attend up to each of them."""
+        stop, q = start + len(q), grouped(q, k.shape[1])
+        keys, values = self._rows[:, :, :stop]
+        keys[:, start:], values[:, start:] = k.transpose(0, 1), v.transpose(0, 1)
+        if self._window:
+            recent = self._rows[:, :, max(0, start - self._window + 1) : stop]
+            return flat(self._attention.windowed(q, recent, self._window), q.dtype)
+        return flat(self._attention.causal(q, lambda span: (keys[:, span], values[:, span]), stop), q.dtype)
+
+
+class Ring:
+    def __init__(self, rows: Tensor) -> None:
+        self._rows = rows  # position p is row p % capacity
+
+    def extend(self, k: Tensor, v: Tensor, first: int, start: int, *before: Tensor) -> Tensor:
+        """Store new rows at `start`, and return `before` followed by all rows from position `first` on."""
         # New rows are rounded as the stored ones were, so that chunking does not change what a query sees.
         new = torch.stack([k, v]).transpose(1, 2).to(self._rows.dtype)
-        keys, values = torch.cat([*self._span(max(0, start - self._window + 1), start), new], dim=2)
+        rows = torch.cat([*before, *self._span(first, start), new], dim=2)
         kept = new[:, :, -self._rows.shape[2] :]
-        pieces = self._span(start + len(q) - kept.shape[2], start + len(q))
-        for piece, rows in zip(pieces, kept.split([piece.shape[2] for piece in pieces], dim=2), strict=True):
-            piece.copy_(rows)
-        return self._attention(q, keys, values, self._window)
+        pieces = self._span(start + len(k) - kept.shape[2], start + len(k))
+        for piece, source in zip(pieces, kept.split([piece.shape[2] for piece in pieces], dim=2), strict=True):
+            piece.copy_(source)
+        return rows
 
     def _span(self, start: int, stop: int) -> list[Tensor]:
-        """The one or two stretches of the ring that hold these positions, in order."""
+        """The one or two stretches that hold these positions, in order."""
         capacity = self._rows.shape[2]
         first = start % capacity
         overhang = first + stop - start - capacity
@@ -46,25 +55,125 @@ class SlidingLayer:
         return [stretch, self._rows[:, :, :overhang]] if overhang > 0 else [stretch]
 
 
-LayerCache = FullLayer | SlidingLayer
+class SlidingLayer:
+    def __init__(self, rows: Tensor, attention: Attention, window: int) -> None:
+        self._ring, self._attention, self._window = Ring(rows), attention, window
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+        recent = self._ring.extend(k, v, max(0, start - self._window + 1), start)
+        return flat(self._attention.windowed(grouped(q, k.shape[1]), recent, self._window), q.dtype)
 
 
-def cache_bytes(config: TextConfig, context: int, dtype: torch.dtype) -> int:
-    return sum(_capacities(config, context)) * 2 * config.kv_heads * config.head_size * dtype.itemsize
+class PackedLayer:
+    """The query at t reads the key at s from a record if SINK <= s <= t - TAIL, however tokens were batched.
+
+    A tile is sealed by the first query that reads it. Its newest token is then 897 behind, and so never a draft, and
+    its exact rows are all still in the ring. After a rollback that query seals it again, so nothing needs undoing.
+    """
+
+    def __init__(self, rows: Tensor, records: Tensor, rotation: Tensor, attention: Attention, codec: Codec) -> None:
+        self._sink, self._ring = rows[:, :, :SINK], Ring(rows[:, :, SINK:])
+        self._records, self._rotation = records, rotation  # records [kv heads, tiles, bytes], from position SINK on
+        self._attention, self._codec = attention, codec
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+        stop, first, q = start + len(q), max(0, start - TAIL), grouped(q, k.shape[1])
+        exact = self._ring.extend(k, v, first, start, self._sink[:, :, : min(first, SINK)])
+        if start < SINK:
+            self._sink[:, :, start:stop] = exact[:, :, start:SINK]
+        packed = stop - TAIL - SINK  # how many keys the last query reads from records
+        part = self._attention.windowed(q, exact, TAIL, SINK)
+        if packed <= 0:
+            return flat(part, q.dtype)
+        tiles = slice(max(0, -(-(packed - len(k)) // TILE)), -(-packed // TILE))
+        if tiles.start < tiles.stop:
+            due = exact[:, :, SINK + tiles.start * TILE - stop :][:, :, : (tiles.stop - tiles.start) * TILE]
+            keys, values = due.float() @ self._rotation
+            self._codec.seal(keys, values, self._records[:, tiles])
+        del exact
+        late = slice(max(0, len(k) - packed), None)  # the queries that reach any record
+        rotated = (q[:, :, late].float() @ self._rotation).to(q.dtype)
+        out, total = self._attention.packed(rotated, self._records, packed, self._codec)
+        part[0][:, :, late] = joined((part[0][:, :, late], part[1][:, :, late]), (out.float() @ self._rotation, total))[
+            0
+        ]
+        return flat(part, q.dtype)
 
 
-def allocate_cache(
-    config: TextConfig, context: int, dtype: torch.dtype, device: torch.device, attention: Attention
-) -> list[LayerCache]:
-    # Zeroed, because a system hands out its pages only when they are touched, which might be an hour too late.
-    memory = torch.zeros(cache_bytes(config, context, dtype) // dtype.itemsize, dtype=dtype, device=device)
-    sizes = [2 * config.kv_heads * rows * config.head_size for rows in _capacities(config, context)]
-    shares = (share.view(2, config.kv_heads, -1, config.head_size) for share in memory.split(sizes))
-    return [
-        SlidingLayer(rows, attention, layer.window) if layer.window else FullLayer(rows, attention)
-        for layer, rows in zip(config.layers, shares, strict=True)
-    ]
+LayerCache = FullLayer | SlidingLayer | PackedLayer
 
 
-def _capacities(config: TextConfig, context: int) -> list[int]:
-    return [min(layer.window + ROLLBACK_ROWS, context) if layer.window else context for layer in config.layers]
+@dataclass(frozen=True)
+class Cache:
+    layers: list[LayerCache]
+    rings: Tensor  # the bytes of all that later tokens overwrite. A checkpoint is a copy of them.
+    shortest_ring: int
+
+    def can_resume(self, position: int, reach: int) -> bool:
+        """Whether the rings hold what `position` needs, after writes up to `reach`."""
+        return position == 0 or reach <= max(position + SLACK, self.shortest_ring)
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    config: TextConfig
+    context: int
+    dtype: torch.dtype  # of exact rows
+    codec: Codec | None
+
+    @property
+    def packs(self) -> bool:
+        return any(self._tiles(layer) for layer in self.config.layers)
+
+    @property
+    def ring_bytes(self) -> int:
+        return sum(self._row_bytes(layer) for layer in self.config.layers if self._ring_rows(layer))
+
+    @property
+    def nbytes(self) -> int:
+        layers = sum(self._row_bytes(layer) + self._record_bytes(layer) for layer in self.config.layers)
+        return layers + self.packs * 4 * self.config.head_size**2
+
+    def allocate(self, device: torch.device | str, attention: Attention) -> Cache:
+        c = self.config
+        # Zeroed, because a system hands out its pages only when they are touched, which might be an hour too late.
+        memory = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
+        used = {True: 0, False: self.ring_bytes}  # the rings come first
+
+        def take(nbytes: int, ring: bool = False) -> Tensor:
+            used[ring] += nbytes
+            return memory[used[ring] - nbytes : used[ring]]
+
+        rotation = take(self.packs * 4 * c.head_size**2).view(torch.float32).view(-1, c.head_size)
+        if self.packs:
+            rotation.copy_(hadamard(c.head_size, device))
+        layers: list[LayerCache] = []
+        for layer in c.layers:
+            is_ring = self._ring_rows(layer) > 0
+            rows = take(self._row_bytes(layer), is_ring).view(self.dtype).view(2, c.kv_heads, -1, c.head_size)
+            if self.codec and self._tiles(layer):
+                records = take(self._record_bytes(layer)).view(c.kv_heads, -1, self.codec.record_bytes)
+                layers.append(PackedLayer(rows, records, rotation, attention, self.codec))
+            elif is_ring and layer.window:
+                layers.append(SlidingLayer(rows, attention, layer.window))
+            else:
+                layers.append(FullLayer(rows, attention, layer.window))
+        return Cache(
+            layers, memory[: self.ring_bytes], min(self._ring_rows(layer) or self.context for layer in c.layers)
+        )
+
+    def _tiles(self, layer: Layer) -> int:
+        return max(0, -(-(self.context - TAIL - SINK) // TILE)) if self.codec and not layer.window else 0
+
+    def _ring_rows(self, layer: Layer) -> int:
+        """0 for a layer that keeps every position."""
+        if self._tiles(layer):
+            return TAIL + SLACK
+        return layer.window + SLACK if layer.window and layer.window + SLACK < self.context else 0
+
+    def _row_bytes(self, layer: Layer) -> int:
+        rows = (self._ring_rows(layer) or self.context) + SINK * bool(self._tiles(layer))
+        return 2 * self.config.kv_heads * rows * self.config.head_size * self.dtype.itemsize
+
+    def _record_bytes(self, layer: Layer) -> int:
+        return self.config.kv_heads * self._tiles(layer) * self.codec.record_bytes if self.codec else 0

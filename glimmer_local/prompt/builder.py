@@ -28,6 +28,15 @@ class Prompt:
     token_ids: list[int]
     images: list[PlacedImage]
 
+    def identity(self) -> list[int]:
+        """The token ids, but for images' placeholders, which get a negative number made from the image's contents."""
+        identity = self.token_ids.copy()
+        for image in self.images:
+            number = -1 - int.from_bytes(image.picture.digest)
+            for position in image.positions:
+                identity[position] = number
+        return identity
+
 
 class PromptBuilder:
     def __init__(self, folder: Path, images: ImageProcessor | None) -> None:

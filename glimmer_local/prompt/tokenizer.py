@@ -51,14 +51,23 @@ class Tokenizer:
     def as_text(self, text: str) -> str:
         return self._opener.sub(rf"\g<0>{MARK}", text)
 
-    def encode(self, text: str) -> list[int]:
-        """Adds nothing. The chat template has written the BOS, and the tokenizer would add a second."""
+    def encode(self, text: str, bos: bool = False) -> list[int]:
+        """A chat template has written the BOS, and the tokenizer would add a second."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError("The prompt holds bytes that are not valid UTF-8. Convert it to UTF-8.") from error
-        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=bos)[0].ids
         return ids
+
+    def opening(self, text: str, count: int) -> list[int]:
+        """The first `count` tokens of a plain document, with a BOS if the model has one. The rest is not tokenized."""
+        characters = 5 * count + 1000
+        while len(ids := self.encode(self.as_text(text[:characters]), bos=True)) < count + 64 and characters < len(
+            text
+        ):
+            characters *= 2
+        return ids[:count]
 
     def rough_count(self, text: str, enough: int) -> int:
         """The tokens of a long text, a piece at a time, extrapolated once they pass `enough`. 0 for a short one."""

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Tensor])
+Kernel = TypeVar("Kernel", bound=Callable[..., Tensor | tuple[Tensor, ...]])
 
 TOLERANCE = 0.03  # relative error; rounding to int8 or bfloat16 gives under 0.01, and a wrong index about 1
 
@@ -20,13 +20,16 @@ def verified(name: str, build: Callable[[], Kernel], twin: Kernel, samples: Iter
     try:
         kernel = build()
         for sample in samples:
-            expected = twin(*sample).float()
-            error = float((kernel(*sample).float() - expected).norm() / expected.norm())
-            if not error <= TOLERANCE:
-                raise ArithmeticError(f"relative error {error:.2g}")
+            for found, expected in zip(_outputs(kernel(*sample)), _outputs(twin(*sample)), strict=True):
+                if not (error := float((found - expected).norm() / expected.norm())) <= TOLERANCE:
+                    raise ArithmeticError(f"relative error {error:.2g}")
     except Exception as failure:  # compilers and drivers raise all kinds
         reason = f"{type(failure).__name__}: {failure}".strip().splitlines()[0][:200]
         message = f"The {name} kernel failed its check ({reason}). Using plain PyTorch, which is slower."
         warnings.warn(message, KernelWarning, stacklevel=2)
         return twin
     return kernel
+
+
+def _outputs(result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
+    return [tensor.float() for tensor in (result if isinstance(result, tuple) else [result])]

@@ -74,7 +74,7 @@ def test_a_conversation_remembers_and_outlives_an_error(toy):
 
 def test_ctrl_c_ends_a_single_answer_with_130(small):
     with in_terminal("chat", "-m", small, "x" * 4000, "--prefill-chunk", 1) as child:
-        child.expect_exact("Reading the prompt")
+        child.expect(r"Reading the prompt.* of 4,018.*\d:\d\d.* left")
         child.sendintr()
         child.expect_exact("Interrupted")
         assert exit_status(child) == 130

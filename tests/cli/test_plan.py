@@ -25,11 +25,19 @@ def test_the_30b_streams_nothing_of_its_decoder_in_22gb(releases):
     assert (found["version"], found["device"], found["context"]) == (1, "cuda", 131072)
     assert found["blocks"] == {"decoder": {"resident": 52, "streamed": 0}, "vision": {"resident": 0, "streamed": 50}}
     resident, transient = found["resident_bytes"], found["transient_bytes"]
-    assert list(resident) == ["runtime", "decoder", "head", "vision", "drafter", "kv_cache", "staging"]
+    assert list(resident) == ["runtime", "decoder", "head", "vision", "drafter", "kv_cache", "checkpoints", "staging"]
     assert list(transient) == ["load", "vision", "prefill", "decode"]
     assert found["peak_bytes"] == sum(resident.values()) + max(transient.values()) <= found["budget_bytes"] == 22e9
     assert transient["vision"] <= 400 * MIB <= resident["runtime"]
     assert (resident["vision"], resident["staging"] // MIB, found["host_bytes"]["pinned"]) == (0, 141, 0)
+
+
+@pytest.mark.parametrize(("budget", "most"), [("15GiB", 8), ("11GiB", 24), ("7GiB", 40)])
+def test_smaller_cards_stream_few_blocks_at_full_context(releases, budget, most):
+    found = plan_json(releases["nvfp4"], budget, "--context", "128K")
+    assert found["settings"]["kv_cache"] == "k5v4"
+    assert 0 < found["blocks"]["decoder"]["streamed"] <= most
+    assert found["host_bytes"]["pageable"] >= 4 * 91 * MIB  # the checkpoints of the rings
 
 
 @pytest.mark.parametrize(

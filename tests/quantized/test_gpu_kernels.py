@@ -1,12 +1,13 @@
 import pytest
 import torch
 
+from quantized.kvarn import Codec
 from tests.support.commands import script
-from tests.support.kernel_checks import SHAPES, check_triton
+from tests.support.kernel_checks import CODECS, SHAPES, check_triton
 
 pytest.importorskip("triton")
 
-from quantized.kernels.gpu import int8, nvfp4
+from quantized.kernels.gpu import int8, kvarn, nvfp4
 from tests.support.triton_build import ARCHITECTURES, SHARED_MEMORY_LIMIT, build
 
 REAL_COLUMNS = (4096, 6656, 19968)
@@ -41,6 +42,16 @@ def test_the_int8_head_builds_likewise(architecture, dtype):
     built = build(int8.product, architecture, types, int8.LAUNCH | {"COLUMNS": 6656})
     assert built.stack_bytes == 0
     assert built.shared_bytes <= SHARED_MEMORY_LIMIT
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_tile_attention_builds_likewise(architecture):
+    types = {"q": "bf16", "records": "u8", "out": "fp32", "bests": "fp32", "totals": "fp32"}
+    for launch in kvarn.LAUNCHES.values():
+        for codec in [CODECS[0], Codec(8, 8, 128), CODECS[-1]]:
+            built = build(kvarn.tile_attention, architecture, types, launch | kvarn.constants(codec))
+            assert built.stack_bytes == 0, (launch, codec)
+            assert built.shared_bytes <= SHARED_MEMORY_LIMIT, (launch, codec)
 
 
 def test_a_kernel_starved_of_registers_is_seen_to_spill():

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from contextlib import nullcontext
+from importlib import import_module
 from types import SimpleNamespace
 
 import torch
@@ -14,11 +15,12 @@ from glimmer_local.checkpoint.safetensors import index_folder
 from glimmer_local.engine import placement
 from glimmer_local.engine.blueprint import read_blueprint
 from glimmer_local.engine.budget import Budgets
+from glimmer_local.engine.footprint import checkpoint_count
 from glimmer_local.engine.planning import Planner
+from glimmer_local.engine.prefix import Prefix
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.target import Target
 from glimmer_local.model.attention import Attention, fused_run
-from glimmer_local.model.cache import allocate_cache
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.vit import Block
 from glimmer_local.options import LoadOptions
@@ -88,21 +90,24 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
     device = Nothing()
     device.allocate, device.current = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8), nullcontext
 
-    text, pace, tokens = blueprint.decoder.config, plan.placement.pace, blueprint.vision.processor.max_tokens
+    pace, tokens = plan.placement.pace, blueprint.vision.processor.max_tokens
     side = int((tokens * blueprint.vision.processor.token_pixels) ** 0.5)
-    picture = SimpleNamespace(digest="image", height=side, width=side)
+    picture = SimpleNamespace(digest=b"image", height=side, width=side)
     with FakeTensorMode(), LiveBytes() as count:
         # Beside a GPU, pixels are in host memory. An expanded scalar has their shape and takes no room.
         pixels = torch.empty(()).expand if target.is_cuda else torch.empty
         monkeypatch.setattr(blueprint.vision.processor, "pixels", lambda _: pixels(1, 3, side, side))
         placed = placement.place(blueprint, plan.placement, device, kernels, Nothing())
-        cache = allocate_cache(text, blueprint.context, target.cache_dtype, "cpu", Attention(fused_run))
+        layout, end = blueprint.cache_layout(target.cache_dtype), blueprint.context - 1
+        tiles = import_module(f"quantized.kernels.{'gpu' if target.is_cuda else 'cpu'}.kvarn").attend
+        cache = layout.allocate("cpu", Attention(fused_run, tiles))
+        prefix = Prefix(cache, 0 if target.is_cuda else checkpoint_count(layout, target))
+        prefix.wrote([0] * (end - pace.segment_rows))
         allocated, like = count.live, torch.empty(0, dtype=target.dtype)
-        runner = Runner(blueprint, placed, cache, pace, like, Features(), Nothing(), count.enter)
-        end = blueprint.context - 1
-        prompt = Prompt([0] * end, [PlacedImage(picture, list(range(end - tokens, end)))])
+        runner = Runner(blueprint, placed, cache.layers, prefix, pace, like, Features(), Nothing(), count.enter)
+        prompt = Prompt([0] * end, [PlacedImage(picture, list(range(end - min(tokens, pace.segment_rows), end)))])
         count.enter("prefill")
-        for _ in runner.prefill(prompt, end - pace.segment_rows):
+        for _ in runner.prefill(prompt, []):
             pass
         count.enter("decode")
         runner.step(0, end)
@@ -124,8 +129,14 @@ def _kernels_that_only_allocate(monkeypatch, target):
     monkeypatch.setattr(select, "verified", lambda name, build, twin, samples: build())
     monkeypatch.setattr(select.Kernels, "_samples", Nothing())
     compiled = {
-        "cuda": ["gpu.nvfp4.one_token", "gpu.nvfp4.few_tokens", "gpu.nvfp4.expand", "gpu.int8.product"],
-        "cpu": ["cpu.nvfp4.launch", "cpu.dense.launch", "cpu.int8.launch"],
+        "cuda": [
+            "gpu.nvfp4.one_token",
+            "gpu.nvfp4.few_tokens",
+            "gpu.nvfp4.expand",
+            "gpu.int8.product",
+            "gpu.kvarn.tile_attention",
+        ],
+        "cpu": ["cpu.nvfp4.launch", "cpu.dense.launch", "cpu.int8.launch", "cpu.kvarn.launch"],
     }
     for name in compiled[target.where.type]:
         monkeypatch.setattr(f"quantized.kernels.{name}", Nothing())

@@ -94,7 +94,9 @@ def fail(error):
     return raising
 
 
-@pytest.mark.parametrize("where", ["engine.load.allocate_cache", "engine.runner.Runner.step"], ids=["load", "decode"])
+@pytest.mark.parametrize(
+    "where", ["model.cache.CacheLayout.allocate", "engine.runner.Runner.step"], ids=["load", "decode"]
+)
 @pytest.mark.parametrize(
     "failure",
     [

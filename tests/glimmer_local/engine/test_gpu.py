@@ -63,3 +63,19 @@ def test_the_least_budget_holds_by_the_drivers_figure(tmp_path, photo):
     result = process([*chat, "--vram-budget", f"{least}B"])
     assert result.returncode == 0, result.stderr
     assert json.loads(profile.read_text())["measured"]["peak_bytes"] <= least
+
+
+@pytest.mark.parametrize("width", ["k5v4", "k8v8"])
+def test_the_packed_cache_and_prefix_reuse_agree_with_the_cpu(tmp_path, width):
+    folder = synthetic.write_checkpoint(tmp_path, synthetic.small_config(4, head_dim=128, num_attention_heads=32))
+
+    def last_logprobs(**options):
+        with load(folder, kv_cache=width, **options) as model:
+            model.chat(ask("All work and no play. " * 120), max_tokens=200)
+            reply = model.chat(ask("All work and no play. " * 120), max_tokens=1, logprobs=512)
+        assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
+        return torch.tensor([value for _, value in sorted(reply.logprobs[0])])
+
+    expected = last_logprobs(device="cpu", dtype="float32")
+    assert (last_logprobs(device="cuda", dtype="float32") - expected).abs().max() < 0.05
+    assert (last_logprobs(device="cuda") - expected).abs().mean() < 0.3

@@ -6,7 +6,7 @@ import sys
 import pytest
 from PIL import Image
 
-from benchmarks import synthetic
+from benchmarks import long_context, synthetic
 from benchmarks.budget import flags, large_photo, minimum_budget, run
 from benchmarks.process import GLIMMER, measured
 from tests.support.commands import script
@@ -65,3 +65,12 @@ def test_an_image_leaves_memory_as_it_was(real_shapes, photo):
     before, *after = json.loads(script("tests.support.text_image_text", real_shapes, photo))
     assert after[0] - before < 32 * MIB  # library code that is run for the first time
     assert after[-1] - after[0] < 8 * MIB
+
+
+def test_ten_times_the_prompt_adds_little_more_than_its_cache(tmp_path):
+    model = long_context.write_model(tmp_path)
+    runs = [long_context.fill(model, context) for context in (2048, 3000, 30_000)]  # the first compiles
+    (_, short_plan, short_peak), (reply, plan, peak) = runs[1:]
+    assert (reply["finish_reason"], len(reply["prompt_token_ids"] + reply["token_ids"])) == ("length", 30_000)
+    assert peak <= plan["peak_bytes"]
+    assert peak - short_peak < plan["resident_bytes"]["kv_cache"] - short_plan["resident_bytes"]["kv_cache"] + 32 * MIB
