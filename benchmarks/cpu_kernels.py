@@ -1,11 +1,14 @@
 """How fast the CPU kernels read one decoder block's weights, against a loop that does nothing but read them.
 
-python -m benchmarks.cpu_kernels
+python -m benchmarks.cpu_kernels [FORMAT...]
 NUMBA_CPU_NAME=znver3 NUMBA_CPU_FEATURES=+avx2,+fma,+f16c python -m benchmarks.cpu_kernels    # AVX2 on a newer CPU
 """
 
+import sys
 import time
 from functools import partial
+from itertools import cycle
+from math import prod
 from statistics import median
 
 import numba
@@ -16,11 +19,20 @@ from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.settings import Settings
 from offload.bank import HostBank, Layout
+from quantized import ggml
 from quantized.dense import Dense
+from quantized.fp8 import FP8
+from quantized.int4 import Int4
+from quantized.int8 import Int8
 from quantized.kernels.cpu.vectors import instruction_set
 from quantized.kernels.select import Kernels
+from quantized.matrix import Matrix, random_matrix
+from quantized.nf4 import NF4
 from quantized.nvfp4 import NVFP4
 
+FORMATS = {"NVFP4": NVFP4(), "INT4": Int4(), "NF4": NF4(), "FP4": NF4("fp4"), "FP8": FP8(), "int8": Int8()}
+FORMATS |= {type(format).__name__: format for format in ggml.FORMATS.values()}
+FORMATS |= {"bf16": Dense(), "F16": Dense(torch.float16)}
 ROUNDS = 15
 BLOCK = Decoder(read_config(Settings(synthetic.config(1, 1), "")).text).block_units()[0]
 
@@ -44,18 +56,20 @@ def read_all(words, threads, streams):
     return total
 
 
-def random_blocks(kind, count):
+def random_blocks(format):
     """The matrices of some real-sized blocks, in one bank far larger than any cache."""
-    shapes = [*BLOCK.matrices.values()] * count
-    storages = [kind.storage(*shape) for shape in shapes]
-    layout = Layout(
-        {f"{n}.{part}": (s.dtypes[0], s.shape) for n, parts in enumerate(storages) for part, s in parts.items()}
-    )
-    bank, generator = HostBank(layout.nbytes).bytes, torch.Generator().manual_seed(0)
+    block_bytes = sum(s.nbytes for shape in BLOCK.matrices.values() for s in format.storage(*shape).values())
+    shapes = [*BLOCK.matrices.values()] * -(-500_000_000 // block_bytes)
+    storages = [format.storage(*shape) for shape in shapes]
+    layout = Layout({f"{n}.{part}": stored for n, parts in enumerate(storages) for part, stored in parts.items()})
+    bank = HostBank(layout.nbytes).bytes
     views = layout.views(bank)
-    for name, view in views.items():
-        view.view(-1).copy_(synthetic.random_values(name, view.shape, view.numel(), generator))
-    return bank, [kind(**{part: views[f"{n}.{part}"] for part in parts}) for n, parts in enumerate(storages)]
+    matrices = [Matrix(format, shapes[n], {p: views[f"{n}.{p}"] for p in parts}) for n, parts in enumerate(storages)]
+    for matrix in matrices:
+        for name, some in random_matrix(format, (64, matrix.shape[1])).tensors.items():
+            whole, some = (tensor.view(-1).view(torch.uint8) for tensor in (matrix.tensors[name], some))
+            whole.copy_(some.repeat(-(-len(whole) // len(some)))[: len(whole)])
+    return bank, matrices
 
 
 def seconds(work):
@@ -64,15 +78,17 @@ def seconds(work):
     return time.perf_counter() - started
 
 
-def measure(kind, blocks):
-    bank, matrices = random_blocks(kind, blocks)
+def measure(name):
+    bank, matrices = random_blocks(FORMATS[name])
     kernels = Kernels(torch.device("cpu"), torch.float32, exact=False)
     reads = [partial(read_all, bank.view(torch.int64).numpy(), torch.get_num_threads(), n) for n in (1, 4)]
 
-    def multiply(tokens):
+    def multiply(tokens, matrices=matrices):
         calls = [
-            partial(kernels.matmul_for(matrix, module in BLOCK.sensitive), torch.randn(tokens, matrix.shape[1]), matrix)
-            for module, matrix in zip([*BLOCK.matrices] * blocks, matrices, strict=True)
+            partial(
+                kernels.matmul_for(m.format, m.shape[1], module in BLOCK.sensitive), torch.randn(tokens, m.shape[1]), m
+            )
+            for module, m in zip(cycle(BLOCK.matrices), matrices)
         ]
         return lambda: [call() for call in calls]
 
@@ -80,14 +96,14 @@ def measure(kind, blocks):
     rounds = [(min(map(seconds, reads)), seconds(decode)) for _ in range(1 + ROUNDS)][1:]
     limit, speed = (len(bank) / median(times) / 1e9 for times in zip(*rounds, strict=True))
     share = median(read / kernel for read, kernel in rounds)
-    weights = sum(rows * columns for rows, columns in (matrix.shape for matrix in matrices))
-    rates = [2 * tokens * weights / median(seconds(multiply(tokens)) for _ in range(3)) / 1e9 for tokens in (16, 256)]
-    print(f"| {kind.__name__} | {limit:.1f} | {speed:.1f} | {share:.0%} | {rates[0]:.0f} | {rates[1]:.0f} |")
+    one_block, weights = matrices[: len(BLOCK.matrices)], sum(map(prod, BLOCK.matrices.values()))
+    rates = [2 * n * weights / median(seconds(multiply(n, one_block)) for _ in range(3)) / 1e9 for n in (16, 256)]
+    print(f"| {name} | {limit:.1f} | {speed:.1f} | {share:.0%} | {rates[0]:.0f} | {rates[1]:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
     print(f"{instruction_set().name}, {torch.get_num_threads()} threads, medians of {ROUNDS} alternating rounds\n")
     print("| Weights | Read loop, GB/s | 1 token, GB/s | Share | 16 tokens, GFLOP/s | 256 tokens, GFLOP/s |")
     print("|---|---:|---:|---:|---:|---:|")
-    measure(NVFP4, blocks=3)
-    measure(Dense, blocks=1)
+    for name in sys.argv[1:] or FORMATS:
+        measure(name)

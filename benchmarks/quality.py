@@ -24,7 +24,7 @@ SETTINGS = [
 
 def english():
     """From the Python reference, which comes with Python."""
-    return "\n".join(topics[name] for name in ("execmodel", "objects", "naming", "specialnames"))
+    return "\n".join(topics[name] for name in ("execmodel", "objects", "types"))
 
 
 def divergence():
@@ -33,7 +33,9 @@ def divergence():
         found = evaluate(english(), MODEL, max_tokens=TOKENS, **options)
         flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in options.items())
         print(f"| `{flags}` | {found.kl_mean:.1e} | {found.top1_agreement:.1%} | {found.perplexity:.3f} |", flush=True)
-    print(f"\nThe exact run's perplexity is {found.exact_perplexity:.3f}.\n")
+    copied = evaluate(english()[:8000] * 2, MODEL, max_tokens=TOKENS, dtype="float32")
+    print(f"\nk5v4 on a text that repeats itself from beyond the tail: {copied.kl_mean:.1e}.")
+    print(f"The exact run's perplexity is {found.exact_perplexity:.3f}.\n")
 
 
 def retrieval():

@@ -11,12 +11,13 @@ from pathlib import Path
 import tokenizers
 import torch
 
-from glimmer_local.checkpoint.safetensors import DTYPES
+from glimmer_local.checkpoint.safetensors import header
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.glimmer_tower import GlimmerTower
 from glimmer_local.settings import Settings
 from quantized.dense import Dense
+from quantized.matrix import Stored
 from quantized.nvfp4 import NVFP4
 
 SPECIAL = [f"<|{name}|>" for name in ("begin_of_text", "eom", "eot", "start", "message", "image_start", "image_end")]
@@ -63,16 +64,15 @@ def write_checkpoint(folder, settings, nvfp4=True, sparse=False):
     write_small_files(folder, settings)
     model = read_config(Settings(settings, "config"))
     decoder = Decoder(model.text)
-    tensors = {decoder.embedding_name: (torch.bfloat16, (model.text.vocabulary, model.text.width))}
-    for units, kind in (
-        (decoder.block_units(), NVFP4 if nvfp4 else Dense),
-        ([decoder.head_unit(), *GlimmerTower(model.vision).units()], Dense),
+    tensors = {decoder.embedding_name: Stored(torch.bfloat16, (model.text.vocabulary, model.text.width))}
+    for units, format in (
+        (decoder.block_units(), NVFP4() if nvfp4 else Dense()),
+        ([decoder.head_unit(), *GlimmerTower(model.vision).units()], Dense()),
     ):
         for unit in units:
-            tensors |= {unit.prefix + name: (torch.bfloat16, shape) for name, shape in unit.tensors.items()}
+            tensors |= {unit.prefix + name: Stored(torch.bfloat16, shape) for name, shape in unit.tensors.items()}
             for module, shape in unit.matrices.items():
-                storage = kind.storage(*shape).items()
-                tensors |= {f"{unit.prefix}{module}.{part}": (s.dtypes[0], s.shape) for part, s in storage}
+                tensors |= {f"{unit.prefix}{module}.{part}": stored for part, stored in format.storage(*shape).items()}
     write_safetensors(folder / "model.safetensors", tensors, sparse)
     return folder
 
@@ -107,22 +107,14 @@ def write_small_files(folder, settings):
 
 
 def write_safetensors(path, tensors, sparse):
-    names, header, end = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
-    for name, (dtype, shape) in tensors.items():
-        begin, end = end, end + prod(shape) * dtype.itemsize
-        header[name] = {"dtype": names[dtype], "shape": shape, "data_offsets": [begin, end]}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % 8)
-    generator = torch.Generator().manual_seed(0)
+    (start, offsets), generator = header(tensors), torch.Generator().manual_seed(0)
     with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
-        if sparse:
-            file.truncate(file.tell() + end)
-            return
-        for name, (dtype, shape) in tensors.items():
-            count = prod(shape)
-            for first in range(0, count, 1 << 24):
-                values = random_values(name, shape, min(1 << 24, count - first), generator)
+        file.write(start)
+        file.truncate(len(start) + sum(stored.nbytes for stored in tensors.values()))
+        for name, (dtype, shape) in {} if sparse else tensors.items():
+            file.seek(offsets[name])
+            for first in range(0, prod(shape), 1 << 24):
+                values = random_values(name, shape, min(1 << 24, prod(shape) - first), generator)
                 file.write(values.to(dtype).view(torch.uint8).numpy().data)
 
 

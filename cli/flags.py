@@ -19,8 +19,12 @@ ModelName = Annotated[
         "--model",
         "-m",
         metavar="MODEL",
-        help="glimmer (the default, or set GLIMMER_MODEL), smol, a hub id or a folder.",
+        help="glimmer (the default, or set GLIMMER_MODEL), "
+        "glimmer-gguf, smol, a hub id, repo:QUANT, a folder or a .gguf file.",
     ),
+]
+Mmproj = Annotated[
+    str | None, _loading("--mmproj", metavar="FILE", help="A GGUF model's vision file. Default: the one beside it.")
 ]
 VramBudget = Annotated[
     str | None,
@@ -73,6 +77,7 @@ Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with any 
 
 def _loading_flags(
     model: ModelName = None,
+    mmproj: Mmproj = None,
     vram_budget: VramBudget = None,
     host_budget: HostBudget = None,
     context: Context = None,

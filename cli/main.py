@@ -14,6 +14,7 @@ from cli.chat import chat
 from cli.eval import eval_command
 from cli.plan import plan
 from cli.profile import profile
+from cli.quantize import quantize
 
 app = typer.Typer(
     help="Run Muse Glimmer 30B on your own machine, inside a memory budget that holds.",
@@ -21,8 +22,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name, _command in {"chat": chat, "plan": plan, "profile": profile, "eval": eval_command}.items():
-    app.command(_name)(_command)
+app.command()(chat)
+app.command()(plan)
+app.command()(profile)
+app.command()(quantize)
+app.command("eval")(eval_command)
 
 
 def _show_version(asked: bool) -> None:

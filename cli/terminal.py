@@ -19,7 +19,13 @@ from glimmer_local.units import format_bytes
 if TYPE_CHECKING:
     from glimmer_local.engine.model import Model
 
-PHASES = {"download": "Downloading", "load": "Loading", "vision": "Reading the image", "prefill": "Reading the prompt"}
+PHASES = {
+    "download": "Downloading",
+    "load": "Loading",
+    "vision": "Reading the image",
+    "prefill": "Reading the prompt",
+    "quantize": "Quantizing",
+}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

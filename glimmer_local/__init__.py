@@ -4,18 +4,21 @@ Importing this package is quick: torch is imported when a model is first loaded.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
 
 from glimmer_local.errors import CheckpointError, DoesNotFitError, GlimmerError, GlimmerWarning, InputError
 from glimmer_local.events import Content, Event, Finished, Progress, Reasoning, Reply
 from glimmer_local.folders import writable
-from glimmer_local.options import LoadOptions, RequestOptions, default_model
+from glimmer_local.options import LoadOptions, PackedFormat, RequestOptions, default_model
 
 if TYPE_CHECKING:
     from glimmer_local.engine.evaluate import Evaluation
     from glimmer_local.engine.model import Model
     from glimmer_local.engine.planning import MemoryPlan
+    from glimmer_local.engine.quantize import Quantized
 
 __all__ = [
     "CheckpointError",
@@ -32,6 +35,7 @@ __all__ = [
     "evaluate",
     "load",
     "plan",
+    "quantize",
 ]
 
 
@@ -46,7 +50,7 @@ def load(
     """Load a model. Close it, or use it in a `with` block, to give its memory back.
 
     Args:
-        model: An alias (`glimmer`, `smol`), a hub id or a folder. The default is `GLIMMER_MODEL`, or else `glimmer`.
+        model: An alias, a hub id, `repo:QUANT`, a folder or a GGUF file. The default is `GLIMMER_MODEL` or `glimmer`.
         on_progress: Told how far the download and the loading have come.
         confirm_download: Asked, with the hub id and the size in bytes, before a download of many GB.
         memory_profile: A file to keep a profile in. It is rewritten as the load and each request end, well or not.
@@ -60,15 +64,15 @@ def load(
     profile_path = None if memory_profile is None else writable(memory_profile, "--memory-profile")
 
     def confirm(repository: str, nbytes: int) -> bool:
-        plan(repository, **options)  # a model that will be refused is not worth a large download
+        plan(name, **options)  # a model that will be refused is not worth a large download
         return confirm_download(repository, nbytes)
 
     from glimmer_local.checkpoint.locate import locate
 
-    folder = locate(name, on_progress, confirm)
-    from glimmer_local.engine.load import load_folder
+    path = locate(name, checked, on_progress, confirm)
+    from glimmer_local.engine.load import load_path
 
-    return load_folder(folder, checked, on_progress, profile_path)
+    return load_path(path, checked, on_progress, profile_path)
 
 
 def plan(model: str | PathLike[str] | None = None, **options: Any) -> "MemoryPlan":
@@ -77,10 +81,10 @@ def plan(model: str | PathLike[str] | None = None, **options: Any) -> "MemoryPla
     Takes the same model and loading options as `load`, and raises the same errors.
     """
     name, checked = _checked(model, options)
-    from glimmer_local.checkpoint.headers import read_headers
+    from glimmer_local.checkpoint.locate import open_headers
     from glimmer_local.engine.planning import plan_from_headers
 
-    return plan_from_headers(*read_headers(name), checked)
+    return plan_from_headers(open_headers(name, checked), checked)
 
 
 def evaluate(
@@ -100,10 +104,32 @@ def evaluate(
     RequestOptions(max_tokens=max_tokens)
     from glimmer_local.checkpoint.locate import locate
 
-    folder = locate(name, on_progress, confirm_download)
-    from glimmer_local.engine.evaluate import evaluate_folder
+    path = locate(name, replace(checked, text_only=True), on_progress, confirm_download)
+    from glimmer_local.engine.evaluate import evaluate_path
 
-    return evaluate_folder(folder, text, max_tokens, checked, on_progress)
+    return evaluate_path(path, text, max_tokens, checked, on_progress)
+
+
+def quantize(
+    model: str | PathLike[str],
+    destination: str | PathLike[str],
+    *,
+    format: PackedFormat = "nvfp4",
+    overwrite: bool = False,
+    device: str | None = None,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+    confirm_download: Callable[[str, int], bool] = lambda *_: True,
+) -> "Quantized":
+    """Write a 16-bit model again with a 4-bit decoder, as a folder that appears whole or not at all."""
+    if format not in get_args(PackedFormat):
+        raise InputError(f"--format must be one of {', '.join(get_args(PackedFormat))}, not {format!r}.")
+    name, checked = _checked(model, {"quantize": format, "head": "exact", "device": device})
+    from glimmer_local.checkpoint.locate import locate, open_checkpoint
+    from glimmer_local.engine.quantize import check_destination, quantize_checkpoint
+
+    check_destination(folder := Path(destination).expanduser(), overwrite)
+    checkpoint = open_checkpoint(locate(name, checked, on_progress, confirm_download), checked)
+    return quantize_checkpoint(checkpoint, folder, checked, overwrite, on_progress)
 
 
 def _checked(model: str | PathLike[str] | None, options: dict[str, Any]) -> tuple[str, LoadOptions]:

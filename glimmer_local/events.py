@@ -57,9 +57,9 @@ class Reply(_Record):
 
 @dataclass(frozen=True)
 class Progress:
-    """`done` of `total`: bytes for download and load, blocks for vision, and tokens for prefill."""
+    """`done` of `total`: bytes for download, load and quantize, blocks for vision, and tokens for prefill."""
 
-    phase: Literal["download", "load", "vision", "prefill"]
+    phase: Literal["download", "load", "vision", "prefill", "quantize"]
     done: int
     total: int
 

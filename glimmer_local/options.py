@@ -11,7 +11,8 @@ from glimmer_local.errors import InputError
 from glimmer_local.units import parse_budget, parse_tokens
 
 KvCache = Literal["exact", "k8v8", "k6v4", "k5v4", "k4v4", "k4v2"]
-Quantize = Literal["auto", "none", "nvfp4"]
+PackedFormat = Literal["nvfp4", "nf4"]
+Quantize = Literal["auto", "none", "nvfp4", "nf4"]
 Head = Literal["auto", "exact", "int8", "nvfp4"]
 Dtype = Literal["auto", "float32"]
 Strength = Literal["low", "medium", "high", "xhigh"]
@@ -47,6 +48,7 @@ def _flag(name: str) -> str:
 
 @dataclass(frozen=True)
 class LoadOptions(_Options):
+    mmproj: str | os.PathLike[str] | None = None
     vram_budget: str | int | None = None
     host_budget: str | int | None = None
     context: str | int | None = None

@@ -66,5 +66,5 @@ class Settings:
         return [entry.choice(key, choices) if choices else entry.number(key) for entry in entries]
 
     def refuse(self, key: str, wanted: str) -> CheckpointError:
-        found = json.dumps(self.values[key])[:80] if key in self.values else "missing"
+        found = json.dumps(self.values[key], default=lambda _: "...")[:80] if key in self.values else "missing"
         return CheckpointError(f"{self.origin}: {key} is {found}, but glimmer needs {wanted}.")

@@ -80,7 +80,7 @@ class CudaDevice:
             cuda.cudart().cudaHostUnregister(self._pinned.pop().bytes.data_ptr())
 
     def _send(self, source: Tensor, into: Tensor) -> None:
-        with cuda.stream(self._stream):
+        with torch.inference_mode(), cuda.stream(self._stream):  # the mode that made the slots is not this thread's
             into.copy_(source, non_blocking=True)
 
     def _bounce(self, bank: Bank, into: Tensor) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import cuda
 
 # An estimate for where the driver has no figure for each process: Windows, WSL2 and most containers.
-ASSUMED_OUTSIDE_BYTES = 600 << 20
-LATE_KERNEL_BYTES = 64 << 20  # CUDA loads a kernel at its first launch, so the context grows after it is measured
+ASSUMED_OUTSIDE_BYTES = 576 << 20
+LATE_KERNEL_BYTES = 32 << 20  # CUDA loads a kernel at its first launch, so the context grows after it is measured
 
 
 class CudaMeter:

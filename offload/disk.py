@@ -9,12 +9,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Protocol
 
 from torch import Tensor
 
 
 class ReadError(OSError):
     """Weights could not be read. The message names the file."""
+
+
+class Source(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+    def read(self, pieces: Iterable[tuple[int, Tensor]]) -> None:
+        """Fill each uint8 host tensor from its offset."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +37,10 @@ class File:
     @classmethod
     def at(cls, path: Path) -> "File":
         status = path.stat()
-        return cls(path.resolve(), status.st_size, status.st_mtime_ns)
+        return cls(path.absolute(), status.st_size, status.st_mtime_ns)
 
     def read(self, pieces: Iterable[tuple[int, Tensor]]) -> None:
-        """Fill each uint8 host tensor from its offset. A handle per call lets threads read at once without pread."""
+        """A handle per call lets threads read at once without pread."""
         try:
             with self.path.open("rb", buffering=0) as file:
                 status = os.fstat(file.fileno())
@@ -50,7 +59,7 @@ class File:
 
 @dataclass(frozen=True)
 class Extent:
-    file: File
+    file: Source
     file_offset: int
     bank_offset: int
     nbytes: int

@@ -2,22 +2,26 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from quantized.matrix import FLOATS, Stored
+from quantized.decoding import Decoded, Reader
+from quantized.matrix import Format, Matrix, Stored
 
 
 @dataclass(frozen=True)
-class Dense:
-    weight: Tensor  # [rows, columns]
+class Dense(Format):
+    dtype: torch.dtype = torch.bfloat16
 
-    @staticmethod
-    def storage(rows: int, columns: int) -> dict[str, Stored]:
-        return {"weight": Stored(FLOATS, (rows, columns))}
+    def storage(self, rows: int, columns: int) -> dict[str, Stored]:
+        return {"weight": Stored(self.dtype, (rows, columns))}
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.weight.shape[0], self.weight.shape[1]
+    def decode(self, read: Reader) -> Decoded:
+        """For a GPU whose activations have another dtype. A CPU has a simpler kernel for these."""
+        return Decoded(read.words("weight", 32 * read.group, 8), self.dtype)
 
-    def expand(self, rows: slice) -> Tensor:
-        return self.weight[rows].float()
+    def decodes(self, columns: int) -> bool:
+        return self.dtype.itemsize == 2 and super().decodes(columns)
+
+    def expand(self, matrix: Matrix, rows: slice) -> Tensor:
+        return matrix.tensors["weight"][rows].float()

@@ -1,4 +1,3 @@
-import hashlib
 import os
 import shutil
 import tempfile
@@ -10,9 +9,9 @@ from hypothesis import settings
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 
-# Numba notices edits only to the file that a cached kernel is in, so the tests key its cache on all of them.
-_sources = b"".join(path.read_bytes() for path in sorted((ROOT / "quantized").rglob("*.py")))
-os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/glimmer-kernels-{hashlib.sha256(_sources).hexdigest()[:16]}"
+os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/glimmer-test-kernels"
+if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin while they wait would starve the other workers
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -66,9 +65,11 @@ def photo():
 
 @pytest.fixture(scope="session")
 def releases(shared, tmp_path_factory):
+    from tests.support.gguf_files import sparse_gguf_release
     from tests.support.releases import INVENTORIES, sparse_release
 
-    return {name: sparse_release(shared, name, tmp_path_factory.mktemp("30b") / name) for name in INVENTORIES}
+    folders = {name: sparse_release(shared, name, tmp_path_factory.mktemp("30b") / name) for name in INVENTORIES}
+    return folders | {"gguf": sparse_gguf_release(shared, folders["bf16"], tmp_path_factory.mktemp("30b"))}
 
 
 @pytest.fixture

@@ -1,35 +1,118 @@
 """Checkpoints from the Hugging Face hub, through its usual cache."""
 
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from glimmer_local.checkpoint.files import SINGLE, SMALL_FILES, shard_names
+from glimmer_local.checkpoint import gguf_names
+from glimmer_local.checkpoint.files import INDEX, SINGLE, SMALL_FILES, shard_names
 from glimmer_local.checkpoint.locate import ALIASES
 from glimmer_local.errors import CheckpointError, GlimmerError
 from glimmer_local.events import Progress
 from glimmer_local.settings import Settings
 from glimmer_local.units import format_bytes
 
+if TYPE_CHECKING:
+    from offload.disk import File
+
 LARGE_DOWNLOAD_BYTES = 2 * 10**9
 
 
+@dataclass(frozen=True)
+class RemoteFiles:
+    """A repository's files, at the paths that they have or will have in the cache."""
+
+    repository: str
+    folder: Path
+    paths: list[Path]
+
+    @classmethod
+    def of(cls, repository: str) -> "RemoteFiles":
+        with _explained(repository):
+            info = hub.model_info(repository)
+        folder = _cache_folder(repository) / "snapshots" / str(info.sha)
+        return cls(repository, folder, [folder / file.rfilename for file in info.siblings or ()])
+
+    def beside(self, path: Path) -> list[Path]:
+        return self.paths
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.folder).as_posix()
+
+    def size(self, path: Path) -> int:
+        with _explained(self.repository):
+            return hub.get_hf_file_metadata(self._url(path)).size or 0
+
+    @contextmanager
+    def open(self, path: Path) -> Iterator[tuple["File", Callable[[int], bytes]]]:
+        from offload.disk import File
+
+        position = 0
+
+        def read(count: int) -> bytes:
+            nonlocal position
+            headers = build_hf_headers() | {"Range": f"bytes={position}-{position + count - 1}"}
+            with (
+                _explained(self.repository),
+                hub.get_session().stream(
+                    "GET", self._url(path), headers=headers, follow_redirects=True, timeout=30
+                ) as response,
+            ):
+                hf_raise_for_status(response)
+                skip, data = (
+                    0 if response.status_code == 206 else position,
+                    bytearray(),
+                )  # a mirror may ignore the range
+                for piece in response.iter_bytes():
+                    data += piece
+                    if len(data) >= skip + count:
+                        break
+            position += count
+            return bytes(data[skip : skip + count])
+
+        yield File(path, self.size(path), modified_ns=0), read
+
+    def _url(self, path: Path) -> str:
+        return hub.hf_hub_url(self.repository, self.name(path), revision=self.folder.name)
+
+
 def fetch(repository: str, on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]) -> Path:
-    """The model's folder in the cache. Once that is complete, the network is not used."""
+    """A safetensors model's folder in the cache. Once that is complete, the network is not used."""
     if folder := cached(repository):
         return folder
-    folder = fetch_small_files(repository)
-    sizes = {
-        name: remote_file(repository, folder / name)[0] for name in shard_names(folder) if not (folder / name).exists()
-    }
-    total, free = sum(sizes.values()), shutil.disk_usage(folder).free
+    folder, files = remote(repository)
+    download(files, [folder / name for name in shard_names(folder)], on_progress, confirm)
+    return folder
+
+
+def remote(repository: str, leave_out: str = "") -> tuple[Path, RemoteFiles]:
+    """Fetches all but the weights. They come first, so that weights in the cache imply the rest."""
+    files = RemoteFiles.of(repository)
+    listed = set(map(files.name, files.paths))
+    if "config.json" not in listed or not listed & {SINGLE, INDEX}:
+        if any(map(gguf_names.is_gguf, files.paths)):
+            gguf_names.choose(files.paths, "", repository)  # which asks for one of them
+        raise CheckpointError(f"{repository} holds no safetensors checkpoint with a config.json, and no GGUF file.")
+    with _explained(repository):
+        for name in listed.intersection(SMALL_FILES) - {leave_out}:
+            hub.hf_hub_download(repository, name, revision=files.folder.name, tqdm_class=_reporting_bar(lambda _: None))
+    remember_snapshot(files)
+    return files.folder, files
+
+
+def download(
+    files: RemoteFiles, paths: list[Path], on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]
+) -> None:
+    repository, sizes = files.repository, {path: files.size(path) for path in paths if not path.exists()}
+    total, free = sum(sizes.values()), shutil.disk_usage(next(up for up in files.folder.parents if up.exists())).free
     if total > free:
         raise CheckpointError(
             f"{repository} needs {format_bytes(total)}, but the disk that holds {hub.constants.HF_HUB_CACHE} "
@@ -38,21 +121,34 @@ def fetch(repository: str, on_progress: Callable[[Progress], None], confirm: Cal
     if total >= LARGE_DOWNLOAD_BYTES and not confirm(repository, total):
         raise CheckpointError(f"{repository} was not downloaded.{_try_smol(repository)}")
     done = 0
-    for name, size in sizes.items():
+    for path, size in sizes.items():
         bar = _reporting_bar(lambda count, before=done: on_progress(Progress("download", before + count, total)))  # type: ignore[misc]
         with _explained(repository):
-            hub.hf_hub_download(repository, name, revision=folder.name, tqdm_class=bar)
+            hub.hf_hub_download(repository, files.name(path), revision=files.folder.name, tqdm_class=bar)
         done += size
-    return folder
+
+
+def remember_snapshot(files: RemoteFiles) -> None:
+    """Files are fetched by commit, so that all are of one version. It is then for us to say which is main."""
+    with _explained(files.repository):
+        (refs := _cache_folder(files.repository) / "refs").mkdir(parents=True, exist_ok=True)
+        (refs / "main").write_text(files.folder.name)
+
+
+def cached_snapshot(repository: str) -> Path | None:
+    try:
+        return (
+            _cache_folder(repository) / "snapshots" / (_cache_folder(repository) / "refs" / "main").read_text().strip()
+        )
+    except OSError:
+        return None
 
 
 def cached(repository: str) -> Path | None:
     """The cached snapshot, if it has all that a model needs. Another program may have fetched only a part."""
-    with _explained(repository):
-        config = hub.try_to_load_from_cache(repository, "config.json")
-    if not isinstance(config, str):
+    folder = cached_snapshot(repository)
+    if folder is None or not (config := folder / "config.json").exists():
         return None
-    folder = Path(config).parent
 
     def has(*names: str) -> bool:
         return any((folder / name).exists() for name in names)
@@ -63,46 +159,13 @@ def cached(repository: str) -> Path | None:
             has("chat_template.jinja", "chat_template.json")
             or _has_key(folder / "tokenizer_config.json", "chat_template")
         )
-        and (has("processor_config.json", "preprocessor_config.json") or not _has_key(Path(config), "vision_config"))
+        and (has("processor_config.json", "preprocessor_config.json") or not _has_key(config, "vision_config"))
     )
     return folder if complete else None
 
 
-def fetch_small_files(repository: str, names: Collection[str] = SMALL_FILES) -> Path:
-    """All but the weights. They come first, so that weights in the cache imply the rest."""
-    with _explained(repository):
-        listed = {file.rfilename for file in hub.model_info(repository).siblings or ()}
-        if "config.json" not in listed or not listed & {SINGLE, f"{SINGLE}.index.json"}:
-            raise CheckpointError(f"{repository} holds no safetensors checkpoint with a config.json.")
-        silent = _reporting_bar(lambda _: None)
-        folder = Path(hub.hf_hub_download(repository, "config.json", tqdm_class=silent)).parent
-        for name in listed.intersection(names):
-            hub.hf_hub_download(repository, name, revision=folder.name, tqdm_class=silent)
-    return folder
-
-
-def remote_file(repository: str, path: Path) -> tuple[int, Callable[[int], bytes]]:
-    """The size of a snapshot's file that has not been fetched, and a function that reads its next bytes."""
-    url, position = hub.hf_hub_url(repository, path.name, revision=path.parent.name), 0
-
-    def read(count: int) -> bytes:
-        nonlocal position
-        headers = build_hf_headers() | {"Range": f"bytes={position}-{position + count - 1}"}
-        with (
-            _explained(repository),
-            hub.get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=30) as response,
-        ):
-            hf_raise_for_status(response)
-            skip, data = 0 if response.status_code == 206 else position, bytearray()  # a mirror may ignore the range
-            for piece in response.iter_bytes():
-                data += piece
-                if len(data) >= skip + count:
-                    break
-        position += count
-        return bytes(data[skip : skip + count])
-
-    with _explained(repository):
-        return hub.get_hf_file_metadata(url).size or 0, read
+def _cache_folder(repository: str) -> Path:
+    return Path(hub.constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}"
 
 
 def _has_key(path: Path, key: str) -> bool:
@@ -145,4 +208,4 @@ def _explained(repository: str) -> Iterator[None]:
 
 def _try_smol(repository: str) -> str:
     hint = " To check the install on a small model, use -m smol; for a copy on disk, -m FOLDER."
-    return hint if repository == ALIASES["glimmer"] else ""
+    return hint if repository in (ALIASES[alias].partition(":")[0] for alias in ("glimmer", "glimmer-gguf")) else ""

@@ -1,22 +1,23 @@
-"""The tensors of a safetensors checkpoint, from its headers alone.
+"""The safetensors format: an index from a file's header, and a writer.
 
-The safetensors library does not tell where a tensor lies, and maps whole files. Streaming needs the offsets.
+The safetensors library does not tell where a tensor lies, maps whole files, and writes a file from memory all at once.
 """
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from math import prod
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from glimmer_local.checkpoint.files import shard_names
-from glimmer_local.errors import CheckpointError
+from glimmer_local.checkpoint.files import INDEX, SINGLE
+from glimmer_local.checkpoint.source import Read, damaged
+from glimmer_local.checkpoint.tensors import StoredTensor
 from offload.disk import File
+from quantized.matrix import Stored
 
+SHARD_BYTES = 5 * 10**9
 MAX_HEADER_BYTES = 16 << 20  # the largest release's is under 0.5 MiB
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -34,62 +35,19 @@ DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    file: File
-    offset: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
-
-    def rows(self, rows: slice | Sequence[int]) -> Tensor:
-        """Some rows of a matrix, read into host memory."""
-        row_bytes = self.shape[1] * self.dtype.itemsize
-        if isinstance(rows, slice):
-            out = torch.empty(rows.stop - rows.start, row_bytes, dtype=torch.uint8)
-            self.file.read([(self.offset + rows.start * row_bytes, out.view(-1))])
-        else:
-            out = torch.empty(len(rows), row_bytes, dtype=torch.uint8)
-            self.file.read((self.offset + row * row_bytes, into) for row, into in zip(rows, out, strict=True))
-        return out.view(self.dtype)
-
-
-def index_folder(folder: Path) -> dict[str, StoredTensor]:
-    """One module's tensors may lie in different shards, so all shards are indexed together."""
-    tensors: dict[str, StoredTensor] = {}
-    for name in shard_names(folder):
-        tensors |= _index_file(folder / name)
-    return tensors
-
-
-def _index_file(path: Path) -> dict[str, StoredTensor]:
-    try:
-        with path.open("rb") as stream:
-            return index_shard(path, File.at(path), stream.read)
-    except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Download the model's weights.") from error
-
-
-def index_shard(path: Path, file: File, read: Callable[[int], bytes]) -> dict[str, StoredTensor]:
-    """`read` gives the file's next bytes."""
-    start = read(8)
-    if start == b"version ":
-        raise CheckpointError(f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.")
-    length = int.from_bytes(start, "little")
+def index_shard(path: Path, file: File, read: Read) -> dict[str, StoredTensor]:
+    length = int.from_bytes(read(8), "little")
     if not 0 < length <= min(MAX_HEADER_BYTES, file.size - 8):
-        raise _damaged(path, "it has no safetensors header")
-    header = read(length)
+        raise damaged(path, "it has no safetensors header")
+    data = read(length)
     try:
-        entries = json.loads(header).items()
+        entries = json.loads(data).items()
         tensors = {name: _entry(file, 8 + length, entry) for name, entry in entries if name != "__metadata__"}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise _damaged(path, f"its header makes no sense ({error})") from error
+        raise damaged(path, f"its header makes no sense ({error})") from error
     end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if end > file.size:
-        raise _damaged(path, f"it has {file.size:,} of its {end:,} bytes")
+        raise damaged(path, f"it has {file.size:,} of its {end:,} bytes")
     return tensors
 
 
@@ -103,5 +61,43 @@ def _entry(file: File, data_start: int, entry: dict[str, Any]) -> StoredTensor:
     return tensor
 
 
-def _damaged(path: Path, reason: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {reason}. Delete it and download it again.")
+def header(tensors: Mapping[str, Stored]) -> tuple[bytes, dict[str, int]]:
+    """A file's first bytes, and each tensor's offset. The widest dtypes come first, which keeps all aligned."""
+    names, entries, end = {dtype: name for name, dtype in DTYPES.items()}, {}, 0
+    for name, stored in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        begin, end = end, end + stored.nbytes
+        entries[name] = {"dtype": names[stored.dtype], "shape": stored.shape, "data_offsets": (begin, end)}
+    encoded = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    offsets = {name: 8 + len(encoded) + entry["data_offsets"][0] for name, entry in entries.items()}  # type: ignore[operator]
+    return len(encoded).to_bytes(8, "little") + encoded, offsets
+
+
+class Shards:
+    """Lays out all the files first, so that tensors can be written one at a time and in any order."""
+
+    def __init__(self, folder: Path, tensors: Mapping[str, Stored]) -> None:
+        groups: list[dict[str, Stored]] = [{}]
+        for name, stored in tensors.items():
+            if groups[-1] and sum(one.nbytes for one in groups[-1].values()) + stored.nbytes > SHARD_BYTES:
+                groups.append({})
+            groups[-1][name] = stored
+        self._places: dict[str, tuple[Path, int]] = {}
+        for number, group in enumerate(groups, start=1):
+            path = folder / (f"model-{number:05}-of-{len(groups):05}.safetensors" if len(groups) > 1 else SINGLE)
+            start, offsets = header(group)
+            with path.open("wb") as file:
+                file.write(start)
+                file.truncate(len(start) + sum(one.nbytes for one in group.values()))
+            self._places |= {name: (path, offset) for name, offset in offsets.items()}
+        if len(groups) > 1:
+            total = {"total_size": sum(one.nbytes for one in tensors.values())}
+            weight_map = {name: path.name for name, (path, _) in self._places.items()}
+            (folder / INDEX).write_text(json.dumps({"metadata": total, "weight_map": weight_map}, indent=2))
+
+    def write(self, name: str, pieces: Iterable[Tensor]) -> None:
+        path, offset = self._places[name]
+        with path.open("r+b") as file:
+            file.seek(offset)
+            for piece in pieces:
+                file.write(piece.view(-1).view(torch.uint8).numpy().data)

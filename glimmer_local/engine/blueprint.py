@@ -1,12 +1,15 @@
 """All that can be known of a model from its headers and the loading options, before any weight is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from glimmer_local.checkpoint.safetensors import StoredTensor
-from glimmer_local.engine.recipe import FORMATS_READ, Index, Recipe, find, make_recipe
+from glimmer_local.checkpoint.formats import FORMATS_READ, UNUSED_SUFFIXES, find_matrix
+from glimmer_local.checkpoint.source import Checkpoint
+from glimmer_local.checkpoint.tensors import Index, StoredTensor
+from glimmer_local.engine.recipe import Recipe, make_recipe
 from glimmer_local.errors import CheckpointError, InputError
 from glimmer_local.model.cache import CacheLayout
 from glimmer_local.model.config import GlimmerVisionConfig, VisionConfig, read_config
@@ -15,18 +18,30 @@ from glimmer_local.model.glimmer_tower import GlimmerTower
 from glimmer_local.model.siglip_tower import SiglipTower
 from glimmer_local.model.vit import Tower
 from glimmer_local.options import LoadOptions
-from glimmer_local.prompt.builder import ImageProcessor, read_image_processor
-from glimmer_local.settings import Settings
+from glimmer_local.prompt.builder import ImageProcessor
+from glimmer_local.prompt.glimmer_images import GlimmerImages
+from glimmer_local.prompt.tiled_images import TiledImages
 from glimmer_local.units import parse_tokens
 from quantized.dense import Dense
 from quantized.int8 import Int8
 from quantized.kvarn import HEAD_SIZES, Codec
-from quantized.matrix import FLOATS, Packable, Stored
+from quantized.matrix import Format, Matrix
+from quantized.nf4 import NF4
 from quantized.nvfp4 import NVFP4
 
-# Scales for quantized activations and caches, which a weight-only runtime has no use for, and a recomputable table.
-UNUSED_SUFFIXES = (".input_global_scale", ".k_scale", ".v_scale", ".inv_freq")
-HEAD_FORMATS: dict[str, type[Packable]] = {"int8": Int8, "nvfp4": NVFP4}
+PACKED_AT_LOAD: dict[str, Format] = {"int8": Int8(), "nvfp4": NVFP4(), "nf4": NF4()}
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """The table stays in its file: only the rows in use are read."""
+
+    table: StoredTensor
+    width: int
+
+    def rows(self, token_ids: Sequence[int]) -> Tensor:
+        rows, format = self.table.rows(token_ids), self.table.format
+        return Matrix(format, (len(rows), self.width), {"weight": rows}).expand() if format else rows
 
 
 @dataclass(frozen=True)
@@ -39,11 +54,10 @@ class Vision:
 
 @dataclass(frozen=True)
 class Blueprint:
-    folder: Path
     context: int
     codec: Codec | None  # of the cache
     decoder: Decoder
-    embedding: StoredTensor
+    embedding: Embedding
     blocks: list[Recipe]
     head: Recipe
     head_format: str  # as `--head` would name it
@@ -61,30 +75,38 @@ class Blueprint:
         return self.decoder.config.vocabulary
 
 
-def read_blueprint(folder: Path, index: Index, options: LoadOptions) -> Blueprint:
-    config = read_config(Settings.read(folder / "config.json"))
+def read_blueprint(checkpoint: Checkpoint, options: LoadOptions) -> Blueprint:
+    config, index = read_config(checkpoint.config), checkpoint.index
     text = replace(config.text, tied_head=config.text.tied_head and "lm_head.weight" not in index)
     context = text.max_context if options.context is None else parse_tokens(options.context, "--context")
     if context > text.max_context:
         raise InputError(f"--context {context} is beyond this model's maximum of {text.max_context} tokens.")
     decoder = Decoder(text)
-    pack_as = NVFP4 if options.quantize == "nvfp4" else None
-    blocks = [make_recipe(unit, index, pack_as) for unit in decoder.block_units()]
+    blocks = [make_recipe(unit, index, PACKED_AT_LOAD.get(options.quantize)) for unit in decoder.block_units()]
     head_format = _head_format(options, blocks)
-    head = make_recipe(decoder.head_unit(), index, HEAD_FORMATS.get(head_format))
+    head = make_recipe(decoder.head_unit(), index, PACKED_AT_LOAD.get(head_format))
     blueprint = Blueprint(
-        folder=folder,
         context=context,
         codec=_codec(options.kv_cache, text.head_size),
         decoder=decoder,
-        embedding=find(index, decoder.embedding_name, Stored(FLOATS, (text.vocabulary, text.width))),
+        embedding=_embedding(index, decoder),
         blocks=blocks,
         head=head,
         head_format=head_format if head.to_pack else "exact",  # one that is stored packed stays as it is
-        vision=_vision(folder, config.vision, index, options) if config.vision and not options.text_only else None,
+        vision=_vision(checkpoint, config.vision, options) if config.vision and not options.text_only else None,
     )
     _check_all_used(blueprint, index, options.text_only)
     return blueprint
+
+
+def _embedding(index: Index, decoder: Decoder) -> Embedding:
+    name, text = decoder.embedding_name, decoder.config
+    table, *scales = find_matrix(index, name.removesuffix(".weight"), (text.vocabulary, text.width)).tensors.values()
+    if scales:
+        raise CheckpointError(
+            f"{name} in {table.file.path.name} is quantized. Get a release that leaves it in 16 bits."
+        )
+    return Embedding(table, text.width)
 
 
 def _codec(name: str | None, head_size: int) -> Codec | None:
@@ -99,21 +121,25 @@ def _codec(name: str | None, head_size: int) -> Codec | None:
 def _head_format(options: LoadOptions, blocks: list[Recipe]) -> str:
     if options.head != "auto":
         return options.head
-    packed = any(kind is not Dense for recipe in blocks for kind in recipe.formats.values())
+    packed = any(not isinstance(format, Dense) for recipe in blocks for format in recipe.formats.values())
     return "int8" if packed and options.dtype == "auto" else "exact"
 
 
-def _vision(folder: Path, config: VisionConfig, index: Index, options: LoadOptions) -> Vision:
-    tower: Tower
-    if isinstance(config, GlimmerVisionConfig):
-        tower, tile_tokens = GlimmerTower(config), None
-    else:
-        tower, tile_tokens = SiglipTower(config), (config.table_side // config.merge) ** 2
+def _vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOptions) -> Vision:
+    path, index, cap = checkpoint.path, checkpoint.index, options.image_max_tokens
     if not any(name.startswith("model.vision_") for name in index):
-        raise CheckpointError(f"{folder} holds no vision weights. Use --text-only, or the full release.")
-    processor = read_image_processor(folder, tile_tokens, options.image_max_tokens)
+        raise CheckpointError(f"{path} holds no vision weights. Use --text-only, or the full release.")
+    tower: Tower
+    processor: ImageProcessor
+    if isinstance(config, GlimmerVisionConfig):
+        tower, processor = GlimmerTower(config), GlimmerImages(checkpoint.images(), cap)
+    else:
+        tower, processor = (
+            SiglipTower(config),
+            TiledImages(checkpoint.images(), (config.table_side // config.merge) ** 2, cap),
+        )
     if processor.token_pixels != (config.patch_size * config.merge) ** 2:
-        raise CheckpointError(f"The image settings in {folder} do not match its config.json. Download both again.")
+        raise CheckpointError(f"The image settings in {path} do not match its config.json. Download both again.")
     return Vision(config, tower, [make_recipe(unit, index) for unit in tower.units()], processor)
 
 

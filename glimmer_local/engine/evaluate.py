@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glimmer_local.engine.load import load_folder
+from glimmer_local.checkpoint.locate import open_checkpoint
+from glimmer_local.engine.load import load_path
 from glimmer_local.errors import DoesNotFitError, GlimmerError, InputError
 from glimmer_local.events import Progress
 from glimmer_local.folders import cache_folder
 from glimmer_local.model.config import read_config
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.tokenizer import Tokenizer
-from glimmer_local.settings import Settings
 from glimmer_local.units import format_bytes, parse_tokens
 
 DEFAULT_TOKENS = 4096
@@ -42,13 +42,14 @@ class Evaluation:
         return asdict(self)
 
 
-def evaluate_folder(
-    folder: Path, text: str, max_tokens: int | None, options: LoadOptions, report: Callable[[Progress], None]
+def evaluate_path(
+    path: Path, text: str, max_tokens: int | None, options: LoadOptions, report: Callable[[Progress], None]
 ) -> Evaluation:
-    config = read_config(Settings.read(folder / "config.json")).text
+    checkpoint = open_checkpoint(path, options)
+    config = read_config(checkpoint.config).text
     context = config.max_context if options.context is None else parse_tokens(options.context, "--context")
     limit = max_tokens or min(DEFAULT_TOKENS, context)
-    ids = Tokenizer(folder / "tokenizer.json").opening(text, min(limit, context + 1) + 1)
+    ids = Tokenizer(checkpoint.tokenizer, checkpoint.tokenizer_path).opening(text, min(limit, context + 1) + 1)
     ids, whole_text = ids[:limit], len(ids) <= limit
     if len(ids) > context:
         raise DoesNotFitError(f"--max-tokens is {limit:,}, and the context holds {context:,}. Lower it, or raise that.")
@@ -58,7 +59,7 @@ def evaluate_folder(
     exact = replace(options, dtype="float32", kv_cache="exact", quantize="none", head="exact")
 
     def distributions(options: LoadOptions) -> Iterator[tuple[Tensor, int]]:
-        with load_folder(folder, options, report, None) as model:
+        with load_path(path, options, report, None) as model:
             for logits, token in zip(model.logits(ids[:-1], report), ids[1:], strict=True):
                 yield logits.double().log_softmax(0), token
 

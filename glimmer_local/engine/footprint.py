@@ -27,7 +27,8 @@ SAMPLING_BYTES = 56  # for each entry of the vocabulary: logits, their order, an
 CUDA_RUNTIME_BYTES = 768 * MIB  # the context, its kernels, cuBLAS's workspace and the allocator's rounding
 # Python, torch, and Numba as it compiles. Merely importing a CUDA build of torch takes 280 MiB more than a CPU build.
 CPU_RUNTIME_BYTES, CUDA_BUILD_BYTES, THREAD_BYTES = 570 * MIB, 280 * MIB, 4 * MIB
-GROWTH_BYTES = 64 * MIB  # of those, what comes after warm-up: code that is first run later, and fragments
+# Of those, what comes after warm-up: code that is first run later, and the allocator's fragments.
+GROWTH_BYTES = {"cuda": 128 * MIB, "cpu": 64 * MIB}
 
 
 def runtime_allowance(blueprint: Blueprint, target: Target) -> int:
@@ -70,7 +71,7 @@ def footprint(blueprint: Blueprint, target: Target, runtime_bytes: int, prefill_
         decode_bytes=_step_bytes(cache, target, 1),
         resident_paces=tuple(pace(chunk, chunk) for chunk in chunks),
         streaming_paces=tuple(pace(chunk, segment) for chunk in chunks for segment in SEGMENTS[target.where.type]),
-        table_bytes=blueprint.embedding.nbytes,
+        table_bytes=blueprint.embedding.table.nbytes,
         checkpoint_bytes=checkpoint_bytes * on_cpu,
         pageable_bytes=checkpoint_bytes * (not on_cpu),
     )

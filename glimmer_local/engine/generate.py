@@ -18,6 +18,8 @@ from glimmer_local.prompt.channels import ReplySplitter
 from glimmer_local.prompt.tokenizer import encoding_bytes
 from glimmer_local.settings import Settings
 
+ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and makes a better message.
+
 
 @dataclass(frozen=True)
 class Engine:
@@ -33,11 +35,10 @@ class Engine:
 
     def prepare(self, messages: object, options: RequestOptions) -> Prompt:
         with self.profiler.running("prefill"):
-            text, pictures = self.prompts.render(messages, options)
-            # A count, which takes little memory and stops early, comes before the real thing.
-            if (about := self.prompts.tokenizer.rough_count(text, self.context)) > 1.01 * self.context:
-                raise self._too_long(f"about {about:,}", bool(pictures))
-            self.room.require(encoding_bytes(len(text)), "Tokenizing the prompt", "Shorten it")
+            text, pictures = self.prompts.render(messages, options, self._screen)
+            image_tokens = self.prompts.image_tokens(pictures)
+            self._screen(text, image_tokens)
+            self.room.require(encoding_bytes(len(text) + 4 * image_tokens), "Tokenizing the prompt", "Shorten it")
             prompt = self.prompts.encode(text, pictures)
             if len(prompt.token_ids) >= self.context:
                 raise self._too_long(f"{len(prompt.token_ids):,}", bool(pictures))
@@ -62,6 +63,12 @@ class Engine:
     def _check_ids(self, token_ids: list[int]) -> None:
         if not token_ids or not all(0 <= token < self.vocabulary for token in token_ids):
             raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
+
+    def _screen(self, text: str, image_tokens: int = 0) -> None:
+        """A rough count, which takes little memory and stops early, comes before the real one."""
+        about = image_tokens + self.prompts.tokenizer.rough_count(text, self.context)
+        if about > max(1.01 * self.context, ALWAYS_COUNTED):
+            raise self._too_long(f"about {about:,}", image_tokens > 0)
 
     def _too_long(self, count: str, has_images: bool) -> DoesNotFitError:
         return DoesNotFitError(

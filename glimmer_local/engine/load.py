@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from glimmer_local.checkpoint.safetensors import index_folder
+from glimmer_local.checkpoint.locate import open_checkpoint
+from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.engine.blueprint import Blueprint, read_blueprint
 from glimmer_local.engine.budget import resolve_budgets
 from glimmer_local.engine.features import FeatureStore
@@ -27,13 +28,14 @@ from glimmer_local.events import Progress
 from glimmer_local.model.attention import Attention, checked_attention
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import PromptBuilder
-from glimmer_local.settings import Settings
+from glimmer_local.prompt.template import Template
+from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.units import format_bytes
 from quantized.kernels.select import Kernels
 
 
-def load_folder(
-    folder: Path, options: LoadOptions, on_progress: Callable[[Progress], None], profile_path: Path | None
+def load_path(
+    path: Path, options: LoadOptions, on_progress: Callable[[Progress], None], profile_path: Path | None
 ) -> Model:
     started = time.perf_counter()
     target = Target.choose(options)
@@ -42,13 +44,12 @@ def load_folder(
         meter = resources.enter_context(closing(target.meter()))
         profiler = Profiler(meter, profile_path)
         with profiler.running("load"):
-            index = index_folder(folder)
-            blueprint = read_blueprint(folder, index, options)
-            planner = Planner(index, blueprint, options, target, resolve_budgets(options, target, meter))
+            checkpoint = open_checkpoint(path, options)
+            blueprint = read_blueprint(checkpoint, options)
+            planner = Planner(checkpoint, blueprint, options, target, resolve_budgets(options, target, meter))
             profiler.plan = planner.plan()
             meter.hold(profiler.plan.budget_bytes)
-            prompts = PromptBuilder(folder, blueprint.vision.processor if blueprint.vision else None)
-            defaults = Settings.read(folder / "generation_config.json", required=False)
+            prompts, defaults = _prompt_builder(checkpoint, blueprint), checkpoint.generation()
             stops, text = stop_ids(defaults, prompts), blueprint.decoder.config
             meter.trim()
             device = resources.enter_context(closing(target.open()))
@@ -75,6 +76,14 @@ def load_folder(
         return Model(engine, device, plan, resources.pop_all())
 
 
+def _prompt_builder(checkpoint: Checkpoint, blueprint: Blueprint) -> PromptBuilder:
+    tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.tokenizer_path)
+    template = Template(checkpoint.template(), checkpoint.tokens(), checkpoint.path)
+    return PromptBuilder(
+        tokenizer, template, blueprint.vision.processor if blueprint.vision else None, checkpoint.why_no_vision
+    )
+
+
 def _warm_up(blueprint: Blueprint, target: Target) -> tuple[Kernels, Attention]:
     """Compile and check every kernel while memory is empty. They need only the formats and shapes."""
     text, kernels = blueprint.decoder.config, Kernels(target.where, target.dtype, target.exact)
@@ -87,14 +96,14 @@ def _warm_up(blueprint: Blueprint, target: Target) -> tuple[Kernels, Attention]:
 
 
 def _checked(plan: MemoryPlan, planner: Planner, runtime_bytes: int) -> MemoryPlan:
-    allowance = plan.resident_bytes["runtime"]
-    if runtime_bytes + GROWTH_BYTES <= allowance:
+    allowance, needed = plan.resident_bytes["runtime"], runtime_bytes + GROWTH_BYTES[plan.device]
+    if needed <= allowance:
         return plan
-    revised = planner.plan(runtime_bytes + GROWTH_BYTES)
+    revised = planner.plan(needed)
     before, after = (one.blocks["decoder"]["streamed"] for one in (plan, revised))
     if after != before:
         warnings.warn(
-            f"The runtime needs {format_bytes(runtime_bytes + GROWTH_BYTES)} here, where the plan allowed "
+            f"The runtime needs {format_bytes(needed)} here, where the plan allowed "
             f"{format_bytes(allowance)}. To hold the budget, {after} decoder blocks stream instead of {before}.",
             GlimmerWarning,
             stacklevel=2,

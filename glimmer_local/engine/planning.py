@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.engine.blueprint import Blueprint, read_blueprint
 from glimmer_local.engine.budget import Budgets, resolve_budgets
 from glimmer_local.engine.footprint import footprint, runtime_allowance
-from glimmer_local.engine.recipe import Index
 from glimmer_local.engine.target import Target
 from glimmer_local.errors import CheckpointError, DoesNotFitError
 from glimmer_local.options import LoadOptions
@@ -44,7 +43,7 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class Planner:
-    index: Index
+    checkpoint: Checkpoint
     blueprint: Blueprint
     options: LoadOptions
     target: Target
@@ -61,7 +60,7 @@ class Planner:
             "device": str(self.target.where),
             "dtype": str(self.target.dtype).removeprefix("torch."),
             "head": blueprint.head_format,
-            "quantize": "none" if options.quantize == "auto" else options.quantize,
+            "quantize": options.quantize if any(recipe.to_pack for recipe in blueprint.blocks) else "none",
             "kv_cache": f"k{codec.key_bits}v{codec.value_bits}" if (codec := blueprint.codec) else "exact",
             "prefill_chunk": pace.chunk_rows,
             "prefill_segment": pace.segment_rows,
@@ -103,7 +102,7 @@ class Planner:
         }
         for flag, change in changes.items():
             with suppress(CheckpointError):  # a shape that the format cannot hold
-                other = read_blueprint(self.blueprint.folder, self.index, replace(self.options, **change))
+                other = read_blueprint(self.checkpoint, replace(self.options, **change))
                 yield flag, self._footprint(other, runtime_bytes)
 
     def _hints(self, placement: Plan) -> Iterator[str]:
@@ -134,8 +133,8 @@ class Planner:
         )
 
 
-def plan_from_headers(folder: Path, index: Index, options: LoadOptions) -> MemoryPlan:
+def plan_from_headers(checkpoint: Checkpoint, options: LoadOptions) -> MemoryPlan:
     target = Target.choose(options)
     with closing(target.meter()) if target.present else nullcontext() as meter:
         budgets = resolve_budgets(options, target, meter)
-    return Planner(index, read_blueprint(folder, index, options), options, target, budgets).plan()
+    return Planner(checkpoint, read_blueprint(checkpoint, options), options, target, budgets).plan()

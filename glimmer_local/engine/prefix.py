@@ -17,7 +17,7 @@ from glimmer_local.model.layers import chunks
 NEAR_TOKENS = 16  # too few to be worth a pass of their own
 
 
-@dataclass
+@dataclass(eq=False)
 class Checkpoint:
     rings: Tensor
     position: int = 0  # it is right for this many of the tokens; 0 if it is free
@@ -29,6 +29,7 @@ class Prefix:
 
     def __init__(self, cache: Cache, checkpoints: int) -> None:
         self._cache, self._reach = cache, 0
+        self._system_end = 0  # the first boundary of the latest prompt
         self._tokens: list[int] = []  # that every layer has taken in
         self._checkpoints = [Checkpoint(torch.zeros_like(cache.rings, device="cpu")) for _ in range(checkpoints)]
 
@@ -54,7 +55,7 @@ class Prefix:
 
     def segments(self, tokens: Sequence[int], boundaries: Sequence[int], rows: int) -> Iterator[slice]:
         """The tokens that the cache lacks, in runs of up to `rows`. Take each in fully before asking for the next."""
-        start = len(self._tokens)
+        start, self._system_end = len(self._tokens), boundaries[0] if boundaries else 0
         stops = self._stops(start, boundaries, len(tokens))
         if stops[0] - start > SLACK:
             self._save()  # a segment that is cancelled leaves its first layers too far on
@@ -91,8 +92,9 @@ class Prefix:
         return checkpoint
 
     def _least_useful(self) -> Checkpoint:
-        """A free one, or else the one that saves the fewest tokens over the one before. Never the first or the last."""
+        """The one that saves the fewest tokens over the one before, but for the newest and the system prompt's."""
         ordered = sorted(self._checkpoints, key=lambda checkpoint: checkpoint.position)
-        if not ordered[0].position:
-            return ordered[0]
-        return min(pairwise(ordered[:-1]), key=lambda pair: pair[1].position - pair[0].position)[1]
+        system = [kept for kept in ordered if 0 < kept.position <= self._system_end + SLACK][-1:]
+        gaps = pairwise([0, *(kept.position for kept in ordered)])
+        spare = [(b - a, kept) for (a, b), kept in zip(gaps, ordered[:-1], strict=False) if kept not in system]
+        return min(spare, key=lambda pair: pair[0])[1]

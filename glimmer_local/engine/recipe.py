@@ -1,13 +1,14 @@
 """Matches what a unit of the model needs with what the checkpoint holds, and lays out its bank."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from glimmer_local.checkpoint.safetensors import StoredTensor
+from glimmer_local.checkpoint.formats import find_floats, find_matrix, storage
+from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.errors import CheckpointError
 from glimmer_local.model.weights import Unit, Weights
 from offload.bank import Layout
@@ -16,92 +17,69 @@ from offload.disk import DiskBank, Extent
 from offload.streamer import transfer
 from quantized.dense import Dense
 from quantized.kernels.select import Kernels
-from quantized.matrix import FLOATS, Matrix, Packable, Stored
-from quantized.nvfp4 import NVFP4
-
-Index = Mapping[str, StoredTensor]
-
-FORMATS_READ = "glimmer reads 16- and 32-bit floats, and NVFP4 as compressed-tensors writes it."
+from quantized.matrix import Format, Matrix
 
 
 @dataclass(frozen=True)
 class Recipe:
     unit: Unit
     layout: Layout
-    formats: dict[str, type[Matrix]]  # of each module, in the bank
+    formats: dict[str, Format]  # of each module, in the bank
     stored: DiskBank  # the bank's bytes that come straight from the checkpoint
     to_pack: dict[str, StoredTensor]  # the dense source of each module that is quantized at load
+    interleaved_heads: dict[str, int]  # of each module whose outputs must be put in order
     sources: frozenset[str]  # the checkpoint tensors that it accounts for
 
     def fill(self, device: Device, buffer: Tensor) -> None:
         device.wait(Queue.COMPUTE, transfer(device, self.stored, buffer))
         matrices = self.matrices(buffer)
         for module, source in self.to_pack.items():
-            matrix = matrices[module]
-            assert isinstance(matrix, Packable)
             try:
-                matrix.pack(source.rows)
+                self.formats[module].pack(matrices[module], source.rows)
             except ValueError as error:
-                raise CheckpointError(f"Cannot quantize {self.unit.prefix}{module}: {error}.") from error
+                raise cannot_quantize(self.unit.prefix + module, source, error) from error
 
     def matrices(self, buffer: Tensor) -> dict[str, Matrix]:
-        views = self.layout.views(buffer)
+        views, shapes = self.layout.views(buffer), self.unit.matrices
         return {
-            module: kind(**{field.name: views[f"{module}.{field.name}"] for field in fields(kind)})  # type: ignore[arg-type]
-            for module, kind in self.formats.items()
+            module: Matrix(format, shapes[module], {n: views[f"{module}.{n}"] for n in format.storage(*shapes[module])})
+            for module, format in self.formats.items()
         }
 
     def weights(self, buffer: Tensor, kernels: Kernels) -> Weights:
-        products = {
-            module: partial(kernels.matmul_for(matrix, module in self.unit.sensitive), matrix=matrix)
-            for module, matrix in self.matrices(buffer).items()
-        }
+        products: dict[str, Callable[[Tensor], Tensor]] = {}
+        for module, matrix in self.matrices(buffer).items():
+            matmul = kernels.matmul_for(matrix.format, matrix.shape[1], module in self.unit.sensitive)
+            products[module] = partial(_product, matmul, matrix, self.interleaved_heads[module])
         return Weights(products, {name: self.layout.fields[name].view(buffer) for name in self.unit.tensors})
 
 
-def make_recipe(unit: Unit, index: Index, pack_as: type[Packable] | None = None) -> Recipe:
+def _product(matmul: Callable[[Tensor, Matrix], Tensor], matrix: Matrix, interleaved_heads: int, x: Tensor) -> Tensor:
+    out = matmul(x, matrix)
+    return out.view(len(x), interleaved_heads, -1, 2).mT.flatten(1) if interleaved_heads else out
+
+
+def make_recipe(unit: Unit, index: Index, pack_as: Format | None = None) -> Recipe:
     """With `pack_as`, the unit's dense matrices are quantized to that format while loading."""
-    kept = {name: find(index, unit.prefix + name, Stored(FLOATS, shape)) for name, shape in unit.tensors.items()}
+    kept = {name: find_floats(index, unit.prefix + name, shape) for name, shape in unit.tensors.items()}
     made: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
-    formats: dict[str, type[Matrix]] = {}
-    to_pack: dict[str, StoredTensor] = {}
+    formats, to_pack, interleaved = {}, {}, {}
     for module, shape in unit.matrices.items():
-        name = unit.prefix + module
-        kind = _stored_format(index, name)
-        found = {part: find(index, f"{name}.{part}", wanted) for part, wanted in _storage(kind, name, shape).items()}
-        if pack_as and kind is Dense:
-            formats[module], to_pack[module] = pack_as, found["weight"]
-            made |= {f"{module}.{part}": (s.dtypes[0], s.shape) for part, s in _storage(pack_as, name, shape).items()}
+        found = find_matrix(index, unit.prefix + module, shape)
+        interleaved[module] = max(tensor.interleaved_heads for tensor in found.tensors.values())
+        if pack_as and isinstance(found.format, Dense):
+            formats[module], to_pack[module] = pack_as, found.tensors["weight"]
+            made |= {
+                f"{module}.{part}": stored for part, stored in storage(pack_as, unit.prefix + module, shape).items()
+            }
         else:
-            formats[module] = kind
-            kept |= {f"{module}.{part}": tensor for part, tensor in found.items()}
+            formats[module] = found.format
+            kept |= {f"{module}.{part}": tensor for part, tensor in found.tensors.items()}
     layout = Layout({name: (tensor.dtype, tensor.shape) for name, tensor in kept.items()} | made)
     extents = [Extent(t.file, t.offset, layout.fields[name].offset, t.nbytes) for name, t in kept.items()]
     sources = frozenset(unit.prefix + name for name in (*kept, *(f"{module}.weight" for module in to_pack)))
-    return Recipe(unit, layout, formats, DiskBank(layout.nbytes, extents), to_pack, sources)
+    return Recipe(unit, layout, formats, DiskBank(layout.nbytes, extents), to_pack, interleaved, sources)
 
 
-def find(index: Index, name: str, wanted: Stored) -> StoredTensor:
-    if (tensor := index.get(name)) is None:
-        raise CheckpointError(f"The checkpoint has no tensor {name}. Check that its download is complete.")
-    if tensor.dtype not in wanted.dtypes:
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        raise CheckpointError(f"{name} in {tensor.file.path.name} is stored as {dtype}. {FORMATS_READ}")
-    if (tensor.shape or (1,)) != wanted.shape:
-        raise CheckpointError(
-            f"{name} in {tensor.file.path.name} has the shape {list(tensor.shape)}, but config.json implies "
-            f"{list(wanted.shape)}. Check that both come from the same model."
-        )
-    return tensor
-
-
-def _stored_format(index: Index, module: str) -> type[Matrix]:
-    """Chosen for each module from the tensors present, since releases mix formats."""
-    return NVFP4 if f"{module}.weight_packed" in index or f"{module}.weight_global_scale" in index else Dense
-
-
-def _storage(kind: type[Matrix], module: str, shape: tuple[int, int]) -> dict[str, Stored]:
-    try:
-        return kind.storage(*shape)
-    except ValueError as error:
-        raise CheckpointError(f"{module} cannot be packed: {error}.") from error
+def cannot_quantize(module: str, source: StoredTensor, error: ValueError) -> CheckpointError:
+    return CheckpointError(f"Cannot quantize {module} in {source.file.path.name}: {error}. Download it again.")

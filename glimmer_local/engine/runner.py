@@ -120,7 +120,6 @@ class Runner:
         self.enter("prefill")
 
     def _embed(self, token_ids: Sequence[int]) -> Tensor:
-        """The table stays in its file: only the rows in use are read."""
         return self._inputs(self.blueprint.embedding.rows(token_ids))
 
     def _inputs(self, rows: Tensor) -> Tensor:

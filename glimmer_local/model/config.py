@@ -53,7 +53,6 @@ class VisionConfig:
     table_side: int  # of the position table, in patches. It is also the side of a window.
     merge: int  # patches along each side of one token
     out_width: int
-    image_token_id: int
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def read_config(config: Settings) -> ModelConfig:
     family = config.choice("model_type", ("muse_glimmer", "idefics3", "llama"))
     if family == "llama":
         return ModelConfig(_text(config, config, "model.", None), None)
-    text, vision = config.section("text_config"), config.section("vision_config")
+    text, vision = config.section("text_config"), config.section("vision_config", required=False)
     if family == "idefics3":
         text.choice("model_type", ["llama"], "llama")
         return ModelConfig(_text(config, text, "model.text_model.", None), _siglip(config, text, vision))
@@ -84,7 +83,10 @@ def read_config(config: Settings) -> ModelConfig:
         logit_scale=text.number("output_multiplier"),
         logit_cap=text.number("final_logit_softcapping"),
     )
-    return ModelConfig(_text(config, text, "model.language_model.", extras), _glimmer_vision(config, text, vision))
+    return ModelConfig(
+        _text(config, text, "model.language_model.", extras),
+        _glimmer_vision(config, text, vision) if vision.values else None,
+    )
 
 
 def _text(config: Settings, text: Settings, prefix: str, glimmer: GlimmerText | None) -> TextConfig:
@@ -160,7 +162,6 @@ def _glimmer_vision(config: Settings, text: Settings, vision: Settings) -> Glimm
         table_side=side,
         merge=vision.integer("merge_size"),
         out_width=text.integer("hidden_size"),
-        image_token_id=config.integer("image_token_id", least=0),
         time_slots=vision.integer("patch_temporal"),
         rope_theta=_rope_theta(vision, "default", "axial"),
         adapter_width=config.integer("projector_hidden_size"),
@@ -180,5 +181,4 @@ def _siglip(config: Settings, text: Settings, vision: Settings) -> VisionConfig:
         table_side=vision.integer("image_size") // vision.integer("patch_size"),
         merge=config.integer("scale_factor"),
         out_width=text.integer("hidden_size"),
-        image_token_id=config.integer("image_token_id", least=0),
     )

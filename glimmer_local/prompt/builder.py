@@ -1,10 +1,10 @@
 """From messages to token ids, with a place kept for each image's features."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
-from glimmer_local.errors import CheckpointError, InputError
+from glimmer_local.errors import InputError
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.glimmer_images import GlimmerImages
 from glimmer_local.prompt.messages import normalize
@@ -12,7 +12,6 @@ from glimmer_local.prompt.picture import Picture
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tiled_images import TiledImages
 from glimmer_local.prompt.tokenizer import Tokenizer
-from glimmer_local.settings import Settings
 
 ImageProcessor = GlimmerImages | TiledImages
 
@@ -39,17 +38,29 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, folder: Path, images: ImageProcessor | None) -> None:
-        self.tokenizer, self.template = Tokenizer(folder / "tokenizer.json"), Template(folder)
-        self._images = images
+    def __init__(
+        self, tokenizer: Tokenizer, template: Template, images: ImageProcessor | None, why_no_vision: str | None = None
+    ) -> None:
+        self.tokenizer, self.template, self._images = tokenizer, template, images
+        self._why_no_vision = why_no_vision or "Leave out --text-only, or use a vision model."
 
-    def render(self, messages: object, options: RequestOptions) -> tuple[str, list[Picture]]:
-        as_text = self.tokenizer.as_text
+    def render(
+        self, messages: object, options: RequestOptions, screen: Callable[[str], None]
+    ) -> tuple[str, list[Picture]]:
+        """`screen` sees each of the messages' texts before any copy of it is made."""
+
+        def as_text(text: str) -> str:
+            screen(text)
+            return self.tokenizer.as_text(text)
+
         normalized, pictures = normalize(messages, as_text)
         if pictures and not self._images:
-            raise InputError("This model is loaded without vision. Leave out --text-only, or use a vision model.")
+            raise InputError(f"This model is loaded without vision. {self._why_no_vision}")
         date = as_text(str(options.current_date)) if options.current_date else None
         return self.template.render(normalized, reasoning_strength=options.reasoning, current_date=date), pictures
+
+    def image_tokens(self, pictures: list[Picture]) -> int:
+        return sum(map(self._images.tokens, pictures)) if self._images else 0
 
     def encode(self, text: str, pictures: list[Picture]) -> Prompt:
         if not (pictures and self._images):
@@ -63,15 +74,3 @@ class PromptBuilder:
         placeholder = self.tokenizer.id_of(images.placeholder)
         places = (position for position, token in enumerate(token_ids) if token == placeholder)
         return Prompt(token_ids, [PlacedImage(one, list(islice(places, images.tokens(one)))) for one in pictures])
-
-
-def read_image_processor(folder: Path, tile_tokens: int | None, max_tokens: int | None) -> ImageProcessor:
-    """`tile_tokens` is set for a tower that takes tiles. Newer checkpoints nest what older ones keep in a file."""
-    processor = Settings.read(folder / "processor_config.json", required=False)
-    if processor.get("image_processor"):
-        settings = processor.section("image_processor")
-    elif (folder / "preprocessor_config.json").exists():
-        settings = Settings.read(folder / "preprocessor_config.json")
-    else:
-        raise CheckpointError(f"{folder} has no image settings in processor_config.json. Add it, or use --text-only.")
-    return TiledImages(settings, tile_tokens, max_tokens) if tile_tokens else GlimmerImages(settings, max_tokens)

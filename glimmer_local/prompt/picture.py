@@ -55,7 +55,9 @@ class Picture:
         """From a path, a data URL, a file's bytes or a PIL image."""
         if isinstance(source, Picture):
             return source
-        name, data = ("The image", source) if isinstance(source, Image.Image) else Snapshot.of(source)
+        name, data = (
+            ("The image", _undecoded(source) or source) if isinstance(source, Image.Image) else Snapshot.of(source)
+        )
         with _opened(name, data) as image:
             (width, height), orientation = image.size, _orientation(image, data)
             # A progressive JPEG is held as coefficients, two bytes a channel, until its last scan.
@@ -125,7 +127,7 @@ class Picture:
 def _opened(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Image]:
     try:
         if isinstance(source, Image.Image):
-            yield source.copy() if getattr(source, "tile", None) else source  # a copy, if it has yet to be decoded
+            yield source
             return
         Image.init()
         with warnings.catch_warnings(action="ignore"):  # of size and of odd metadata; we have our own limit
@@ -140,6 +142,15 @@ def _opened(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # each decoder has errors of its own
         raise InputError(f"{name} is damaged or incomplete ({error}). Save or download it again.") from error
+
+
+def _undecoded(image: Image.Image) -> Snapshot | None:
+    """The file of an image that was only opened, so that we decode it within the budget and do not keep the pixels."""
+    file = getattr(image, "fp", None)
+    if not getattr(image, "tile", None) or not file or file.closed or image.tell() or _format(image) not in FORMATS:
+        return None
+    file.seek(0)
+    return Snapshot("The image", file)
 
 
 def _format(image: Image.Image) -> str:

@@ -13,8 +13,7 @@ from glimmer_local.settings import Settings
 
 
 class Template:
-    def __init__(self, folder: Path) -> None:
-        settings = Settings.read(folder / "tokenizer_config.json")
+    def __init__(self, source: str, settings: Settings, path: Path) -> None:
         # A token is stored as its text, or as an object that holds it.
         self.tokens = {
             name: token.get("content") if isinstance(token, dict) else token
@@ -27,25 +26,16 @@ class Template:
         environment.filters["tojson"] = lambda value, **style: json.dumps(value, **{"ensure_ascii": False, **style})
         environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            self._template = environment.from_string(_source(folder, settings))
-        except (jinja2.TemplateError, OSError, UnicodeError) as error:
-            raise CheckpointError(f"Cannot read the chat template in {folder}: {error}. Download it again.") from error
+            self._template = environment.from_string(source)
+        except (jinja2.TemplateError, RecursionError) as error:
+            raise CheckpointError(f"Cannot read the chat template in {path}: {error}. Download it again.") from error
 
     def render(self, messages: list[dict[str, Any]], **variables: Any) -> str:
         given = {name: value for name, value in variables.items() if value is not None}
         try:
             return self._template.render(messages=messages, add_generation_prompt=True, **self.tokens, **given)
-        except (jinja2.TemplateError, TypeError, LookupError) as error:
+        except (jinja2.TemplateError, TypeError, LookupError, ArithmeticError, ValueError) as error:
             raise InputError(f"The model's chat template cannot render these messages: {error}") from error
-
-
-def _source(folder: Path, tokenizer_config: Settings) -> str:
-    if (path := folder / "chat_template.jinja").exists():
-        return path.read_text("utf-8-sig")
-    for settings in (Settings.read(folder / "chat_template.json", required=False), tokenizer_config):
-        if isinstance(source := settings.get("chat_template"), str):
-            return source
-    raise CheckpointError(f"{folder} has no chat template. Use the model's instruction-tuned release.")
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import normalizers
 from tokenizers.decoders import DecodeStream
 
-from glimmer_local.errors import CheckpointError, InputError
+from glimmer_local.errors import CheckpointError, GlimmerError, InputError
 
 MARK = "\ufdd0"  # a Unicode noncharacter
 PIECE_CHARACTERS = 1 << 15
@@ -28,11 +28,13 @@ def encoding_bytes(characters: int) -> int:
 
 
 class Tokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, read_json: Callable[[], str], path: Path) -> None:
         try:
             # A thread has a heap of its own. In ours, tensors would settle in the holes that parsing leaves.
             with ThreadPoolExecutor(1) as thread:
-                self._inner = inner = thread.submit(tokenizers.Tokenizer.from_str, path.read_text("utf-8-sig")).result()
+                self._inner = inner = thread.submit(lambda: tokenizers.Tokenizer.from_str(read_json())).result()
+        except (GlimmerError, MemoryError):
+            raise
         except Exception as error:  # the library raises plain Exception
             raise CheckpointError(f"Cannot read {path}: {error}. Download it again.") from error
         inner.no_truncation()
@@ -72,7 +74,7 @@ class Tokenizer:
     def rough_count(self, text: str, enough: int) -> int:
         """The tokens of a long text, a piece at a time, extrapolated once they pass `enough`. 0 for a short one."""
         count = done = 0
-        while len(text) > PIECE_CHARACTERS and done < len(text) and count <= 2 * enough:
+        while len(text) > PIECE_CHARACTERS and done < len(text) and count <= 2 * enough + PIECE_CHARACTERS:
             piece = text[done : done + PIECE_CHARACTERS]
             count, done = count + len(self.encode(piece)), done + len(piece)
         return count * len(text) // max(done, 1)

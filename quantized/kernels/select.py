@@ -1,25 +1,23 @@
-"""Which kernel multiplies which matrix."""
+"""Which kernel multiplies which matrix. Numba, Triton and bitsandbytes are slow to import, and so imported late."""
 
-from importlib import import_module
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from quantized.dense import Dense
-from quantized.int8 import Int8
 from quantized.kernels import twin
 from quantized.kernels.gpu import TILE_VALUES as GPU_TILE_VALUES
+from quantized.kernels.twin import Matmul
 from quantized.kernels.verify import verified
-from quantized.matrix import Matrix, Packable, packed
+from quantized.matrix import Format, Matrix, random_matrix
+from quantized.nf4 import NF4
 
 SAMPLE_ROWS = 48
 SAMPLE_TOKENS = (1, 6, 33, 65)  # one in each range that some kernel treats differently
-
-
-class Matmul(Protocol):
-    def __call__(self, x: Tensor, matrix: Any) -> Tensor: ...
 
 
 class Kernels:
@@ -27,43 +25,52 @@ class Kernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool) -> None:
         self.device, self.dtype, self.exact = device, dtype, exact
-        self._checked: dict[tuple[str, int], Matmul] = {}
-        self._failed: set[str] = set()
+        self._checked: dict[tuple[Format, int, bool], Matmul] = {}
+        self._failed: set[Format] = set()
 
-    def matmul_for(self, matrix: Matrix, careful: bool = False) -> Matmul:
-        """Only the matrix's format and shape are used, so its bytes need not have arrived.
-
-        A careful product keeps 15 bits or more of float32 activations, where others may keep 8.
-        """
-        if isinstance(matrix, Dense) and matrix.weight.dtype == self.dtype:
+    def matmul_for(self, format: Format, columns: int, careful: bool = False) -> Matmul:
+        """A careful product keeps 15 bits or more of float32 activations, where others may keep 8."""
+        on_cpu = self.device.type == "cpu"
+        if isinstance(format, Dense) and format.dtype in (self.dtype, torch.float32):
             return _native
-        name = self._fast_kernel(matrix, careful or self.exact)
-        if name is None or _module(name) in self._failed:
+        if not (format.decodes(columns) or (on_cpu and isinstance(format, Dense))) or format in self._failed:
             return twin.matmul
-        key = name, matrix.shape[1]  # Triton compiles for each width
+        key = format, columns, careful and on_cpu  # Triton compiles for each width
         if key not in self._checked:
-            self._checked[key] = verified(name, lambda: _import(name), twin.matmul, self._samples(matrix))
-            if self._checked[key] is twin.matmul:
-                self._failed.add(_module(name))  # one warning is enough
+            kernel = self._verified(type(format).__name__, lambda: self._build(*key), format, columns)
+            if kernel is twin.matmul:
+                self._failed.add(format)  # one warning is enough
+            elif isinstance(format, NF4) and not on_cpu and find_spec("bitsandbytes"):
+                theirs = self._verified("bitsandbytes", lambda: self._bitsandbytes(format, kernel), format, columns)
+                kernel = kernel if theirs is twin.matmul else theirs
+            self._checked[key] = kernel
         return self._checked[key]
 
-    def _fast_kernel(self, matrix: Matrix, careful: bool) -> str | None:
-        if self.device.type == "cuda":
-            return None if isinstance(matrix, Dense) else f"gpu.{type(matrix).__name__.lower()}.matmul"
-        if isinstance(matrix, Int8):
-            return "cpu.int8.matmul"
-        function = "careful_matmul" if careful else "matmul"
-        if isinstance(matrix, Dense):
-            return f"cpu.dense.{function}" if matrix.weight.dtype == torch.bfloat16 else None
-        return None if self.exact else f"cpu.nvfp4.{function}"
+    def _build(self, format: Format, columns: int, careful: bool) -> Matmul:
+        if self.device.type != "cpu":
+            from quantized.kernels.gpu.packed import product
 
-    def _samples(self, like: Matrix) -> list[tuple[Tensor, Matrix]]:
-        columns = like.shape[1]
-        random = torch.randn(max(SAMPLE_ROWS, *SAMPLE_TOKENS), columns, generator=torch.Generator().manual_seed(0))
-        random = random.to(self.device)
-        weight = random[-SAMPLE_ROWS:]
-        matrix = packed(type(like), weight) if isinstance(like, Packable) else Dense(weight.bfloat16())
-        return [(random[:tokens].to(self.dtype), matrix) for tokens in SAMPLE_TOKENS]
+            return product(format, columns, self.device)
+        from quantized.kernels.cpu import dense, packed
+
+        if isinstance(format, Dense):
+            return dense.product(format, careful or self.exact)
+        return packed.product(format, 0 if self.exact else 1 + careful)
+
+    def _bitsandbytes(self, format: NF4, otherwise: Matmul) -> Matmul:
+        from quantized.kernels.gpu.bitsandbytes import product
+
+        return product(format, self.device, otherwise)
+
+    def _verified(self, name: str, build: Callable[[], Matmul], format: Format, columns: int) -> Matmul:
+        fallback: Matmul = twin.matmul
+        return verified(name, build, fallback, self._samples(format, columns))
+
+    def _samples(self, format: Format, columns: int) -> list[tuple[Tensor, Matrix]]:
+        x = torch.randn(max(SAMPLE_TOKENS), columns, generator=torch.Generator().manual_seed(0))
+        matrix = random_matrix(format, (SAMPLE_ROWS, columns))
+        matrix = replace(matrix, tensors={name: tensor.to(self.device) for name, tensor in matrix.tensors.items()})
+        return [(x[:tokens].to(self.device, self.dtype), matrix) for tokens in SAMPLE_TOKENS]
 
 
 def workspace_bytes(device: torch.device, dtype: torch.dtype) -> int:
@@ -71,15 +78,8 @@ def workspace_bytes(device: torch.device, dtype: torch.dtype) -> int:
     return max(twin.WORKSPACE_BYTES, GPU_TILE_VALUES * dtype.itemsize if device.type == "cuda" else 0)
 
 
-def _native(x: Tensor, matrix: Dense) -> Tensor:
-    return F.linear(x, matrix.weight)
-
-
-def _module(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _import(name: str) -> Matmul:
-    """Numba and Triton are slow to import and may be absent, so each is imported when first needed."""
-    kernel: Matmul = getattr(import_module(f"quantized.kernels.{_module(name)}"), name.rpartition(".")[2])
-    return kernel
+def _native(x: Tensor, matrix: Matrix) -> Tensor:
+    weight = matrix.tensors["weight"]
+    if weight.dtype == x.dtype:
+        return F.linear(x, weight)
+    return twin.matmul(x, matrix) if len(x) > 16 else F.linear(x.to(weight.dtype), weight).to(x.dtype)

@@ -1,12 +1,16 @@
 """The plain PyTorch product: the specification of every fast kernel, and its fallback."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from quantized.matrix import Matrix, row_tiles
 
-TILE_VALUES = 1 << 21
-WORKSPACE_BYTES = 8 * TILE_VALUES  # a float32 tile, and what it was made from or is converted to
+Matmul = Callable[[Tensor, Matrix], Tensor]
+
+TILE_VALUES = 1 << 20
+WORKSPACE_BYTES = 16 * TILE_VALUES  # a float32 tile, and what it was made from or is converted to
 
 
 def matmul(x: Tensor, matrix: Matrix) -> Tensor:

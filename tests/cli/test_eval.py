@@ -25,7 +25,7 @@ def text(tmp_path):
 
 def test_its_figures_are_what_transformers_gives(tmp_path, text):
     """The oracle is run twice: as it is, and with its head rounded to int8."""
-    network = oracle.write_random_glimmer(tmp_path / "m", synthetic.small_config(), nvfp4=False).model
+    network = oracle.write_random_glimmer(tmp_path / "m", synthetic.small_config()).model
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "m")(english()[:400], return_tensors="pt").input_ids
     with torch.no_grad():
         p = network(input_ids=ids[:, :299]).logits[0].double().log_softmax(-1)

@@ -2,15 +2,29 @@ import pytest
 import torch
 
 from glimmer_local import load
-from quantized.kernels.cpu import nvfp4, vectors
+from quantized.kernels.cpu import kvarn, packed, vectors
 from quantized.kernels.verify import KernelWarning
+from quantized.matrix import random_matrix
+from quantized.nvfp4 import NVFP4
 from tests.support.commands import ask, script
-from tests.support.kernel_checks import check_cpu, random_nvfp4
+from tests.support.kernel_checks import FORMATS, VARIANTS, check_cpu, check_cpu_dense, check_tile_attention
 
 
-def test_they_match_the_twin():
+@pytest.mark.parametrize(
+    ("format", "digits"),
+    [(format, digits) for format in FORMATS for digits in (0, 1, 2)] + [(format, 1) for format in VARIANTS],
+    ids=str,
+)
+def test_each_format_matches_its_twin(format, digits):
     torch.manual_seed(0)
-    assert check_cpu() == vectors.instruction_set().name
+    check_cpu(format, digits)
+
+
+def test_so_do_dense_weights_and_tile_attention():
+    torch.manual_seed(0)
+    check_cpu_dense(torch.bfloat16)
+    check_cpu_dense(torch.float16)
+    check_tile_attention(kvarn.attend, "cpu", torch.float32, 2e-5)
 
 
 @pytest.mark.parametrize(("features", "chosen"), [("", "portable"), ("+avx2,+fma,+f16c", "avx2")])
@@ -22,14 +36,14 @@ def test_a_lesser_cpu_gets_a_kernel_that_it_can_run(features, chosen):
 
 
 def test_a_token_gets_the_same_result_alone_as_in_a_batch():
-    x, matrix = torch.randn(7, 576), random_nvfp4(50, 576)
-    assert torch.equal(nvfp4.matmul(x, matrix), torch.cat([nvfp4.matmul(row[None], matrix) for row in x]))
+    x, matrix, matmul = torch.randn(7, 576), random_matrix(NVFP4(), (50, 576)), packed.product(NVFP4(), 1)
+    assert torch.equal(matmul(x, matrix), torch.cat([matmul(row[None], matrix) for row in x]))
 
 
 def test_zeros_stay_zero_and_a_nan_is_not_rounded_away():
     x = torch.zeros(2, 64)
     x[1, 20] = torch.nan
-    out = nvfp4.matmul(x, random_nvfp4(5, 64))
+    out = packed.product(NVFP4(), 1)(x, random_matrix(NVFP4(), (5, 64)))
     assert out[0].eq(0).all()
     assert out[1].isnan().all()
 
@@ -37,11 +51,11 @@ def test_zeros_stay_zero_and_a_nan_is_not_rounded_away():
 @pytest.mark.parametrize("broken", [lambda *_, **__: 1 / 0, lambda x, matrix, **_: x.new_ones(len(x), matrix.shape[0])])
 def test_a_broken_kernel_is_replaced_by_its_twin_with_one_warning(small, monkeypatch, broken):
     def first_logprobs(**options):
-        with load(small, **options) as model:
+        with load(small, head="exact", **options) as model:
             return model.chat(ask("Hello"), max_tokens=1, logprobs=1).logprobs[0][0]
 
     expected = first_logprobs(dtype="float32")
-    monkeypatch.setattr(nvfp4, "matmul", broken)
-    with pytest.warns(KernelWarning, match="cpu.nvfp4") as caught:
+    monkeypatch.setattr(packed, "product", lambda *_: broken)
+    with pytest.warns(KernelWarning, match="NVFP4") as caught:
         assert first_logprobs() == pytest.approx(expected, abs=0.02)
     assert len(caught) == 1

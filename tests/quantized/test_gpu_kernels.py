@@ -1,25 +1,35 @@
+import os
+
 import pytest
 import torch
 
+from quantized.kernels import twin
 from quantized.kvarn import Codec
+from quantized.matrix import random_matrix
+from quantized.nf4 import NF4
+from quantized.nvfp4 import NVFP4
 from tests.support.commands import script
-from tests.support.kernel_checks import CODECS, SHAPES, check_triton
+from tests.support.kernel_checks import CODECS, FORMATS, SHAPES, assert_close, check_triton
 
 pytest.importorskip("triton")
 
-from quantized.kernels.gpu import int8, kvarn, nvfp4
+from quantized.kernels.gpu import kvarn, packed
 from tests.support.triton_build import ARCHITECTURES, SHARED_MEMORY_LIMIT, build
 
-REAL_COLUMNS = (4096, 6656, 19968)
-LAUNCHES = [
-    (nvfp4.one_token, nvfp4.ONE_TOKEN),
-    *((nvfp4.few_tokens, launch) for launch in nvfp4.FEW_TOKENS.values()),
-    (nvfp4.expand, nvfp4.EXPAND),
-]
+
+def build_packed(kernel, launch, architecture, format=NVFP4(), dtype="bf16", columns=6656):  # noqa: B008
+    pointers = {"x": dtype, "out": dtype, "table": "fp32", "scales": "fp32"} | {f"t{i}": "u8" for i in range(5)}
+    constants = packed.constants(format, columns) | (
+        {} if kernel is packed.expand else {"SCALING": packed.scaling(format)}
+    )
+    return build(kernel, architecture, pointers, launch | constants)
 
 
-def pointers(dtype):
-    return {"x": dtype, "out": dtype, "codes": "i64", "scales": "u8", "divisor": "fp32"}
+def assert_all_fit(architecture, format, **options):
+    for kernel, launch in packed.launches(format).values():
+        built = build_packed(kernel, launch, architecture, format, **options)
+        assert built.stack_bytes == 0, (kernel, launch, format, options)
+        assert built.shared_bytes <= SHARED_MEMORY_LIMIT, (kernel, launch, format, options)
 
 
 def test_they_match_the_twin_in_the_interpreter():
@@ -27,21 +37,28 @@ def test_they_match_the_twin_in_the_interpreter():
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_they_build_without_spills_within_consumer_shared_memory(architecture):
-    for kernel, launch in LAUNCHES:
-        for dtype, columns in [*(("bf16", columns) for columns in REAL_COLUMNS), ("fp32", 6656)]:
-            built = build(kernel, architecture, pointers(dtype), launch | {"GROUPS": columns // 16})
-            assert built.stack_bytes == 0, (kernel, launch, dtype, columns)
-            assert built.shared_bytes <= SHARED_MEMORY_LIMIT, (kernel, launch, dtype, columns)
+def test_nvfp4_builds_without_spills_within_consumer_shared_memory(architecture):
+    for options in ({"columns": 4096}, {}, {"columns": 19968}, {"dtype": "fp32"}):
+        assert_all_fit(architecture, NVFP4(), **options)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_the_int8_head_builds_likewise(architecture, dtype):
-    types = pointers(dtype) | {"codes": "i8", "scales": "fp32"}
-    built = build(int8.product, architecture, types, int8.LAUNCH | {"COLUMNS": 6656})
-    assert built.stack_bytes == 0
-    assert built.shared_bytes <= SHARED_MEMORY_LIMIT
+@pytest.mark.parametrize("format", FORMATS[1:], ids=str)
+def test_so_does_each_other_format(format):
+    """On Ampere, which has the fewest conversions, and on one other in turn. GLIMMER_ALL_BUILDS=1 takes all four."""
+    others = (
+        ARCHITECTURES[1:] if os.environ.get("GLIMMER_ALL_BUILDS") else [ARCHITECTURES[1 + FORMATS.index(format) % 3]]
+    )
+    for architecture in (86, *others):
+        assert_all_fit(architecture, format)
+
+
+@pytest.mark.parametrize("format", [NF4(), NF4("fp4", 128, nested=False)], ids=str)
+def test_bitsandbytes_is_handed_the_state_that_it_expects(format):
+    pytest.importorskip("bitsandbytes")
+    from quantized.kernels.gpu import bitsandbytes
+
+    matmul = bitsandbytes.product(format, torch.device("cpu"), twin.matmul)
+    assert_close(matmul, torch.randn(1, 640), random_matrix(format, (64, 640)), 1e-5)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -55,8 +72,8 @@ def test_tile_attention_builds_likewise(architecture):
 
 
 def test_a_kernel_starved_of_registers_is_seen_to_spill():
-    launch = nvfp4.ONE_TOKEN | {"GROUPS": 416, "maxnreg": 32}
-    assert build(nvfp4.one_token, 86, pointers("bf16"), launch).stack_bytes > 0
+    kernel, launch = packed.launches(NVFP4())["one"]
+    assert build_packed(kernel, launch | {"maxnreg": 32}, 86).stack_bytes > 0
 
 
 @pytest.mark.gpu

@@ -164,6 +164,7 @@ class DeferredCopies(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         assert function is torch.Tensor.copy_
         assert kwargs == {"non_blocking": True}
+        assert torch.is_inference_mode_enabled() or not args[0].is_inference()  # as the real copy_ insists
         into, source = (tensor.numpy() for tensor in args)
         self.stream.cuda.copied_bytes += len(into)
         if self.stream.cuda.eager:

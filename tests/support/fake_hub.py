@@ -27,7 +27,7 @@ def serve(repositories, claimed_bytes=None, ranges=True):
             file = folder / path.split("/")[-1]
             data = file.read_bytes()
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
-            if claimed_bytes and file.suffix == ".safetensors":
+            if claimed_bytes and file.suffix in (".safetensors", ".gguf"):
                 headers["X-Linked-Size"] = claimed_bytes
             if ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
                 return self.answer(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)

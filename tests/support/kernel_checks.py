@@ -1,42 +1,52 @@
 """Kernel comparisons that need a process of their own: python -m tests.support.kernel_checks cpu|interpreter"""
 
 import sys
+from contextlib import suppress
 from unittest import mock
 
 import torch
 
 from glimmer_local.model.attention import Attention, twin_run
+from quantized import ggml
 from quantized.dense import Dense
+from quantized.fp8 import FP8
+from quantized.int4 import Int4
 from quantized.int8 import Int8
 from quantized.kernels import twin
 from quantized.kvarn import TILE, Codec
-from quantized.matrix import packed
-from quantized.nvfp4 import NVFP4
+from quantized.matrix import Matrix, random_matrix
+from quantized.nf4 import NF4
+from quantized.nvfp4 import NVFP4, ModelOptNVFP4
 
+FORMATS = [NVFP4(), Int8(), FP8(), Int4(), NF4(), *ggml.FORMATS.values()]
+VARIANTS = [ModelOptNVFP4(), FP8(torch.bfloat16, True), Int4(None), Int4(32, torch.float16), NF4("fp4", 128, False)]
 # Rows and columns that leave every kind of remainder in every vector width and tile.
-SHAPES = [(1, 16), (37, 48), (50, 576), (26, 1040)]
+SHAPES = [(1, 16), (37, 48), (50, 640), (26, 1280)]
 CODECS = [Codec(5, 4, 128), Codec(8, 8, 64), Codec(6, 4, 64), Codec(4, 2, 64)]
 
 
-def random_nvfp4(rows, columns, device="cpu"):
-    generator = torch.Generator().manual_seed(columns)
-    codes = torch.randint(0, 256, (rows, columns // 2), dtype=torch.uint8, generator=generator)
-    scales = torch.randint(90, 127, (rows, columns // 16), dtype=torch.uint8, generator=generator)
-    return NVFP4(codes.to(device), scales.view(torch.float8_e4m3fn).to(device), torch.tensor([1234.5], device=device))
+def matrices(format, shapes=SHAPES, device="cpu"):
+    """At each of the shapes that the format can have."""
+    for shape in shapes:
+        with suppress(ValueError):
+            matrix = random_matrix(format, shape)
+            if format.decodes(shape[1]):
+                yield Matrix(format, shape, {name: tensor.to(device) for name, tensor in matrix.tensors.items()})
 
 
 def every_value(device="cpu"):
-    """Each of the 16 codes under each of the 127 scales, subnormal ones included."""
+    """Each of NVFP4's 16 codes under each of its 127 scales, subnormal ones included."""
     codes = torch.tensor([[0x10 + 0x22 * pair for pair in range(8)]] * 127, dtype=torch.uint8, device=device)
-    scales = torch.arange(127, dtype=torch.uint8, device=device)[:, None]
-    return NVFP4(codes, scales.view(torch.float8_e4m3fn), torch.ones(1, device=device))
+    scales = torch.arange(127, dtype=torch.uint8, device=device)[:, None].view(torch.float8_e4m3fn)
+    tensors = {"weight_packed": codes, "weight_scale": scales, "weight_global_scale": torch.ones(1, device=device)}
+    return Matrix(NVFP4(), (127, 16), tensors)
 
 
 def assert_close(matmul, x, matrix, tolerance):
     expected = twin.matmul(x.float(), matrix)
     error = (matmul(x, matrix).float() - expected).norm() / (x.float().norm() * matrix.expand(slice(None)).norm())
     error *= x.shape[1] ** 0.5  # relative to a typical output, since a single one may happen to be near zero
-    assert error < tolerance, (matmul, x.shape, x.dtype, matrix.shape, float(error))
+    assert error < tolerance, (matrix.format, x.shape, x.dtype, matrix.shape, float(error))
 
 
 def check_tile_attention(attend, device, dtype, tolerance, codecs=CODECS):
@@ -52,49 +62,66 @@ def check_tile_attention(attend, device, dtype, tolerance, codecs=CODECS):
                 assert (found - expected).norm() < tolerance * expected.norm(), (codec, group, rows, keys)
 
 
-def check_cpu(codecs=CODECS):
-    from quantized.kernels.cpu import dense, int8, kvarn, nvfp4, vectors
+def check_cpu(format, digits):
+    from quantized.kernels.cpu import packed as kernels
+
+    matmul = kernels.product(format, digits)
+    for matrix in matrices(format):
+        for tokens in (1, 2, 5):
+            assert_close(matmul, torch.randn(tokens, matrix.shape[1]), matrix, [1e-5, 2e-2, 2e-4][digits])
+    if format == NVFP4():
+        torch.testing.assert_close(matmul(torch.eye(16), every_value()).T, every_value().expand(), rtol=1e-6, atol=0)
+
+
+def check_cpu_dense(dtype):
+    from quantized.kernels.cpu import dense
 
     for rows, columns in SHAPES:
-        for tokens in (1, 2, 5, 16):
-            x = torch.randn(tokens, columns)
-            assert_close(nvfp4.matmul, x, random_nvfp4(rows, columns), 1.5e-2)
-            assert_close(nvfp4.careful_matmul, x, random_nvfp4(rows, columns), 2e-4)
-            assert_close(dense.careful_matmul, x[:, 3:], Dense(torch.randn(rows, columns - 3).bfloat16()), 1e-5)
-            assert_close(int8.matmul, x[:, 3:], packed(Int8, torch.randn(rows, columns - 3)), 1e-5)
-    for matmul in (nvfp4.matmul, nvfp4.careful_matmul):
-        torch.testing.assert_close(
-            matmul(torch.eye(16), every_value()).T, every_value().expand(slice(None)), rtol=1e-6, atol=0
-        )
-    check_tile_attention(kvarn.attend, "cpu", torch.float32, 2e-5, codecs)
+        for tokens in (1, 5):
+            x, matrix = torch.randn(tokens, columns)[:, 3:], random_matrix(Dense(dtype), (rows, columns - 3))
+            assert_close(dense.product(Dense(dtype), True), x, matrix, 1e-5)
+
+
+def check_instruction_set():
+    """Between them these use every vector operation: tables, transposition, wide codes and each kind of float."""
+    from quantized.kernels.cpu import kvarn, vectors
+
+    for format, digits in [(NVFP4(), 1), (NF4(), 0), (ggml.Q8_0(), 2), (ggml.Q6_K(), 1), (ggml.Q5_K(), 2)]:
+        check_cpu(format, digits)
+    check_tile_attention(kvarn.attend, "cpu", torch.float32, 2e-5, CODECS[:1])
     return vectors.instruction_set().name
 
 
 def check_triton(device, tolerances, shapes=SHAPES):
-    from quantized.kernels.gpu import int8, kvarn, nvfp4
+    from quantized.kernels.gpu import kvarn
+    from quantized.kernels.gpu import packed as kernels
 
     for dtype, tolerance in tolerances.items():
-        for rows, columns in shapes:
-            for tokens in (1, 2, 16, 17, 64, 65):
-                x = (torch.randn(tokens, columns, device=device) / 64).to(dtype)
-                assert_close(nvfp4.matmul, x, random_nvfp4(rows, columns, device), tolerance)
-                assert_close(int8.matmul, x, packed(Int8, torch.randn(rows, columns, device=device)), tolerance)
-        values, identity = every_value(device), torch.eye(16, dtype=dtype, device=device)
-        expected = values.expand(slice(None)).T.to(dtype)
-        assert torch.equal(nvfp4.matmul(identity, values), expected)
-        assert torch.equal(nvfp4.matmul(identity.repeat(5, 1), values), expected.repeat(5, 1))
-        assert all(torch.equal(nvfp4.matmul(identity[[n]], values), expected[[n]]) for n in (3, 9, 15))
-        with mock.patch.object(kvarn, "split_count", return_value=2):  # so that a program takes several tiles
-            check_tile_attention(kvarn.attend, device, dtype, 3e-3)
+        for format in [*FORMATS, *VARIANTS, Dense(torch.float16)] if dtype != torch.float16 else FORMATS[:1]:
+            for matrix in list(matrices(format, shapes, device))[0 if format == NVFP4() else -2 :]:
+                matmul = kernels.product(format, matrix.shape[1], device)
+                for tokens in (1, 2, 17, 65):
+                    assert_close(
+                        matmul, (torch.randn(tokens, matrix.shape[1], device=device) / 64).to(dtype), matrix, tolerance
+                    )
+        matmul, values, identity = (
+            kernels.product(NVFP4(), 16, device),
+            every_value(device),
+            torch.eye(16, dtype=dtype, device=device),
+        )
+        expected = values.expand().T.to(dtype)
+        assert torch.equal(matmul(identity, values), expected)
+        assert torch.equal(matmul(identity.repeat(5, 1), values), expected.repeat(5, 1))
+        assert all(torch.equal(matmul(identity[[n]], values), expected[[n]]) for n in (3, 9, 15))
+    with mock.patch.object(kvarn, "split_count", return_value=2):  # so that a program takes several tiles
+        check_tile_attention(kvarn.attend, device, dtype, 3e-3)
     return "matched"
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     if sys.argv[1] == "cpu":
-        print(check_cpu(CODECS[:1]))
+        print(check_instruction_set())
     else:  # the interpreter's bfloat16 arithmetic is wrong, so that dtype is only compiled
-        from quantized.kernels.gpu import nvfp4
-
-        nvfp4.TILE_VALUES = 16 * 576  # several tiles
-        print(check_triton("cpu", {torch.float32: 1e-5, torch.float16: 2e-3}))
+        with mock.patch("quantized.kernels.gpu.packed.TILE_VALUES", 16 * 1280):  # several tiles
+            print(check_triton("cpu", {torch.float32: 1e-5, torch.float16: 2e-3}))

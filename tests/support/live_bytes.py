@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from glimmer_local.checkpoint.safetensors import index_folder
+from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.engine import placement
 from glimmer_local.engine.blueprint import read_blueprint
 from glimmer_local.engine.budget import Budgets
@@ -78,9 +78,9 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
     """
     _skip_blocks_after(monkeypatch, layers)
     options = LoadOptions(**options)
-    target, index = Target.choose(options), index_folder(folder)
-    blueprint = read_blueprint(folder, index, options)
-    plan = Planner(index, blueprint, options, target, Budgets(budget_bytes, 0, False)).plan()
+    target, checkpoint = Target.choose(options), open_checkpoint(folder, options)
+    blueprint = read_blueprint(checkpoint, options)
+    plan = Planner(checkpoint, blueprint, options, target, Budgets(budget_bytes, 0, False)).plan()
     kernels = _kernels_that_only_allocate(monkeypatch, target)
     monkeypatch.setattr("offload.disk.File.read", Nothing())
     monkeypatch.setattr(placement, "_disk_bank", lambda recipe, _: recipe.stored)
@@ -129,15 +129,9 @@ def _kernels_that_only_allocate(monkeypatch, target):
     monkeypatch.setattr(select, "verified", lambda name, build, twin, samples: build())
     monkeypatch.setattr(select.Kernels, "_samples", Nothing())
     compiled = {
-        "cuda": [
-            "gpu.nvfp4.one_token",
-            "gpu.nvfp4.few_tokens",
-            "gpu.nvfp4.expand",
-            "gpu.int8.product",
-            "gpu.kvarn.tile_attention",
-        ],
-        "cpu": ["cpu.nvfp4.launch", "cpu.dense.launch", "cpu.int8.launch", "cpu.kvarn.launch"],
+        "cuda": ["gpu.packed.one_token", "gpu.packed.few_tokens", "gpu.packed.expand", "gpu.kvarn.tile_attention"],
+        "cpu": ["cpu.packed.launch", "cpu.rounding.launch", "cpu.dense.launch", "cpu.kvarn.launch"],
     }
     for name in compiled[target.where.type]:
         monkeypatch.setattr(f"quantized.kernels.{name}", Nothing())
-    return select.Kernels(target.where, target.dtype, target.exact)
+    return select.Kernels(torch.device("meta") if target.is_cuda else target.where, target.dtype, target.exact)

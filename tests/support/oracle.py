@@ -6,14 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 import transformers
-from compressed_tensors import ModelCompressor
-from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
-from compressed_tensors.quantization.lifecycle.forward import dequantize
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from PIL import Image
 
 from benchmarks import synthetic
+from tests.support.writers import WRITERS
 
 
 @dataclass
@@ -47,7 +43,7 @@ class Oracle:
         return max(abs(float(expected[token]) - value) for expected, listed in steps for token, value in listed)
 
 
-def write_random_glimmer(folder, settings, nvfp4):
+def write_random_glimmer(folder, settings, format="bf16"):
     """Every norm and bias is off its neutral value, and each matrix has its own scale. Saved in several shards."""
     torch.manual_seed(0)
     model = transformers.MuseGlimmerForConditionalGeneration(transformers.MuseGlimmerConfig(**copy.deepcopy(settings)))
@@ -57,39 +53,10 @@ def write_random_glimmer(folder, settings, nvfp4):
         size = 5 if "position_embedding" in name else 0.7 + 0.6 * torch.rand(1, generator=generator)
         parameter.data = (values * size).bfloat16().float()
     stored = copy.deepcopy(model).bfloat16()
-    compressor = _compress(stored, model) if nvfp4 else None
     synthetic.write_small_files(folder, settings)
     stored.generation_config.eos_token_id = synthetic.IDS["<|eot|>"]
-    stored.save_pretrained(folder, max_shard_size="200KB")
-    if compressor:
-        compressor.update_config(folder)
+    WRITERS[format](folder, stored, model)
     return Oracle(model.eval(), transformers.AutoProcessor.from_pretrained(folder))
-
-
-def _compress(stored, reference):
-    """Pack `stored` as RedHat's release is packed, and give `reference` the values that then remain."""
-    scheme = preset_name_to_scheme("NVFP4", ["Linear"])
-    apply_quantization_config(
-        stored, QuantizationConfig(config_groups={"0": scheme}, ignore=["lm_head", "re:.*vision.*"])
-    )
-    modules = {name: module for name, module in stored.named_modules() if hasattr(module, "weight_scale")}
-    for module in modules.values():
-        groups = module.weight.data.float().unflatten(1, (-1, 16))
-        divisor = generate_gparam(groups.min(), groups.max())
-        module.weight_scale.data, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, divisor)
-        module.weight_global_scale.data, module.input_global_scale.data = divisor, torch.ones(1)
-    compressor = ModelCompressor.from_pretrained_model(stored)
-    compressor.compress_model(stored)
-    for name, module in modules.items():
-        weight = reference.get_submodule(name).weight
-        weight.data = dequantize(
-            unpack_fp4_from_uint8(module.weight_packed, *weight.shape, dtype=torch.float32),
-            module.weight_scale.float(),
-            args=scheme.weights,
-            global_scale=module.weight_global_scale,
-            dtype=torch.float32,
-        )
-    return compressor
 
 
 def pretrained(repository, vision):

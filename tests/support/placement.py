@@ -1,6 +1,8 @@
 import dataclasses
 
+from glimmer_local import load
 from glimmer_local.engine import planning
+from tests.support.commands import ask
 
 
 def force_streaming(monkeypatch, blocks, slots=2, segment_rows=None):
@@ -13,3 +15,20 @@ def force_streaming(monkeypatch, blocks, slots=2, segment_rows=None):
         return dataclasses.replace(found, streamed=tuple(blocks), slots=slots, pace=pace)
 
     monkeypatch.setattr(planning, "plan", forced)
+
+
+def least_budget_streams(monkeypatch, model, **options):
+    """Asserts that at its least budget a model streams every block and gives the same logits, bit for bit."""
+
+    def run(**budget):
+        with load(model, prefill_chunk=16, context=256, image_max_tokens=16, **options, **budget) as loaded:
+            return loaded.plan, loaded.chat(
+                ask("Hello there, and what is new?"), temperature=0, max_tokens=4, logprobs=20
+            )
+
+    monkeypatch.setattr("offload.meter.RssMeter.used_bytes", lambda _: 0)  # the oracles fill this process
+    monkeypatch.setattr("offload.meter.RssMeter.recent_peak_bytes", lambda _: 0)
+    roomy, resident = run(text_only=True)
+    tight, streamed = run(text_only=True, vram_budget=roomy.minimum_budget_bytes)
+    assert (roomy.blocks["decoder"]["streamed"], tight.blocks["decoder"]["resident"]) == (0, 0)
+    assert streamed.logprobs == resident.logprobs

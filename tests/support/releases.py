@@ -7,6 +7,7 @@ import shutil
 
 from benchmarks.synthetic import write_safetensors
 from glimmer_local.checkpoint.safetensors import DTYPES
+from quantized.matrix import Stored
 
 INVENTORIES = {"bf16": "bf16.tsv", "nvfp4": "redhat-nvfp4.derived.tsv"}
 
@@ -26,7 +27,9 @@ def sparse_release(shared, release, folder):
     shards, weight_map = {}, {}
     for row in inventory(shared, release):
         shard = weight_map[row["name"]] = row.get("file") or "model-00001-of-00001.safetensors"
-        shards.setdefault(shard, {})[row["name"]] = DTYPES[row["dtype"]], tuple(map(int, row["shape"].split("x")))
+        shards.setdefault(shard, {})[row["name"]] = Stored(
+            DTYPES[row["dtype"]], tuple(map(int, row["shape"].split("x")))
+        )
     for shard, tensors in shards.items():
         write_safetensors(folder / shard, tensors, sparse=True)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

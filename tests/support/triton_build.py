@@ -18,6 +18,7 @@ SHARED_MEMORY_LIMIT = 101_376  # of sm_86, sm_89 and sm_120
 class Build:
     stack_bytes: int  # where registers spill to
     shared_bytes: int
+    loop_instructions: int  # of the longest loop
 
 
 def build(kernel, architecture, pointers, launch):
@@ -35,4 +36,7 @@ def build(kernel, architecture, pointers, launch):
         cubin = Path(folder) / "kernel.cubin"
         cubin.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    return Build(int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared)
+        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
+    jumps = re.findall(r"/\*([0-9a-f]+)\*/.*BRA.*0x([0-9a-f]+) ;", code)
+    longest = max((int(at, 16) - int(to, 16)) // 16 + 1 for at, to in jumps)
+    return Build(int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared, longest)

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from quantized.kernels.cpu.sweep import Operand, launch
+from quantized.kernels.cpu.sweep import Operand, compiled, launch
 from quantized.kernels.cpu.vectors import F32, I8, I16, I64, Portable, Value, instruction_set
 from quantized.kernels.splits import merged, split_count
 from quantized.kvarn import TILE, Codec, Grid
@@ -26,14 +26,13 @@ NEGLIGIBLE = -24.0  # a score this far below the best has a weight of 4e-11
 
 
 def _widened(v: Portable, record: Value, grid: Grid) -> Value:
-    """The grid's steps, offsets and scales as float32, on the stack. Not every CPU can convert float16."""
+    """The grid's steps, offsets and scales as float32, on the stack."""
     b, count = v.b, 2 * grid.rows + grid.columns
     floats = b.bitcast(cgutils.alloca_once(b, v.floats, count // v.lanes), I8.as_pointer())
     with cgutils.for_range(b, I64(count // v.lanes)) as loop:
         at = b.add(I64(grid.vectors), b.mul(loop.index, I64(2 * v.lanes)))
-        halves = b.sext(v.load(record, at, ir.VectorType(I16, v.lanes)), v.ints)
-        moved = b.bitcast(b.and_(b.shl(halves, v.ints(13)), v.ints(0x8FFFE000 - 2**32)), v.floats)
-        v.store(floats, b.mul(loop.index, I64(4 * v.lanes)), b.fmul(moved, v.floats(2.0**112)))
+        halves = v.load(record, at, ir.VectorType(I16, v.lanes))
+        v.store(floats, b.mul(loop.index, I64(4 * v.lanes)), v.widen(halves, torch.float16))
     return floats
 
 
@@ -132,7 +131,6 @@ def _weigh(scores: Any, seen: int, out: Any, best: Any, total: Any) -> tuple[Any
 def _kernel(key_bits: int, value_bits: int, size: int) -> Callable[..., None]:
     values_start = Codec(key_bits, value_bits, size).values.start
 
-    @njit(parallel=True, nogil=True, cache=True)
     def attend(q: Any, records: Any, keys: int, rows: int, out: Any, best: Any, total: Any) -> None:
         splits, heads, queries = best.shape
         tiles = -(-keys // TILE)
@@ -148,8 +146,7 @@ def _kernel(key_bits: int, value_bits: int, size: int) -> Callable[..., None]:
                     bests[i], totals[i] = _weigh(scores[i], seen, sums[i], bests[i], totals[i])
                 _add_product(records[head, tile], scores, sums, values_start, TILE, size, value_bits)
 
-    kernel: Callable[..., None] = attend
-    return kernel
+    return compiled(attend, f"k{key_bits}v{value_bits}_{size}")
 
 
 def attend(q: Tensor, records: Tensor, keys: int, codec: Codec) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -23,7 +24,8 @@ class Portable:
     name = "portable"
     lanes = 4  # of 32 bits
     registers = 16
-    unzipped: tuple[int, ...] = (0, 1, 2, 3)  # the order in which `unzip` leaves its elements
+    groups: tuple[int, ...] = (0, 1, 2, 3)  # which of a run of groups each lane takes
+    widest_code = 32  # for `dot`
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
@@ -57,10 +59,44 @@ class Portable:
         """Elements of the two vectors laid end to end."""
         return self.b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(indices)), list(indices)))
 
-    def unzip(self, pairs: Value) -> list[Value]:
-        """The low and the high halves of `lanes` 64-bit elements, as two vectors."""
-        words = self.b.bitcast(pairs, ir.VectorType(I32, 2 * self.lanes))
-        return [self.pick(words, words, [2 * element + half for element in self.unzipped]) for half in (0, 1)]
+    def joined(self, vectors: Sequence[Value]) -> Value:
+        """A power of two of them, end to end."""
+        if len(vectors) == 1:
+            return vectors[0]
+        first, second = self.joined(vectors[: len(vectors) // 2]), self.joined(vectors[len(vectors) // 2 :])
+        return self.pick(first, second, range(2 * first.type.count))
+
+    def look_up(self, table: Sequence[int], values: Value) -> Value:
+        """table[n & 15] for each byte n."""
+        return self._each(ir.VectorType(I8, 16)(list(table)), self.b.and_(values, self.bytes(15)), self.bytes)
+
+    def look_up_floats(self, table: Sequence[float], values: Value) -> Value:
+        """table[n & 15] for each 32-bit n."""
+        return self._each(ir.VectorType(F32, 16)(list(table)), self.b.and_(values, self.ints(15)), self.floats)
+
+    def _each(self, table: Value, indices: Value, kind: ir.VectorType) -> Value:
+        """LLVM makes one table instruction of this where there is one, as on ARM."""
+        out = kind(None)
+        for i in map(I32, range(kind.count)):
+            out = self.b.insert_element(out, self.b.extract_element(table, self.b.extract_element(indices, i)), i)
+        return out
+
+    def widen(self, bits: Value, dtype: torch.dtype) -> Value:
+        """float32 from a vector of integers that hold other floats' bits."""
+        b = self.b
+        if dtype == torch.float8_e4m3fn:  # in a float16's places, its bits mean the value times 2^-8
+            shorts = ir.VectorType(I16, self.lanes)
+            moved = b.and_(b.shl(b.sext(bits, shorts), shorts(7)), shorts(0xBFFF - 2**16))
+            return b.fmul(self._halves(moved), self.floats(256.0))
+        if dtype == torch.float16:
+            return self._halves(bits)
+        return b.bitcast(bits if dtype == torch.float32 else b.shl(b.zext(bits, self.ints), self.ints(16)), self.floats)
+
+    def _halves(self, bits: Value) -> Value:
+        """Without the instruction, LLVM would call a function that Numba does not link."""
+        b = self.b
+        moved = b.and_(b.shl(b.sext(bits, self.ints), self.ints(13)), self.ints(0x8FFFE000 - 2**32))
+        return b.fmul(b.bitcast(moved, self.floats), self.floats(2.0**112))
 
     def spread(self, scalar: Value, count: int) -> Value:
         vector = self.b.insert_element(ir.Constant(ir.VectorType(scalar.type, count), None), scalar, I32(0))
@@ -78,7 +114,7 @@ class Portable:
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
         """`start` plus, in each 32-bit lane, the products of that lane's bytes over four pairs of vectors.
 
-        Eight products are summed in 16 bits, so `unsigned` must not exceed 32.
+        Eight products are summed in 16 bits, so `unsigned` must not exceed `widest_code`.
         """
         b, eight, sixteen = self.b, self.shorts(8), self.ints(16)
         sums = self.shorts(None)
@@ -93,12 +129,21 @@ class Portable:
 class Avx2(Portable):
     name = "avx2"
     lanes = 8
-    unzipped: tuple[int, ...] = (0, 1, 4, 5, 2, 3, 6, 7)  # natural order would have to cross the 128-bit halves
+    groups: tuple[int, ...] = (0, 1, 4, 5, 2, 3, 6, 7)  # natural order would have to cross the 128-bit halves
 
     def look_up(self, table: Sequence[int], values: Value) -> Value:
-        """table[n & 15] for each byte n."""
         nibbles = self.b.and_(values, self.bytes(15))
         return self.call("llvm.x86.avx2.pshuf.b", self.bytes, self.bytes(list(table) * 2), nibbles)
+
+    def look_up_floats(self, table: Sequence[float], values: Value) -> Value:
+        low, high = (
+            self.call("llvm.x86.avx2.permps", self.floats, self.floats(list(half)), values)
+            for half in (table[:8], table[8:])
+        )
+        return self.b.select(self.b.icmp_signed("<", self.b.shl(values, self.ints(28)), self.ints(0)), high, low)
+
+    def _halves(self, bits: Value) -> Value:
+        return self.b.fpext(self.b.bitcast(bits, ir.VectorType(F16, self.lanes)), self.floats)
 
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
         sums = self.shorts(None)
@@ -111,11 +156,15 @@ class Avx512(Avx2):
     name = "avx512-vnni"
     lanes = 16
     registers = 32
-    unzipped = tuple(range(16))
+    groups = tuple(range(16))
+    widest_code = 255
 
     def look_up(self, table: Sequence[int], values: Value) -> Value:
         # This shuffle reads six bits of each byte, so a repeated table saves the mask.
         return self.call("llvm.x86.avx512.permvar.qi.512", self.bytes, self.bytes(list(table) * 4), values)
+
+    def look_up_floats(self, table: Sequence[float], values: Value) -> Value:
+        return self.call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(list(table)), values)
 
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
         for w, x in zip(unsigned, signed, strict=True):

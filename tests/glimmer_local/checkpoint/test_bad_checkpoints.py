@@ -24,8 +24,13 @@ def change_tensors(folder, change):
         (lambda t: t.pop("lm_head.weight"), "no tensor lm_head.weight"),
         (lambda t: t.pop("model.vision_tower.ln_post.bias"), "no tensor model.vision_tower.ln_post.bias"),
         (lambda t: t.update({f"{MODULE}.bias": torch.ones(96)}), f"unexpected tensor, {MODULE}.bias"),
-        (lambda t: t.update({"lm_head.weight": torch.ones(5, 64)}), "[5, 64], but config.json implies [512, 64]"),
+        (
+            lambda t: t.update({"lm_head.weight": torch.ones(5, 64)}),
+            "[5, 64], but the model's settings imply [512, 64]",
+        ),
         (lambda t: t.update({f"{MODULE}.weight_packed": torch.ones(96, 8).int()}), "is stored as int32"),
+        (lambda t: t.update({f"{MODULE}.weight_zero_point": torch.ones(1)}), "symmetric INT4"),
+        (lambda t: t.update({"model.layers.0.post_attn_norm.weight": torch.ones(64)}), "legacy tensor names"),
     ],
 )
 def test_a_wrong_tensor_is_named(small, copy_of, change, named):
@@ -46,6 +51,8 @@ def test_a_wrong_tensor_is_named(small, copy_of, change, named):
         ("config.json", lambda data: data.replace(b'"qk_scale_factor"', b'"q"'), "qk_scale_factor is missing"),
         ("config.json", lambda data: data.replace(b'"default"', b'"yarn"'), 'rope_type is "yarn"'),
         ("config.json", lambda data: b'{"use_ij_pos_encoding": true,' + data[1:], "use_ij_pos_encoding is true"),
+        ("config.json", lambda data: b'{"video_compression_ratio": 2,' + data[1:], "video_compression_ratio is 2"),
+        ("config.json", lambda data: b'{"quantization_config": {"quant_method": "awq"},' + data[1:], 'is "awq"'),
         ("config.json", None, "has no"),
         ("tokenizer.json", lambda data: data[:100], "Cannot read"),
         ("processor_config.json", None, "--text-only"),
@@ -60,6 +67,12 @@ def test_a_wrong_file_is_named(small, copy_of, name, change, named):
     message = refusal("chat", "Hi", "-m", path.parent)
     assert name in message
     assert named in message
+
+
+def test_a_pickle_is_never_opened(small, copy_of):
+    folder = copy_of(small)
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    assert "pytorch_model.bin is a pickle" in refusal("chat", "Hi", "-m", folder)
 
 
 def test_an_index_cannot_point_outside_its_folder(small, copy_of):

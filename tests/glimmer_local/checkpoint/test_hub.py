@@ -90,3 +90,19 @@ def test_a_budget_too_small_is_refused_before_a_large_download(small, home):
         command = [*GLIMMER, "chat", "Hi", "-m", "owner/model", "--vram-budget", "100MB"]
         assert process(command, HF_ENDPOINT=endpoint, **home).returncode == 3
     assert weight_bytes(requests) < HEADER_BYTES
+
+
+def test_a_gguf_is_chosen_by_its_quantization_and_comes_with_its_tower(toy, home):
+    repository, tower = ALIASES["glimmer-gguf"].partition(":")[0], "mmproj-toy-F16.gguf"
+    command = [*GLIMMER, "chat", "What is in this image?", "--image", toy / "red-blue.png", "--temperature", 0, "-m"]
+    with serve({repository: toy / "gguf"}) as (endpoint, requests):
+        home |= {"HF_ENDPOINT": endpoint}
+        planned = process([*GLIMMER, "plan", "--json", "-m", f"{repository}:f16"], **home)
+        assert json.loads(planned.stdout)["blocks"]["vision"]["streamed"] == 5
+        assert not list(home["HF_HOME"].rglob("*.gguf"))
+        assert "It has toy-F16.gguf, toy-Q4_K_M.gguf" in process([*command, repository], **home).stderr
+        for expected in ({"toy-Q4_K_M.gguf", tower}, set()):
+            requests.clear()
+            assert process([*command, "glimmer-gguf"], **home).stdout == "Left is red and right is blue.\n"
+            assert downloads(requests) == expected
+    assert requests == []

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from glimmer_local import load
-from glimmer_local.checkpoint.safetensors import index_folder
+from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.engine.blueprint import read_blueprint
 from glimmer_local.options import LoadOptions
 from tests.support.releases import inventory
 
+RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf"]
 ANSWERS = {
     "hello": ("A greeting.", "Hello! How can I help?"),
     "count": ("I will count.", ", ".join(map(str, range(1, 31))) + "."),
@@ -19,7 +20,9 @@ ANSWERS = {
 
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
-@pytest.mark.parametrize(("release", "quantize"), [("bf16", "auto"), ("nvfp4", "auto"), ("bf16", "nvfp4")])
+@pytest.mark.parametrize(
+    ("release", "quantize"), [(release, "auto") for release in RELEASES] + [("bf16", "nvfp4"), ("bf16", "nf4")]
+)
 def test_the_toy_gives_its_expected_answers(toy, release, quantize, dtype):
     expected = json.loads((toy / "expected.json").read_text())
     with load(toy / release, quantize=quantize, dtype=dtype) as model:
@@ -35,8 +38,8 @@ def test_the_toy_gives_its_expected_answers(toy, release, quantize, dtype):
 
 @pytest.mark.parametrize(("release", "count", "block_mib"), [("bf16", 1436, 923), ("nvfp4", 2684, 260)])
 def test_every_name_and_shape_of_the_30b_is_accounted_for(shared, releases, release, count, block_mib):
-    blueprint = read_blueprint(releases[release], index_folder(releases[release]), LoadOptions(head="exact"))
-    placed = {blueprint.decoder.embedding_name: blueprint.embedding.shape}
+    blueprint = read_blueprint(open_checkpoint(releases[release], LoadOptions()), LoadOptions(head="exact"))
+    placed = {blueprint.decoder.embedding_name: blueprint.embedding.table.shape}
     for recipe in (*blueprint.blocks, blueprint.head, *blueprint.vision.recipes):
         placed |= {recipe.unit.prefix + name: field.shape for name, field in recipe.layout.fields.items()}
     listed = {row["name"]: tuple(map(int, row["shape"].split("x"))) for row in inventory(shared, release)}

@@ -9,6 +9,7 @@ RUNS = {
     "24 GB card": ("nvfp4", 22 * 10**9, dict(layers=52, device="cuda")),
     "8 GB card": ("nvfp4", 7 * GIB, dict(layers=4, device="cuda", head="nvfp4", prefill_chunk=4096)),
     "quantized at load": ("bf16", 11 * GIB, dict(layers=4, device="cuda", quantize="nvfp4", kv_cache="exact")),
+    "GGUF": ("gguf", 15 * GIB, dict(layers=4, device="cuda", prefill_chunk=2048)),
     "CPU": ("nvfp4", 32 * GIB, dict(layers=4, device="cpu", prefill_chunk=2048)),
     "CPU, bf16": ("bf16", 64 * GIB, dict(layers=4, device="cpu", image_max_tokens=256)),
 }

@@ -79,3 +79,8 @@ def test_the_packed_cache_and_prefix_reuse_agree_with_the_cpu(tmp_path, width):
     expected = last_logprobs(device="cpu", dtype="float32")
     assert (last_logprobs(device="cuda", dtype="float32") - expected).abs().max() < 0.05
     assert (last_logprobs(device="cuda") - expected).abs().mean() < 0.3
+
+
+def test_nf4_agrees_with_the_cpu(small_bf16, photo):
+    expected = logprobs(small_bf16, photo, quantize="nf4", device="cpu", dtype="float32")
+    assert (logprobs(small_bf16, photo, quantize="nf4", device="cuda", dtype="float32") - expected).abs().max() < 0.1

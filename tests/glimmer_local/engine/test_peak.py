@@ -9,7 +9,8 @@ from PIL import Image
 from benchmarks import long_context, synthetic
 from benchmarks.budget import flags, large_photo, minimum_budget, run
 from benchmarks.process import GLIMMER, measured
-from tests.support.commands import script
+from glimmer_local import load
+from tests.support.commands import ask, script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the allowance was measured on Linux")
 MIB = 2**20
@@ -54,11 +55,30 @@ def test_a_photograph_too_large_for_the_budget_is_shrunk_or_refused(small, tmp_p
     assert peak <= least
 
 
-def test_a_text_far_beyond_the_context_is_refused_within_the_budget(small):
+@pytest.mark.parametrize(("line", "images", "about"), [("<td>a “b” 😀</td>\n", 0, "14,"), ("", 200, "819,")])
+def test_a_prompt_far_beyond_the_context_is_refused_within_the_budget(small, tmp_path, line, images, about):
+    Image.new("L", (1792, 1792)).save(tmp_path / "largest.png")
     least = minimum_budget(small, ["--device", "cpu"])
-    finished, peak = measured([*GLIMMER, "chat", "-m", small, "--vram-budget", f"{least}B"], "word " * 3_000_000)
-    assert (finished.returncode, "about 15,0" in finished.stderr) == (3, True)
+    command = [
+        *GLIMMER,
+        "chat",
+        "-m",
+        small,
+        "--vram-budget",
+        f"{least}B",
+        *["--image", tmp_path / "largest.png"] * images,
+    ]
+    finished, peak = measured(command, line * 590_000)
+    assert (finished.returncode, f"about {about}" in finished.stderr) == (3, True)
     assert peak <= least
+
+
+def test_a_pil_image_that_was_only_opened_is_not_left_decoded(small, photo):
+    with load(small) as model, Image.open(photo) as image:
+        assert (
+            model.chat(ask("?", image), max_tokens=2).token_ids == model.chat(ask("?", photo), max_tokens=2).token_ids
+        )
+        assert image.tile
 
 
 def test_an_image_leaves_memory_as_it_was(real_shapes, photo):

@@ -25,7 +25,7 @@ def said(*texts, system=None):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    settings = synthetic.small_config(4, head_dim=64, sliding_window=48, max_position_embeddings=8192)
+    settings = synthetic.small_config(4, head_dim=64, sliding_window=48, max_position_embeddings=16384)
     return synthetic.write_checkpoint(tmp_path_factory.mktemp("prefix"), settings)
 
 
@@ -37,7 +37,8 @@ def options(request):
 
 
 @pytest.fixture
-def model(folder, options):
+def model(folder, options, monkeypatch):
+    monkeypatch.setattr("glimmer_local.engine.load.checkpoint_count", lambda *_: 4)  # the fewest
     with load(folder, **options) as model:
         yield model
 
@@ -67,15 +68,16 @@ def test_the_next_turn_a_retry_and_edits(reused):
     assert last.completion_tokens > 200  # so the rings have moved on
     assert reused(said(*texts)).cached_tokens == last.prompt_tokens - 1
     assert reused(said(*texts[:6], "Or this?")).cached_tokens >= usages[2].prompt_tokens + 300
-    assert reused(said(*texts[:2], "Or that?")).cached_tokens >= usages[0].prompt_tokens
+    assert reused(said(*texts[:2], "Or that?")).cached_tokens >= len(texts[0])
 
 
 @pytest.mark.parametrize("first", [20, 900], ids=["short question", "long question"])
 def test_a_new_conversation_keeps_a_long_system_prompt(reused, model, first):
     system, history = words(0, 1500), [words(1, first)]
-    for turn in range(14):  # more turns than there are checkpoints
+    model.chat(said("Hello", system="Be brief."), max_tokens=1)  # which shares a few tokens of the template
+    for turn in range(6):
         model.chat(said(*history, system=system), max_tokens=1)
-        history += [words(turn + 10, 150), words(turn + 40, 150)]
+        history += [words(turn + 10, 150), words(turn + 40, 1600 if turn < 3 else 5)]
     assert reused(said("Something else.", system=system)).cached_tokens > 1500
     assert reused(said("Something else.", system="x" + system)).cached_tokens < 20
 

@@ -7,6 +7,7 @@ from benchmarks import synthetic
 from glimmer_local.checkpoint.locate import ALIASES
 from tests.support import oracle
 from tests.support.commands import chat_json
+from tests.support.placement import least_budget_streams
 
 EXACT, TUNED = 2e-3, 0.3
 TEXT = "A prompt that is a good deal longer than any of the sliding windows: żółć, 猫."
@@ -46,7 +47,7 @@ IMAGES = {"text": [], "two": [(112, 56), (61, 135)], "ragged": [(700, 530)]}  # 
 def checkpoint(request, tmp_path_factory):
     shape, kind = request.param
     folder = tmp_path_factory.mktemp(shape)
-    return folder, oracle.write_random_glimmer(folder, SHAPES[shape], nvfp4=kind == "nvfp4")
+    return folder, oracle.write_random_glimmer(folder, SHAPES[shape], kind)
 
 
 def errors(reference, model, text, images, *flags, **options):
@@ -68,9 +69,21 @@ def test_random_glimmer(checkpoint, sizes, tmp_path):
     assert tuned < TUNED
 
 
+@pytest.mark.parametrize(
+    ("format", "shape"), [("int4", "wide"), ("modelopt", "wide"), ("nf4", "wide"), ("fp4", "wide"), ("nf4", "odd")]
+)
+def test_other_formats_as_their_own_libraries_pack_them(tmp_path, monkeypatch, format, shape):
+    """In the odd shape, bitsandbytes' blocks run on from one row into the next, in the tower too."""
+    reference = oracle.write_random_glimmer(tmp_path, SHAPES[shape], format)
+    exact, tuned = errors(reference, tmp_path, TEXT, [oracle.noise_image(tmp_path / "a.png", 112, 56)])
+    assert exact < EXACT
+    assert tuned < TUNED
+    least_budget_streams(monkeypatch, tmp_path)
+
+
 def test_image_token_cap_and_attention_in_several_runs(tmp_path, photo, monkeypatch):
     monkeypatch.setattr("glimmer_local.model.attention.RUN_KEYS", 32)
-    reference = oracle.write_random_glimmer(tmp_path, SHAPES["small"], nvfp4=False)
+    reference = oracle.write_random_glimmer(tmp_path, SHAPES["small"])
     flags = ("--image-max-tokens", 30, "--prefill-chunk", 7)
     exact, tuned = errors(reference, tmp_path, TEXT, [photo], *flags, processor_kwargs={"max_image_tokens": 30})
     assert exact < EXACT

@@ -134,8 +134,12 @@ def test_every_way_to_give_an_image_gives_the_same_reply(small, photo):
     url = "data:image/jpeg;base64," + base64.b64encode(photo.read_bytes()).decode()
     openai = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}, *ask("?")[0]["content"]]}]
     forms = [ask("?", image) for image in (photo, str(photo), photo.read_bytes(), Image.open(photo))]
-    with load(small) as model:
-        first, *others = (model.chat(messages, max_tokens=1, logprobs=5).logprobs for messages in (*forms, openai))
+
+    def logprobs(messages):
+        with load(small) as model:  # afresh, or the image would be found in the cache
+            return model.chat(messages, max_tokens=1, logprobs=5).logprobs
+
+    first, *others = map(logprobs, (*forms, openai))
     assert others == [first] * 4
 
 

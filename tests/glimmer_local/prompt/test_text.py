@@ -7,16 +7,21 @@ from hypothesis import strategies as st
 
 from benchmarks.synthetic import IDS
 from glimmer_local import load
-from glimmer_local.options import RequestOptions
+from glimmer_local.checkpoint.locate import open_checkpoint
+from glimmer_local.options import LoadOptions, RequestOptions
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.channels import ReplySplitter
-from glimmer_local.prompt.tokenizer import MARK
+from glimmer_local.prompt.template import Template
+from glimmer_local.prompt.tokenizer import MARK, Tokenizer
 from tests.support.commands import ask, chat_json
 
 
 @pytest.fixture(scope="module")
 def prompts(releases):
-    return PromptBuilder(releases["bf16"], None)
+    found = open_checkpoint(releases["bf16"], LoadOptions())
+    return PromptBuilder(
+        Tokenizer(found.tokenizer, found.path), Template(found.template(), found.tokens(), found.path), None
+    )
 
 
 @pytest.mark.parametrize("reasoning", [None, "low"])
@@ -33,7 +38,8 @@ def test_ids_equal_those_of_transformers_with_one_bos(releases, prompts, system,
     expected = transformers.AutoTokenizer.from_pretrained(releases["bf16"]).apply_chat_template(
         messages, add_generation_prompt=True, return_dict=False, reasoning_strength=reasoning, current_date="2026-01-02"
     )
-    ids = prompts.build(messages, RequestOptions(reasoning=reasoning, current_date="2026-01-02")).token_ids
+    options = RequestOptions(reasoning=reasoning, current_date="2026-01-02")
+    ids = prompts.encode(*prompts.render(messages, options, screen=len)).token_ids
     assert ids == expected
     assert (ids[0], ids.count(200000), ids[-2:]) == (200000, 1, [200022, 140680])
 

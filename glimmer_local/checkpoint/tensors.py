@@ -1,0 +1,66 @@
+"""Where a checkpoint's tensors lie, whatever kind of file holds them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from offload.disk import Source
+from quantized.matrix import Format
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    file: Source
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    format: Format | None = None  # where the file names one, as GGUF does. The tensor is then rows of bytes.
+    interleaved_heads: int = 0  # if set, a head's rows j and j + size / 2 are stored as its rows 2j and 2j + 1
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> Tensor:
+        out = torch.empty(self.nbytes, dtype=torch.uint8)
+        self.file.read([(self.offset, out)])
+        return out.view(self.dtype).view(self.shape)
+
+    def rows(self, rows: slice | Sequence[int]) -> Tensor:
+        """Some rows of a matrix, read into host memory."""
+        row_bytes = self.shape[1] * self.dtype.itemsize
+        if isinstance(rows, slice):
+            out = torch.empty(rows.stop - rows.start, row_bytes, dtype=torch.uint8)
+            self.file.read([(self.offset + rows.start * row_bytes, out.view(-1))])
+        else:
+            out = torch.empty(len(rows), row_bytes, dtype=torch.uint8)
+            self.file.read((self.offset + row * row_bytes, into) for row, into in zip(rows, out, strict=True))
+        return out.view(self.dtype)
+
+    def converted(
+        self, convert: Callable[[Tensor], Tensor], dtype: torch.dtype, shape: tuple[int, ...]
+    ) -> "StoredTensor":
+        """A small tensor that is worked out from this one whenever it is read, and so streams like any other."""
+        return replace(self, file=_Converted(self, convert), offset=0, dtype=dtype, shape=shape)
+
+
+Index = Mapping[str, StoredTensor]
+
+
+@dataclass(frozen=True)
+class _Converted:
+    source: StoredTensor
+    convert: Callable[[Tensor], Tensor] = field(repr=False)
+
+    @property
+    def path(self) -> Path:
+        return self.source.file.path
+
+    def read(self, pieces: Iterable[tuple[int, Tensor]]) -> None:
+        data = self.convert(self.source.read()).reshape(-1).view(torch.uint8).numpy()
+        for offset, into in pieces:
+            into.numpy()[:] = data[offset : offset + len(into)]

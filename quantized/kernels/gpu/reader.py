@@ -1,0 +1,149 @@
+"""Runs a format's `decode` to write a Triton function, in which each value is a tile [rows, groups].
+
+Ampere has neither FP4 nor FP8 conversions, so both are decoded by moving bits into a float16's places:
+    E2M1: sign to bit 15 and the other three to bits 9 to 11 gives the value times 2^-14
+    E4M3: sign to bit 15 and the other seven to bits 7 to 13 gives the value times 2^-8
+Subnormals come out right in both, and the powers of two are exact.
+"""
+
+import linecache
+import zlib
+from functools import cache
+from math import gcd
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+from quantized.decoding import E2M1, GROUP, PERIOD, Decoded, Lanes
+from quantized.matrix import Format
+
+TENSORS = 5  # the most that a format has
+OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and_": "&", "or_": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
+
+
+class SourceReader:
+    group = np.arange(PERIOD // GROUP)
+
+    def __init__(self, format: Format, columns: int) -> None:
+        self._period_bytes, self._storage, self._groups = (
+            format.period_bytes(),
+            format.storage(1, columns),
+            columns // GROUP,
+        )
+        self.lines = ["g = (group % 16)[None, :]", f"inside = group[None, :] < {self._groups}"]
+        self._names: dict[str, str] = {}
+
+    def let(self, expression: str) -> str:
+        if expression not in self._names:
+            self._names[expression] = f"v{len(self._names)}"
+            self.lines.append(f"{self._names[expression]} = {expression}")
+        return self._names[expression]
+
+    def words(self, name: str, at: np.ndarray, count: int) -> list[Lanes]:
+        size = gcd(8, self._period_bytes[name], self._storage[name].nbytes, *at.tolist())  # as wide as is aligned
+        loads = [self._load(name, at + start, size) for start in range(0, 4 * count, size)]
+        if size == 8:
+            words = [f"({load} >> {shift}).to(tl.int32)" for load in loads for shift in (0, 32)]
+        else:
+            pieces = [f"({load}.to(tl.int32) << {8 * size * i % 32})" for i, load in enumerate(loads)]
+            words = [" | ".join(pieces[i : i + 4 // size]) for i in range(0, len(pieces), 4 // size)]
+        return [Lanes(self, self.let(word)) for word in words]
+
+    def byte(self, name: str, at: np.ndarray) -> Lanes:
+        return Lanes(self, self.let(f"{self._load(name, at, 1)}.to(tl.int32)"))
+
+    def real(self, name: str, at: np.ndarray, dtype: torch.dtype) -> Lanes:
+        bits = self.let(f"{self._load(name, at, dtype.itemsize)}.to(tl.int32)")
+        return Lanes(self, self.let(_float(bits, dtype) + " * 256.0" * (dtype.itemsize == 1)))
+
+    def to_float(self, integers: Lanes) -> Lanes:
+        return Lanes(self, self.let(f"{integers.value}.to(tl.float32)"))
+
+    def position(self) -> Lanes:
+        return Lanes(self, self.let(f"row[:, None] * {self._groups} + group[None, :]"))
+
+    def look_up(self, name: str, index: Lanes, run: int) -> Lanes:
+        return Lanes(self, self.let(f"tl.load({self._pointer(name, 'float32')} + {index.value}, inside, 0.0)"))
+
+    def constant(self, integers: np.ndarray) -> Lanes:
+        """Any table of 16 is a sum over sets of the group's bits, and for ours nearly all the terms are zero."""
+        terms = integers.astype(np.int64)
+        for bit in (1, 2, 4, 8):
+            terms = terms - np.where(self.group & bit, terms[self.group ^ bit], 0)
+        sums = [f"((g & {bits}) == {bits}).to(tl.int32) * {term}" for bits, term in enumerate(terms) if bits and term]
+        return Lanes(self, self.let(" + ".join([*sums, str(terms[0])])) if sums else f"({terms[0]})")
+
+    def apply(self, name: str, a: str, b: str) -> str:
+        return self.let(f"{a} {OPERATORS[name]} {b}")
+
+    def levels(self, decoded: Decoded) -> tuple[list[str], float]:
+        """The 16 columns' levels in float32, and what they must be multiplied by."""
+        levels, words = decoded.levels, [word.value for word in decoded.codes]
+        if isinstance(levels, range):  # as the low bits of 2^23, which is quicker than converting an integer
+            floats = (
+                _float(f"({word} >> {shift} & 255 | 0x4B000000)", torch.float32)
+                for word in words
+                for shift in (0, 8, 16, 24)
+            )
+            return [f"{value} - {2.0**23 - levels.start}" for value in floats], 1.0
+        if levels == E2M1:  # two at a time, since bytes 0 and 2 lie 16 bits apart, as do bytes 1 and 3
+            values = []
+            for word in words:
+                tops = [self.let(f"({word} << {shift}).to(tl.uint32, bitcast=True) & 0xF000F000") for shift in (12, 4)]
+                pairs = [self.let(f"({top} | ({top} >> 3)) & 0x8E008E00") for top in tops]
+                values += [_float(f"({pair} >> {shift})", torch.float16) for shift in (0, 16) for pair in pairs]
+            return values, 2.0**14
+        if isinstance(levels, tuple):
+            return [f"tl.load(table + ({word} >> {shift} & 15))" for word in words for shift in (0, 8, 16, 24)], 1.0
+        shifts = range(0, 32, 8 * levels.itemsize)
+        return [_float(f"({word} >> {shift})", levels) for word in words for shift in shifts], 256.0 ** (
+            2 - levels.itemsize
+        )
+
+    def _pointer(self, name: str, element: str) -> str:
+        return f"t{list(self._period_bytes).index(name)}.to(tl.pointer_type(tl.{element}))"
+
+    def _load(self, name: str, at: np.ndarray, size: int) -> str:
+        """Past the end of a row it gives zeros, which decode to values that are finite."""
+        at, period = at // size, self._period_bytes[name] // size
+        if (at == at[0] + self.group * (period // GROUP)).all() and period % GROUP == 0:
+            within = f"group[None, :] * {period // GROUP} + {at[0]}"
+        else:
+            within = f"group[None, :] // 16 * {period} + {self.constant(at).value}"
+        # Left alone, the compiler gives a thread 16 groups of one row, to load their scales at once. With two groups
+        # of several rows, a warp's loads coalesce and each activation serves all of those rows.
+        offsets = f"tl.max_contiguous(row[:, None] * {self._storage[name].nbytes // size} + ({within}), [1, 2])"
+        return self.let(f"tl.load({self._pointer(name, f'uint{8 * size}')} + {offsets}, inside, 0)")
+
+
+def _float(bits: str, dtype: torch.dtype) -> str:
+    """From the low bits of an int32. An E4M3 comes out 256 times too small."""
+    if dtype == torch.float8_e4m3fn:
+        return _float(f"({bits} << 24 >> 17 & 0xBF80)", torch.float16)
+    if dtype == torch.float16:
+        return f"{bits}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)"
+    return f"({bits} << {32 - 8 * dtype.itemsize}).to(tl.float32, bitcast=True)"
+
+
+@cache
+def decoder(format: Format, columns: int) -> Any:
+    """(tensors, table, row, group) -> 16 levels in column order, the scale and the offset."""
+    read = SourceReader(format, columns)
+    decoded = format.decode(read)
+    levels, unit = read.levels(decoded)
+    results = [read.let(levels[decoded.order.index(column)]) for column in range(GROUP)]
+    ones = "tl.full((1, 1), 1.0, tl.float32)"
+    results += [
+        f"{decoded.scale.value if decoded.scale else ones} * {unit}",
+        decoded.offset.value if decoded.offset else ones,
+    ]
+    body = "".join(f"    {line}\n" for line in [*read.lines, f"return {', '.join(results)}"])
+    name = f"decode_{zlib.crc32(body.encode()):08x}"
+    source = f"def {name}({''.join(f't{i}, ' for i in range(TENSORS))}table, row, group):\n{body}"
+    linecache.cache[f"<{name}>"] = (len(source), None, source.splitlines(True), f"<{name}>")  # Triton reads the source
+    scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
+    exec(compile(source, f"<{name}>", "exec"), scope)
+    return triton.jit(scope[name])

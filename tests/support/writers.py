@@ -1,0 +1,108 @@
+"""Each saves the model `stored` in a format, and gives `reference` the values that then remain."""
+
+import json
+import shutil
+from functools import partial
+
+import torch
+from compressed_tensors import ModelCompressor
+from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8, unpack_fp4_from_uint8
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors.torch import save_file
+
+NVFP4 = preset_name_to_scheme("NVFP4", ["Linear"])
+
+
+def plain(folder, stored, _=None):
+    stored.save_pretrained(folder, max_shard_size="200KB")
+
+
+def compressed_tensors(scheme, folder, stored, reference):
+    """As RedHat's releases are packed."""
+    apply_quantization_config(
+        stored, QuantizationConfig(config_groups={"0": scheme}, ignore=["lm_head", "re:.*vision.*"])
+    )
+    modules = {name: module for name, module in stored.named_modules() if hasattr(module, "weight_scale")}
+    for name, module in modules.items():
+        groups = module.weight.data.float().unflatten(1, (-1, scheme.weights.group_size))
+        divisor = generate_gparam(groups.min(), groups.max()) if scheme is NVFP4 else None
+        scales, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, divisor)
+        if scheme is NVFP4:
+            module.weight_scale.data = scales
+            module.weight_global_scale.data, module.input_global_scale.data = divisor, torch.ones(1)
+        else:
+            module.weight_scale.data = scales = scales.bfloat16()
+            codes = quantize(module.weight.data, scales, None, scheme.weights, dtype=torch.int8)
+            reference.get_submodule(name).weight.data = dequantize(codes, scales.float(), args=scheme.weights)
+    compressor = ModelCompressor.from_pretrained_model(stored)
+    compressor.compress_model(stored)
+    for name, module in modules.items() if scheme is NVFP4 else ():
+        weight = reference.get_submodule(name).weight
+        weight.data = dequantize(
+            unpack_fp4_from_uint8(module.weight_packed, *weight.shape, dtype=torch.float32),
+            module.weight_scale.float(),
+            args=scheme.weights,
+            global_scale=module.weight_global_scale,
+            dtype=torch.float32,
+        )
+    plain(folder, stored)
+    compressor.update_config(folder)
+
+
+def bitsandbytes(kind, folder, stored, reference):
+    """Through transformers, which packs the tower too. NF4 is doubly quantized, and FP4 is not."""
+    import bitsandbytes as bnb
+    import transformers
+
+    plain(folder / "source", stored)
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=kind == "nf4"
+    )
+    packed = type(stored).from_pretrained(
+        folder / "source", quantization_config=settings, dtype=torch.bfloat16, device_map="cpu"
+    )
+    shutil.rmtree(folder / "source")
+    plain(folder, packed)
+    for name, module in packed.named_modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            state = module.weight.quant_state
+            state.dtype = torch.float32
+            reference.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(module.weight.data, state)
+
+
+def modelopt(folder, stored, reference):
+    """NVIDIA's layout: NVFP4, FP8 and bf16 in any position, scalar multipliers, and a packed head."""
+    tensors = dict(stored.state_dict())
+    names = [name.removesuffix(".weight") for name in tensors if "language_model" in name and "proj" in name]
+    for number, name in enumerate(["lm_head", *names]):
+        weight = tensors[f"{name}.weight"].float()
+        if number % 3 == 0:
+            multiplier, groups = weight.abs().max() / 2688, weight.unflatten(1, (-1, 16))
+            scales = (groups.abs().amax(-1) / 6 / multiplier).clamp(max=448).to(torch.float8_e4m3fn)
+            levels = quantize(weight, scales.float(), None, NVFP4.weights, global_scale=1 / multiplier)
+            parts = {"weight": pack_fp4_to_uint8(levels), "weight_scale": scales, "weight_scale_2": multiplier}
+            weight = (levels.view_as(groups) * scales.float()[..., None] * multiplier).flatten(1)
+        elif number % 3 == 1:
+            multiplier = weight.abs().max() / 448
+            parts = {"weight": (weight / multiplier).to(torch.float8_e4m3fn), "weight_scale": multiplier}
+            weight, parts["input_scale"] = parts["weight"].float() * multiplier, torch.tensor(0.01)
+        else:
+            continue
+        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        reference.get_submodule(name).weight.data = weight
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+WRITERS = {
+    "bf16": plain,
+    "nvfp4": partial(compressed_tensors, NVFP4),
+    "int4": partial(compressed_tensors, preset_name_to_scheme("W4A16", ["Linear"])),
+    "nf4": partial(bitsandbytes, "nf4"),
+    "fp4": partial(bitsandbytes, "fp4"),
+    "modelopt": modelopt,
+}
