@@ -14,6 +14,7 @@ from quantized.nf4 import NF4
 from quantized.nvfp4 import NVFP4
 from tests.support import oracle
 from tests.support.commands import chat_json, glimmer, refusal
+from tests.support.writers import bitsandbytes_values
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "nf4"])
@@ -57,8 +58,8 @@ def test_nf4_at_load_is_as_close_as_bitsandbytes_own(monkeypatch):
     weight = torch.randn(
         301, 72, generator=torch.Generator().manual_seed(0)
     )  # blocks run across rows, and the last is short
-    theirs = functional.dequantize_4bit(*functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
-    assert (packed(NF4(), weight).expand() - weight).norm() < 1.005 * (theirs - weight).norm()
+    theirs = bitsandbytes_values(*functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True))
+    assert (packed(NF4(), weight).expand() - weight).norm() < 1.005 * (theirs - weight).norm() < 0.1 * weight.norm()
 
 
 def test_nothing_is_overwritten_unasked(small_bf16, copy_of, tmp_path):

@@ -37,6 +37,6 @@ def build(kernel, architecture, pointers, launch):
         cubin.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
         code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
-    jumps = re.findall(r"/\*([0-9a-f]+)\*/.*BRA.*0x([0-9a-f]+) ;", code)
-    longest = max((int(at, 16) - int(to, 16)) // 16 + 1 for at, to in jumps)
+    jumps = re.findall(r"/\*([0-9a-f]+)\*/.*BRA.*0x([0-9a-f]+) ?;", code)
+    longest = max(((int(at, 16) - int(to, 16)) // 16 + 1 for at, to in jumps), default=0)
     return Build(int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared, longest)

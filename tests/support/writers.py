@@ -67,9 +67,17 @@ def bitsandbytes(kind, folder, stored, reference):
     plain(folder, packed)
     for name, module in packed.named_modules():
         if isinstance(module, bnb.nn.Linear4bit):
-            state = module.weight.quant_state
-            state.dtype = torch.float32
-            reference.get_submodule(name).weight.data = bnb.functional.dequantize_4bit(module.weight.data, state)
+            reference.get_submodule(name).weight.data = bitsandbytes_values(
+                module.weight.data, module.weight.quant_state
+            )
+
+
+def bitsandbytes_values(codes, state):
+    """As one long row: given a matrix, its CPU kernel wrongly starts a new block with each row."""
+    from bitsandbytes import functional
+
+    shape, state.shape, state.dtype = state.shape, torch.Size([1, state.shape.numel()]), torch.float32
+    return functional.dequantize_4bit(codes, state).view(shape)
 
 
 def modelopt(folder, stored, reference):

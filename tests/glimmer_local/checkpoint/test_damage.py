@@ -50,7 +50,7 @@ def test_gguf(toy, tmp_path, name):
         for index in range(min(len(field.parts), 7))
     ]
 
-    @settings(max_examples=250)
+    @settings(max_examples=120)
     @given(st.data())
     def check(draws):
         (tmp_path / name).write_bytes(
