@@ -27,6 +27,7 @@ SAMPLING_BYTES = 56  # for each entry of the vocabulary: logits, their order, an
 CUDA_RUNTIME_BYTES = 768 * MIB  # the context, its kernels, cuBLAS's workspace and the allocator's rounding
 # Python, torch, and Numba as it compiles. Merely importing a CUDA build of torch takes 280 MiB more than a CPU build.
 CPU_RUNTIME_BYTES, CUDA_BUILD_BYTES, THREAD_BYTES = 570 * MIB, 280 * MIB, 4 * MIB
+FORMAT_BYTES = 20 * MIB  # to compile the two kernels of each weight format after the third
 # Of those, what comes after warm-up: code that is first run later, and the allocator's fragments.
 GROWTH_BYTES = {"cuda": 128 * MIB, "cpu": 64 * MIB}
 
@@ -35,6 +36,8 @@ def runtime_allowance(blueprint: Blueprint, target: Target) -> int:
     if target.is_cuda:
         return CUDA_RUNTIME_BYTES
     libraries = CPU_RUNTIME_BYTES + CUDA_BUILD_BYTES * bool(torch.version.cuda or torch.version.hip)
+    formats = {format for recipe in blueprint.recipes for format in recipe.formats.values()}
+    libraries += FORMAT_BYTES * max(0, len(formats) - 3)
     return libraries + THREAD_BYTES * torch.get_num_threads() + tokenizer.KEPT_BYTES * blueprint.vocabulary
 
 
