@@ -69,7 +69,7 @@ def glimmer(model, cold, budget):
     with load(model, device="cpu", text_only=True, context=64, vram_budget=budget) as loaded, inference_mode():
         assert loaded.plan.blocks["decoder"]["resident"] == 0
         runner, positions = loaded._engine.runner, iter(range(64))
-        return seconds_a_token(model, cold, lambda: runner.step(1, next(positions)))
+        return seconds_a_token(model, cold, lambda: runner.step([1], next(positions)))
 
 
 def accelerate(model, cold, kept):

@@ -12,8 +12,9 @@ import tokenizers
 import torch
 
 from glimmer_local.checkpoint.safetensors import header
-from glimmer_local.model.config import read_config
+from glimmer_local.model.config import read_config, read_drafter_config
 from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.drafter import drafter_units
 from glimmer_local.model.glimmer_tower import GlimmerTower
 from glimmer_local.settings import Settings
 from quantized.dense import Dense
@@ -74,6 +75,23 @@ def write_checkpoint(folder, settings, nvfp4=True, sparse=False):
             for module, shape in unit.matrices.items():
                 tensors |= {f"{unit.prefix}{module}.{part}": stored for part, stored in format.storage(*shape).items()}
     write_safetensors(folder / "model.safetensors", tensors, sparse)
+    return folder
+
+
+def write_drafter(folder, settings, layers, taps, **changes):
+    """A random DFlash drafter for a model of these settings. It is all but always wrong."""
+    shared = ("hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "sliding_window", "rms_norm_eps")
+    drafter = {key: settings["text_config"][key] for key in (*shared, "rope_parameters")}
+    drafter |= dict(model_type="muse_glimmer_assistant", num_hidden_layers=layers, target_layer_ids=taps, block_size=16)
+    drafter |= dict(num_key_value_heads=drafter["num_attention_heads"] // 4, mask_token_id=300) | changes
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(drafter))
+    units = drafter_units(read_drafter_config(Settings(drafter, ""), read_config(Settings(settings, "")).text))
+    shapes = {unit.prefix + name: shape for unit in units for name, shape in unit.tensors.items()}
+    shapes |= {f"{unit.prefix}{name}.weight": shape for unit in units for name, shape in unit.matrices.items()}
+    write_safetensors(
+        folder / "model.safetensors", {n: Stored(torch.bfloat16, s) for n, s in shapes.items()}, sparse=False
+    )
     return folder
 
 

@@ -55,6 +55,13 @@ Quantize = Annotated[
 Head = Annotated[
     options.Head | None, _loading("--head", help="Pack a 16-bit output head. auto is int8 beside quantized blocks.")
 ]
+Draft = Annotated[
+    str | None,
+    _loading("--draft", metavar="DRAFTER", help="none, ngram or a DFlash model. auto is the publisher's for Glimmer."),
+]
+DraftDepth = Annotated[
+    str | None, _loading("--draft-depth", metavar="TOKENS", help="Drafts checked in a pass, 1 to 15. auto adapts.")
+]
 PrefillChunk = Annotated[
     int | None,
     _loading("--prefill-chunk", metavar="ROWS", help="Rows a prefill step. Fix it for the same results at any budget."),
@@ -84,6 +91,8 @@ def _loading_flags(
     kv_cache: KvCache = None,
     quantize: Quantize = None,
     head: Head = None,
+    draft: Draft = None,
+    draft_depth: DraftDepth = None,
     prefill_chunk: PrefillChunk = None,
     image_max_tokens: ImageMaxTokens = None,
     text_only: TextOnly = False,

@@ -70,6 +70,9 @@ def closing_line(reply: Reply, model: "Model") -> str:
     plan = model.plan
     if "head" in plan.automatic and plan.settings["head"] != "exact":
         parts.append(f"{plan.settings['head']} head")
+    if plan.settings["draft"] != "none" and (draft := reply.draft).passes:
+        tokens_a_pass, parked = (usage.completion_tokens - 1) / draft.passes, ", parked" * model.drafter_is_parked
+        parts.append(f"{draft.accepted:,} of {draft.proposed:,} drafts accepted, {tokens_a_pass:.1f} tok/pass{parked}")
     if streamed := plan.blocks["decoder"]["streamed"]:
         parts.append(f"{streamed} of {sum(plan.blocks['decoder'].values())} blocks streamed")
     return " | ".join(parts)

@@ -72,19 +72,28 @@ def load(
     path = locate(name, checked, on_progress, confirm)
     from glimmer_local.engine.load import load_path
 
-    return load_path(path, checked, on_progress, profile_path)
+    return load_path(name, path, checked, on_progress, confirm_download, profile_path)
 
 
-def plan(model: str | PathLike[str] | None = None, **options: Any) -> "MemoryPlan":
+def plan(
+    model: str | PathLike[str] | None = None,
+    *,
+    device_bandwidth: float | None = None,
+    link_bandwidth: float | None = None,
+    **options: Any,
+) -> "MemoryPlan":
     """Where `load` would put every byte, from headers alone. With `device="cuda"` and a budget, it needs no GPU.
 
-    Takes the same model and loading options as `load`, and raises the same errors.
+    Takes the same model and loading options as `load`, and raises the same errors. The bandwidths, in GB/s, are for
+    its estimate of speed.
     """
+    if not all(rate is None or 0 < rate < 1e6 for rate in (device_bandwidth, link_bandwidth)):
+        raise InputError("A bandwidth is a number of GB/s above zero, such as 936.")
     name, checked = _checked(model, options)
     from glimmer_local.checkpoint.locate import open_headers
     from glimmer_local.engine.planning import plan_from_headers
 
-    return plan_from_headers(open_headers(name, checked), checked)
+    return plan_from_headers(name, open_headers(name, checked), checked, device_bandwidth, link_bandwidth)
 
 
 def evaluate(

@@ -55,6 +55,8 @@ class LoadOptions(_Options):
     kv_cache: KvCache | None = None  # k5v4, for the head sizes that it has
     quantize: Quantize = "auto"
     head: Head = "auto"
+    draft: str = "auto"
+    draft_depth: str | int = "auto"
     prefill_chunk: int | None = None
     image_max_tokens: int | None = None
     text_only: bool = False
@@ -72,6 +74,12 @@ class LoadOptions(_Options):
         self._choice("quantize", Quantize)
         self._choice("head", Head)
         self._choice("dtype", Dtype)
+        if isinstance(self.draft, os.PathLike):
+            object.__setattr__(self, "draft", os.fspath(self.draft))
+        if not isinstance(self.draft, str) or not self.draft:
+            raise InputError(f"--draft must be auto, none, ngram or a DFlash model, not {self.draft!r}.")
+        if str(self.draft_depth) not in ("auto", *map(str, range(1, 16))):
+            raise InputError(f"--draft-depth must be auto or a whole number from 1 to 15, not {self.draft_depth!r}.")
         self._number("prefill_chunk", 1)
         self._number("image_max_tokens", 1)
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(self.device)):

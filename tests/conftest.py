@@ -65,10 +65,12 @@ def photo():
 
 @pytest.fixture(scope="session")
 def releases(shared, tmp_path_factory):
-    from tests.support.gguf_files import sparse_gguf_release
-    from tests.support.releases import INVENTORIES, sparse_release
+    from tests.support.gguf_files import sparse_dflash, sparse_gguf_release
+    from tests.support.releases import INVENTORIES, sparse_assistant, sparse_release
 
     folders = {name: sparse_release(shared, name, tmp_path_factory.mktemp("30b") / name) for name in INVENTORIES}
+    folders["assistant"] = sparse_assistant(shared, tmp_path_factory.mktemp("assistant"))
+    folders["dflash"] = sparse_dflash(shared, tmp_path_factory.mktemp("dflash"))
     return folders | {"gguf": sparse_gguf_release(shared, folders["bf16"], tmp_path_factory.mktemp("30b"))}
 
 

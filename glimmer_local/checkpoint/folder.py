@@ -40,7 +40,7 @@ def open_folder(folder: Path, files: Files) -> Checkpoint:
         path=folder,
         index=index,
         config=config,
-        images=partial(_image_settings, folder),
+        images=partial(image_settings, folder),
         generation=partial(Settings.read, folder / "generation_config.json", required=False),
         tokens=partial(Settings.read, folder / "tokenizer_config.json"),
         template=partial(_template, folder),
@@ -49,7 +49,7 @@ def open_folder(folder: Path, files: Files) -> Checkpoint:
     )
 
 
-def _image_settings(folder: Path) -> Settings:
+def image_settings(folder: Path) -> Settings:
     """Newer checkpoints nest what older ones keep in a file."""
     processor = Settings.read(folder / "processor_config.json", required=False)
     if processor.get("image_processor"):

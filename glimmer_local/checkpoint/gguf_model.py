@@ -18,7 +18,7 @@ MAX_LAYERS = 1024
 # The release's values for what no file records.
 POST_NORM_EPS, VISION_ROPE_THETA, MAX_IMAGE_TOKENS = 1e-8, 10_000.0, 4096
 SAMPLING = {"temperature": ("temp", 1.0), "top_p": ("top_p", 0.95), "top_k": ("top_k", 64), "min_p": ("min_p", 0.0)}
-ROLES = {"clip": "a vision tower: give it as --mmproj", "dflash": "a drafter"}
+ROLES = {"clip": "a vision tower: give it as --mmproj", "dflash": "a drafter: give it as --draft"}
 
 
 def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) -> Checkpoint:

@@ -32,8 +32,17 @@ def text_models(paths: Iterable[P]) -> list[P]:
 
 def with_quant(paths: Iterable[P], quant: str) -> list[P]:
     """Shortest first, so that Q4_K_M is taken before UD-Q4_K_M."""
-    word = re.compile(rf"(?<![a-z0-9_]){re.escape(quant)}(?![a-z0-9_])", re.IGNORECASE)
-    return sorted((path for path in text_models(paths) if quant and word.search(path.name)), key=lambda p: len(p.name))
+    return sorted((path for path in text_models(paths) if _has(path, quant)), key=lambda path: len(path.name))
+
+
+def drafters(paths: Iterable[P], quant: str) -> list[P]:
+    """A repository's only one serves whatever it is called."""
+    found = sorted(path for path in paths if is_gguf(path) and "dflash" in path.name.lower())
+    return found if len(found) == 1 else [path for path in found if _has(path, quant)]
+
+
+def _has(path: PurePath, quant: str) -> bool:
+    return bool(quant and re.search(rf"(?<![a-z0-9_]){re.escape(quant)}(?![a-z0-9_])", path.name, re.IGNORECASE))
 
 
 def choose(paths: list[P], quant: str, repository: str) -> P:

@@ -6,14 +6,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from glimmer_local.checkpoint.drafters import DrafterCheckpoint
 from glimmer_local.checkpoint.formats import FORMATS_READ, UNUSED_SUFFIXES, find_matrix
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.engine.recipe import Recipe, make_recipe
 from glimmer_local.errors import CheckpointError, InputError
 from glimmer_local.model.cache import CacheLayout
-from glimmer_local.model.config import GlimmerVisionConfig, VisionConfig, read_config
+from glimmer_local.model.config import (
+    DrafterConfig,
+    GlimmerVisionConfig,
+    VisionConfig,
+    read_config,
+    read_drafter_config,
+)
 from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.drafter import drafter_units
 from glimmer_local.model.glimmer_tower import GlimmerTower
 from glimmer_local.model.siglip_tower import SiglipTower
 from glimmer_local.model.vit import Tower
@@ -30,6 +38,13 @@ from quantized.nf4 import NF4
 from quantized.nvfp4 import NVFP4
 
 PACKED_AT_LOAD: dict[str, Format] = {"int8": Int8(), "nvfp4": NVFP4(), "nf4": NF4()}
+VISION_PREFIXES = ("model.vision_", "model.connector.")
+OTHER_DRAFTERS = {
+    "candidate_selector": "DFlash2",
+    "attention_conv": "DFlash2",
+    "markov_head": "DSpark",
+    "confidence_head": "DSpark",
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,13 @@ class Vision:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    name: str
+    config: DrafterConfig
+    recipes: list[Recipe]
+
+
+@dataclass(frozen=True)
 class Blueprint:
     context: int
     codec: Codec | None  # of the cache
@@ -62,13 +84,17 @@ class Blueprint:
     head: Recipe
     head_format: str  # as `--head` would name it
     vision: Vision | None
+    drafter: Drafting | None = None
 
     @property
     def recipes(self) -> list[Recipe]:
-        return [*self.blocks, self.head, *(self.vision.recipes if self.vision else [])]
+        extras = (recipe for part in (self.vision, self.drafter) if part for recipe in part.recipes)
+        return [*self.blocks, self.head, *extras]
 
     def cache_layout(self, dtype: torch.dtype) -> CacheLayout:
-        return CacheLayout(self.decoder.config, self.context, dtype, self.codec)
+        return CacheLayout(
+            self.decoder.config, self.context, dtype, self.codec, self.drafter.config if self.drafter else None
+        )
 
     @property
     def vocabulary(self) -> int:
@@ -95,8 +121,23 @@ def read_blueprint(checkpoint: Checkpoint, options: LoadOptions) -> Blueprint:
         head_format=head_format if head.to_pack else "exact",  # one that is stored packed stays as it is
         vision=_vision(checkpoint, config.vision, options) if config.vision and not options.text_only else None,
     )
-    _check_all_used(blueprint, index, options.text_only)
+    _check_all_used(index, blueprint.recipes, (decoder.embedding_name, *VISION_PREFIXES * options.text_only))
     return blueprint
+
+
+def with_drafter(blueprint: Blueprint, checkpoint: DrafterCheckpoint, options: LoadOptions) -> Blueprint:
+    for part, design in OTHER_DRAFTERS.items():
+        if any(part in name for name in checkpoint.index):
+            raise CheckpointError(
+                f"{checkpoint.name} is a {design} drafter: it has a {part}. glimmer runs plain DFlash."
+            )
+    config = read_drafter_config(checkpoint.config, blueprint.decoder.config)
+    recipes = [
+        make_recipe(unit, checkpoint.index, NVFP4() if options.dtype == "auto" else None)
+        for unit in drafter_units(config)
+    ]
+    _check_all_used(checkpoint.index, recipes, ())
+    return replace(blueprint, drafter=Drafting(checkpoint.name, config, recipes))
 
 
 def _embedding(index: Index, decoder: Decoder) -> Embedding:
@@ -143,11 +184,8 @@ def _vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOptions) 
     return Vision(config, tower, [make_recipe(unit, index) for unit in tower.units()], processor)
 
 
-def _check_all_used(blueprint: Blueprint, index: Index, text_only: bool) -> None:
+def _check_all_used(index: Index, recipes: list[Recipe], other_prefixes: tuple[str, ...]) -> None:
     """A tensor that we would skip is arithmetic that we would leave out."""
-    used = {blueprint.decoder.embedding_name}.union(*(recipe.sources for recipe in blueprint.recipes))
-    for name in sorted(index.keys() - used):
-        if not name.endswith(UNUSED_SUFFIXES) and not (
-            text_only and name.startswith(("model.vision_", "model.connector."))
-        ):
+    for name in sorted(set(index).difference(*(recipe.sources for recipe in recipes))):
+        if not name.endswith(UNUSED_SUFFIXES) and not name.startswith(other_prefixes):
             raise CheckpointError(f"{index[name].file.path.name} holds an unexpected tensor, {name}. {FORMATS_READ}")

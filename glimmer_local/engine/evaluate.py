@@ -55,11 +55,13 @@ def evaluate_path(
         raise DoesNotFitError(f"--max-tokens is {limit:,}, and the context holds {context:,}. Lower it, or raise that.")
     if len(ids) < 2:
         raise InputError("The text must have two tokens or more.")
-    options = replace(options, context=min(len(ids), config.max_context), text_only=True)
+    options = replace(
+        options, context=min(len(ids), config.max_context), text_only=True, draft="none", draft_depth="auto"
+    )
     exact = replace(options, dtype="float32", kv_cache="exact", quantize="none", head="exact")
 
     def distributions(options: LoadOptions) -> Iterator[tuple[Tensor, int]]:
-        with load_path(path, options, report, None) as model:
+        with load_path(str(path), path, options, report) as model:
             for logits, token in zip(model.logits(ids[:-1], report), ids[1:], strict=True):
                 yield logits.double().log_softmax(0), token
 

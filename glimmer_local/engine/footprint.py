@@ -6,17 +6,20 @@ The tests hold each formula against a count of live tensors at full size, and ag
 import torch
 
 from glimmer_local.engine.blueprint import Blueprint, Vision
+from glimmer_local.engine.runner import OBSERVED_ROWS
 from glimmer_local.engine.target import Target
 from glimmer_local.model.attention import RUN_KEYS
 from glimmer_local.model.cache import SINK, TAIL, CacheLayout
 from glimmer_local.model.config import GlimmerVisionConfig
 from glimmer_local.model.vit import CHUNK_ROWS
+from glimmer_local.options import LoadOptions
 from glimmer_local.prompt import tokenizer
 from glimmer_local.prompt.picture import ORDINARY_DECODE_BYTES
 from glimmer_local.units import MIB
 from offload.heap import CAN_DISCARD
 from offload.plan import SLOTS, Footprint, Pace
 from quantized.kernels.select import workspace_bytes
+from quantized.kernels.splits import MAX_ROWS, MAX_SPLITS
 from quantized.kvarn import TILE
 from quantized.matrix import PACK_WORKSPACE_BYTES
 
@@ -47,31 +50,35 @@ def checkpoint_count(cache: CacheLayout, target: Target) -> int:
     return min(max(spare // cache.ring_bytes, 4), 12) if cache.ring_bytes else 0
 
 
-def footprint(blueprint: Blueprint, target: Target, runtime_bytes: int, prefill_chunk: int | None) -> Footprint:
-    text, vision, context = blueprint.decoder.config, blueprint.vision, blueprint.context
+def footprint(blueprint: Blueprint, target: Target, runtime_bytes: int, options: LoadOptions) -> Footprint:
+    text, vision, drafter, context = blueprint.decoder.config, blueprint.vision, blueprint.drafter, blueprint.context
     on_cpu = not target.is_cuda  # the host's work then comes out of the same budget
     head_bytes, cache = blueprint.head.layout.nbytes, blueprint.cache_layout(target.cache_dtype)
     checkpoint_bytes = checkpoint_count(cache, target) * cache.ring_bytes
-    packs = any(recipe.to_pack for recipe in (*blueprint.blocks, blueprint.head))
+    packs = any(recipe.to_pack for recipe in blueprint.recipes)
     # The tokenizer is parsed before the head and the cache are allocated, and so has their room.
     parsing = on_cpu * tokenizer.PARSING_BYTES * text.vocabulary - head_bytes - cache.nbytes
 
     def pace(chunk: int, segment: int) -> Pace:
-        step = _step_bytes(cache, target, min(chunk, context))
         segment = max(1, segment // chunk) * chunk
+        step = _step_bytes(cache, target, min(chunk, context)) + _tap_bytes(cache, target, segment)
         held = min(segment, context) * text.width * target.dtype.itemsize
+        step += min(segment, context) * text.head_size * 8  # the segment's rotation
         return Pace(chunk, segment, max(step, on_cpu * tokenizer.encoding_bytes(5 * context) - held), held)
 
-    chunks = [prefill_chunk] if prefill_chunk else CHUNKS[target.where.type]
+    chunks = [options.prefill_chunk] if options.prefill_chunk else CHUNKS[target.where.type]
     return Footprint(
         runtime_bytes=runtime_bytes,
         decoder_banks=tuple(recipe.layout.nbytes for recipe in blueprint.blocks),
         head_bytes=head_bytes,
         vision_banks=tuple(recipe.layout.nbytes for recipe in vision.recipes) if vision else (),
-        kv_cache_bytes=cache.nbytes,
-        load_bytes=max(PACK_WORKSPACE_BYTES * packs, parsing),
+        kv_cache_bytes=cache.nbytes - cache.drafter_bytes,
+        drafter_bytes=cache.drafter_bytes + sum(recipe.layout.nbytes for recipe in drafter.recipes) if drafter else 0,
+        load_bytes=max(PACK_WORKSPACE_BYTES if packs else MIB, parsing),
         vision_bytes=_vision_bytes(vision, target, context) if vision else 0,
-        decode_bytes=_step_bytes(cache, target, 1),
+        decode_bytes=_verify_bytes(cache, target)
+        if drafter or options.draft == "ngram"
+        else _step_bytes(cache, target, 1),
         resident_paces=tuple(pace(chunk, chunk) for chunk in chunks),
         streaming_paces=tuple(pace(chunk, segment) for chunk in chunks for segment in SEGMENTS[target.where.type]),
         table_bytes=blueprint.embedding.table.nbytes,
@@ -97,8 +104,29 @@ def _step_bytes(cache: CacheLayout, target: Target, rows: int) -> int:
         max(2 * keys * (2 * size + 2 * cache.packs), 28 * cache.packs * (rows + TILE)) * text.kv_heads * text.head_size
     )
     attention = normed + queries + max(rows * keys * (size + 1) + run, workspace)
-    rotation = 2 * rows * text.head_size * 4
-    return rotation + max(norm, mlp, attention, workspace + text.vocabulary * (SAMPLING_BYTES if on_cpu else 8))
+    return max(norm, mlp, attention, workspace + text.vocabulary * (SAMPLING_BYTES if on_cpu else 8))
+
+
+def _tap_bytes(cache: CacheLayout, target: Target, rows: int) -> int:
+    """The target's states for the rows that the drafter keeps. A CPU's product lays out a copy of some at a time."""
+    if not (drafter := cache.drafter):
+        return 0
+    rows = min(rows, cache.drafter_rows)
+    copied = min(rows, OBSERVED_ROWS) * (not target.is_cuda)
+    return (rows + copied) * len(drafter.taps) * drafter.width * target.dtype.itemsize
+
+
+def _verify_bytes(cache: CacheLayout, target: Target) -> int:
+    """A pass over a block of drafts, with its logits and the splits of its attention, and the drafter's own pass."""
+    text, size = cache.config, target.dtype.itemsize
+    logits = MAX_ROWS * text.vocabulary * (4 + size)
+    splits = cache.packs * MAX_SPLITS * MAX_ROWS * text.heads * text.head_size * 4
+    own = 0
+    if d := cache.drafter:
+        own = (
+            2 * (cache.drafter_rows + d.block) * d.kv_heads * d.head_size * 2 * size + 3 * d.block * d.mlp_width * size
+        )
+    return _step_bytes(cache, target, MAX_ROWS) + _tap_bytes(cache, target, MAX_ROWS) + max(logits, splits, own)
 
 
 def _vision_bytes(vision: Vision, target: Target, context: int) -> int:

@@ -9,8 +9,9 @@ from torch import Tensor
 from glimmer_local.engine.profile import Profiler
 from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.sample import Sampler, top_logprobs
-from glimmer_local.errors import CheckpointError, DoesNotFitError, GlimmerError
+from glimmer_local.engine.sample import Sampler, check_finite, top_logprobs
+from glimmer_local.engine.speculate import Decoding, Tally
+from glimmer_local.errors import CheckpointError, DoesNotFitError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Usage
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder
@@ -24,6 +25,7 @@ ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and make
 @dataclass(frozen=True)
 class Engine:
     runner: Runner
+    decoding: Decoding
     prompts: PromptBuilder
     defaults: Settings  # generation_config.json
     stop_ids: frozenset[int]
@@ -57,7 +59,7 @@ class Engine:
         with self.profiler.running("prefill"):
             for item in self.runner.every_logit(token_ids):
                 if isinstance(item, Tensor):
-                    _check_finite(item)
+                    check_finite(item)
                 yield item
 
     def _check_ids(self, token_ids: list[int]) -> None:
@@ -78,27 +80,21 @@ class Engine:
 
     def _reply(self, prompt: Prompt, options: RequestOptions) -> Generator[Event, None, Reply]:
         sampler, splitter = Sampler.for_request(options, self.defaults), ReplySplitter(self.prompts.tokenizer)
-        position = len(prompt.token_ids)
-        end = min(self.context, position + (options.max_tokens or self.context))
+        end = min(self.context, len(prompt.token_ids) + (options.max_tokens or self.context))
         started = time.perf_counter()
         boundaries = [after for after, token in enumerate(prompt.token_ids, start=1) if token in self.stop_ids]
         prefilled = yield from self.runner.prefill(prompt, boundaries)
         self.profiler.enter("decode")
-        logits, first_token_at = prefilled.logits, time.perf_counter()
-        token_ids, logprobs = [], []
-        while True:
-            _check_finite(logits)
-            token = sampler.choose(logits, position)
+        token_ids, logprobs, tally, first_token_at = [], [], Tally(), time.perf_counter()
+        for token, logits in self.decoding.tokens(prompt.token_ids, prefilled.logits, sampler, end, tally):
             token_ids.append(token)
             if options.logprobs:
                 logprobs.append(top_logprobs(logits, options.logprobs))
             last_token_at = time.perf_counter()
-            if token not in self.stop_ids and (event := splitter.feed(token)):
-                yield event
-            if token in self.stop_ids or position + 1 == end:
+            if token in self.stop_ids:
                 break
-            logits = self.runner.step(token, position)
-            position += 1
+            if event := splitter.feed(token):
+                yield event
         image_tokens = sum(len(image.positions) for image in prompt.images)
         prefill_s = first_token_at - started - prefilled.vision_s
         decode_s = last_token_at - first_token_at if len(token_ids) > 1 else 0.0
@@ -111,13 +107,8 @@ class Engine:
             logprobs=logprobs,
             usage=Usage(len(prompt.token_ids), prefilled.cached_tokens, image_tokens, len(token_ids)),
             timings=Timings(self.load_s, prefilled.vision_s, prefill_s, decode_s),
-            draft=Draft(proposed=0, accepted=0, passes=len(token_ids) - 1),
+            draft=Draft(tally.proposed, tally.accepted, tally.passes),
         )
-
-
-def _check_finite(logits: Tensor) -> None:
-    if not logits.max().isfinite():
-        raise GlimmerError("The model's output is not a number. Its weights may be damaged: download them again.")
 
 
 def stop_ids(defaults: Settings, prompts: PromptBuilder) -> frozenset[int]:

@@ -12,6 +12,7 @@ from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.engine.blueprint import Blueprint, read_blueprint
 from glimmer_local.engine.budget import resolve_budgets
+from glimmer_local.engine.depth import Depth
 from glimmer_local.engine.features import FeatureStore
 from glimmer_local.engine.footprint import GROWTH_BYTES, checkpoint_count
 from glimmer_local.engine.generate import Engine, stop_ids
@@ -22,10 +23,12 @@ from glimmer_local.engine.prefix import Prefix
 from glimmer_local.engine.profile import Profiler
 from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
+from glimmer_local.engine.speculate import Decoding, look_up
 from glimmer_local.engine.target import Target
-from glimmer_local.errors import GlimmerWarning
+from glimmer_local.errors import CheckpointError, GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.model.attention import Attention, checked_attention
+from glimmer_local.model.drafter import Drafter
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
@@ -35,7 +38,12 @@ from quantized.kernels.select import Kernels
 
 
 def load_path(
-    path: Path, options: LoadOptions, on_progress: Callable[[Progress], None], profile_path: Path | None
+    model: str,
+    path: Path,
+    options: LoadOptions,
+    on_progress: Callable[[Progress], None],
+    confirm: Callable[[str, int], bool] = lambda *_: True,
+    profile_path: Path | None = None,
 ) -> Model:
     started = time.perf_counter()
     target = Target.choose(options)
@@ -45,9 +53,18 @@ def load_path(
         profiler = Profiler(meter, profile_path)
         with profiler.running("load"):
             checkpoint = open_checkpoint(path, options)
-            blueprint = read_blueprint(checkpoint, options)
-            planner = Planner(checkpoint, blueprint, options, target, resolve_budgets(options, target, meter))
+            budgets = resolve_budgets(options, target, meter)
+            planner = Planner(checkpoint, read_blueprint(checkpoint, options), options, target, budgets).drafting(model)
             profiler.plan = planner.plan()
+            if planner.drafter and planner.drafter.fetch:
+                try:
+                    planner = planner.with_drafter(planner.drafter.fetch(on_progress, confirm))
+                except CheckpointError as error:
+                    planner = planner.without_drafter(error)
+                profiler.plan = planner.plan()
+            blueprint = planner.blueprint
+            for note in planner.notes:
+                warnings.warn(note, GlimmerWarning, stacklevel=2)
             meter.hold(profiler.plan.budget_bytes)
             prompts, defaults = _prompt_builder(checkpoint, blueprint), checkpoint.generation()
             stops, text = stop_ids(defaults, prompts), blueprint.decoder.config
@@ -68,11 +85,18 @@ def load_path(
         room = Room(meter, None if target.is_cuda else plan.budget_bytes, placed.staging)
         features = resources.enter_context(closing(FeatureStore(text.width, target.dtype)))
         like = torch.empty(0, dtype=target.dtype, device=device.where)
+        drafter = None
+        if blueprint.drafter:
+            drafter = Drafter(blueprint.drafter.config, placed.drafter, cache.drafter_rings, attention)
         runner = Runner(
-            blueprint, placed, cache.layers, prefix, plan.placement.pace, like, features, room, profiler.enter
+            blueprint, placed, cache.layers, prefix, plan.placement.pace, like, features, room, profiler.enter, drafter
         )
+        propose = runner.draft if drafter else look_up if options.draft == "ngram" else None
+        decoding = Decoding(runner, propose, Depth(None if options.draft_depth == "auto" else int(options.draft_depth)))
         load_s = time.perf_counter() - started
-        engine = Engine(runner, prompts, defaults, stops, text.vocabulary, blueprint.context, load_s, room, profiler)
+        engine = Engine(
+            runner, decoding, prompts, defaults, stops, text.vocabulary, blueprint.context, load_s, room, profiler
+        )
         return Model(engine, device, plan, resources.pop_all())
 
 

@@ -74,6 +74,11 @@ class Model:
         """What it used when the last request had ended."""
         return self._profiler.ledger.resident_bytes
 
+    @property
+    def drafter_is_parked(self) -> bool:
+        """Whether drafting has stopped paying for now."""
+        return self._engine is not None and self._engine.decoding.depth.parked
+
     def memory_profile(self) -> dict[str, Any]:
         """What `--memory-profile` writes."""
         return self._profiler.to_json()

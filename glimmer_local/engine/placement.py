@@ -38,6 +38,7 @@ class Stack:
 class Placed:
     blocks: Stack
     head: Weights
+    drafter: list[Weights]
     vision: Stack
     staging: Staging
     pinned_bytes: int
@@ -47,8 +48,10 @@ def place(
     blueprint: Blueprint, plan: Plan, device: Device, kernels: Kernels, report: Callable[[Progress], None]
 ) -> Placed:
     sizes = plan.resident_bytes
+    drafter_recipes = blueprint.drafter.recipes if blueprint.drafter else []
+    drafter_bytes = sum(recipe.layout.nbytes for recipe in drafter_recipes)
     # One allocation for all, since CUDA's allocator would round each block up by as much as 2 MiB.
-    arena = device.allocate(sizes["staging"] + sizes["head"] + sizes["decoder"])
+    arena = device.allocate(sizes["staging"] + sizes["head"] + sizes["decoder"] + drafter_bytes)
     staging = Staging(device, arena[: sizes["staging"]].zero_())  # touched now, so that the first image adds nothing
     vision_recipes = blueprint.vision.recipes if blueprint.vision else []
     used, done = sizes["staging"], 0
@@ -92,6 +95,7 @@ def place(
     return Placed(
         blocks=stack("decoder", blueprint.blocks, plan.streamed, plan.slots),
         head=blueprint.head.weights(resident(blueprint.head), kernels),
+        drafter=[recipe.weights(resident(recipe), kernels) for recipe in drafter_recipes],
         vision=stack("vision", vision_recipes, range(len(vision_recipes)), SLOTS),
         staging=staging,
         pinned_bytes=pinned_bytes,

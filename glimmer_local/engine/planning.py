@@ -2,20 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from glimmer_local.checkpoint.drafters import DrafterCheckpoint, drafter_name, open_drafter_headers
 from glimmer_local.checkpoint.source import Checkpoint
-from glimmer_local.engine.blueprint import Blueprint, read_blueprint
+from glimmer_local.engine.blueprint import Blueprint, read_blueprint, with_drafter
 from glimmer_local.engine.budget import Budgets, resolve_budgets
 from glimmer_local.engine.footprint import footprint, runtime_allowance
+from glimmer_local.engine.speed import Bandwidths, tokens_a_second
 from glimmer_local.engine.target import Target
-from glimmer_local.errors import CheckpointError, DoesNotFitError
+from glimmer_local.errors import CheckpointError, DoesNotFitError, InputError
 from glimmer_local.options import LoadOptions
 from glimmer_local.units import MIB, as_budget, format_bytes
 from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes
 
 SHORT_CONTEXT = 32 * 1024
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Calculated, in tokens a second."""
+
+    without_drafter: float
+    with_drafter: float | None
+    rates: Bandwidths
 
 
 @dataclass(frozen=True)
@@ -34,11 +45,16 @@ class MemoryPlan:
     settings: dict[str, str | int]  # as they will be used, with each `auto` resolved
     automatic: list[str]  # the settings that the user left to glimmer
     hints: list[str]
+    notes: list[str]  # why `auto` left something out
     placement: Plan
+    speed: Speed | None = None  # only from `plan`
     version: int = 1
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": self.version} | {name: value for name, value in vars(self).items() if name != "placement"}
+        """A measured speed is left out, so that the same options always give the same JSON."""
+        values = {name: value for name, value in vars(self).items() if name not in ("placement", "speed")}
+        given = self.speed and "given" in (self.speed.rates.device.source, self.speed.rates.link.source)
+        return {"version": self.version} | values | ({"speed": asdict(self.speed)} if self.speed and given else {})
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,46 @@ class Planner:
     options: LoadOptions
     target: Target
     budgets: Budgets
+    drafter: DrafterCheckpoint | None = None
+    notes: tuple[str, ...] = ()
+
+    def drafting(self, model: str) -> "Planner":
+        """With the drafter that `--draft` asks for. `auto` goes without one that cannot be had or would not pay."""
+        if not (name := drafter_name(model, self.options.draft)):
+            if self.options.draft != "ngram" and self.options.draft_depth != "auto":
+                raise InputError("--draft-depth needs a drafter. Add --draft, such as --draft ngram.")
+            return self
+        try:
+            drafting = self.with_drafter(open_drafter_headers(name))
+        except CheckpointError as error:
+            return self.without_drafter(error)
+        if self.options.draft != "auto":
+            return drafting
+        # By typical bandwidths, not measured ones, so that every run decides alike.
+        speed = drafting.speed(Bandwidths.typical(self.target))
+        if speed.with_drafter is None:
+            return self.without_drafter(CheckpointError("It does not fit the budget."))
+        if speed.with_drafter <= speed.without_drafter:
+            rates = f"{speed.with_drafter:.1f} tokens a second instead of {speed.without_drafter:.1f}"
+            return self.without_drafter(CheckpointError(f"By calculation it would give {rates}."))
+        return drafting
+
+    def with_drafter(self, drafter: DrafterCheckpoint) -> "Planner":
+        return replace(self, blueprint=with_drafter(self.blueprint, drafter, self.options), drafter=drafter)
+
+    def without_drafter(self, reason: CheckpointError) -> "Planner":
+        if self.options.draft != "auto":
+            raise reason
+        notes = (f"The drafter is left out. {reason}",)
+        return replace(self, blueprint=replace(self.blueprint, drafter=None), drafter=None, notes=notes)
+
+    def speed(self, rates: Bandwidths) -> Speed:
+        def rate(blueprint: Blueprint) -> float | None:
+            found = plan(self._footprint(blueprint, 0), self.budgets.device_bytes, self.budgets.host_bytes)
+            return tokens_a_second(blueprint, found, self.target, rates) if found else None
+
+        drafted = rate(self.blueprint) if self.blueprint.drafter else None
+        return Speed(rate(replace(self.blueprint, drafter=None)) or 0.0, drafted, rates)
 
     def plan(self, runtime_bytes: int = 0) -> MemoryPlan:
         """`runtime_bytes` takes the place of the allowance if it is larger."""
@@ -62,6 +118,7 @@ class Planner:
             "head": blueprint.head_format,
             "quantize": options.quantize if any(recipe.to_pack for recipe in blueprint.blocks) else "none",
             "kv_cache": f"k{codec.key_bits}v{codec.value_bits}" if (codec := blueprint.codec) else "exact",
+            "draft": blueprint.drafter.name if blueprint.drafter else "ngram" if options.draft == "ngram" else "none",
             "prefill_chunk": pace.chunk_rows,
             "prefill_segment": pace.segment_rows,
             "slots": placement.slots,
@@ -83,12 +140,13 @@ class Planner:
             settings=settings,
             automatic=[name for name in settings if getattr(options, name, None) in (None, "auto")],
             hints=list(self._hints(placement)) if streamed else [],
+            notes=list(self.notes),
             placement=placement,
         )
 
     def _footprint(self, blueprint: Blueprint, runtime_bytes: int) -> Footprint:
         runtime_bytes = max(runtime_bytes, runtime_allowance(blueprint, self.target))
-        return footprint(blueprint, self.target, runtime_bytes, self.options.prefill_chunk)
+        return footprint(blueprint, self.target, runtime_bytes, self.options)
 
     def _alternatives(self, runtime_bytes: int) -> Iterator[tuple[str, Footprint]]:
         """What each flag that can save memory would leave to be placed."""
@@ -103,7 +161,7 @@ class Planner:
         for flag, change in changes.items():
             with suppress(CheckpointError):  # a shape that the format cannot hold
                 other = read_blueprint(self.checkpoint, replace(self.options, **change))
-                yield flag, self._footprint(other, runtime_bytes)
+                yield flag, self._footprint(replace(other, drafter=self.blueprint.drafter), runtime_bytes)
 
     def _hints(self, placement: Plan) -> Iterator[str]:
         needs, streamed = placement.footprint, len(placement.streamed)
@@ -118,9 +176,9 @@ class Planner:
 
     def _refusal(self, needs: Footprint) -> DoesNotFitError:
         least, have = minimum_budget_bytes(needs), self.budgets.device_bytes
-        enough = [
-            flag for flag, other in self._alternatives(needs.runtime_bytes) if minimum_budget_bytes(other) <= have
-        ]
+        undrafted = [("--draft none", self._footprint(replace(self.blueprint, drafter=None), needs.runtime_bytes))]
+        others = [*undrafted, *self._alternatives(needs.runtime_bytes)]
+        enough = [flag for flag, other in others if minimum_budget_bytes(other) <= have]
         remedy = f"Use --vram-budget {as_budget(least)}"
         if self.budgets.all_that_is_free:
             remedy = f"Close other programs to make room for --vram-budget {as_budget(least)}"
@@ -133,8 +191,11 @@ class Planner:
         )
 
 
-def plan_from_headers(checkpoint: Checkpoint, options: LoadOptions) -> MemoryPlan:
+def plan_from_headers(
+    model: str, checkpoint: Checkpoint, options: LoadOptions, device_gb_s: float | None, link_gb_s: float | None
+) -> MemoryPlan:
     target = Target.choose(options)
     with closing(target.meter()) if target.present else nullcontext() as meter:
         budgets = resolve_budgets(options, target, meter)
-    return Planner(checkpoint, read_blueprint(checkpoint, options), options, target, budgets).plan()
+    planner = Planner(checkpoint, read_blueprint(checkpoint, options), options, target, budgets).drafting(model)
+    return replace(planner.plan(), speed=planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s)))

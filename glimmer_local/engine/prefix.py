@@ -95,6 +95,8 @@ class Prefix:
         """The one that saves the fewest tokens over the one before, but for the newest and the system prompt's."""
         ordered = sorted(self._checkpoints, key=lambda checkpoint: checkpoint.position)
         system = [kept for kept in ordered if 0 < kept.position <= self._system_end + SLACK][-1:]
+        if ordered[-1] not in system and len(self._tokens) - ordered[-1].position <= NEAR_TOKENS:
+            return ordered[-1]  # as after a retry: the new one does all that it did
         gaps = pairwise([0, *(kept.position for kept in ordered)])
         spare = [(b - a, kept) for (a, b), kept in zip(gaps, ordered[:-1], strict=False) if kept not in system]
         return min(spare, key=lambda pair: pair[0])[1]

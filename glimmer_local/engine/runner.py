@@ -1,10 +1,12 @@
-"""Forward passes: an image through the tower, a prompt through the decoder, and then one token at a time."""
+"""Forward passes: an image through the tower, a prompt through the decoder, and then a token with its drafts."""
 
 import time
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from glimmer_local.engine.blueprint import Blueprint
@@ -13,12 +15,14 @@ from glimmer_local.engine.placement import Placed
 from glimmer_local.engine.prefix import Prefix
 from glimmer_local.engine.room import Room
 from glimmer_local.events import Progress
-from glimmer_local.model.cache import LayerCache
+from glimmer_local.model.cache import SLACK, LayerCache
+from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.layers import chunks
 from glimmer_local.prompt.builder import Prompt
 from glimmer_local.prompt.picture import Picture
 from offload.plan import Pace
 
+OBSERVED_ROWS = 256  # that the drafter takes in at once
 LOGIT_ROWS = 8  # at once, when every position's are wanted. The room for sampling holds them.
 
 
@@ -40,6 +44,7 @@ class Runner:
     features: FeatureStore
     room: Room
     enter: Callable[[str], None]  # told of each change of phase
+    drafter: Drafter | None
 
     def prefill(self, prompt: Prompt, boundaries: Sequence[int]) -> Generator[Progress, None, Prefilled]:
         """Take in what the cache lacks of the prompt. `boundaries` are the positions at which its messages end."""
@@ -49,19 +54,27 @@ class Runner:
         for segment in self.prefix.segments(identity, boundaries, self.pace.segment_rows):
             x = self._new_rows(segment)
             vision_s += yield from self._fill(x, prompt, segment)
-            yield from self._advance(x, segment.start, len(identity))
+            yield from self._advance(x, segment.start, len(identity), self.pace.chunk_rows)
             x = x[-1:].clone()
         return Prefilled(self._logits(x)[0], cached, vision_s)
 
-    def step(self, token: int, position: int) -> Tensor:
-        """The logits [vocabulary] for the token after this one."""
-        decoder, x = self.blueprint.decoder, self._embed([token])
-        rotation = decoder.rotation(position, 1, x.device)
-        self.prefix.will_write(position + 1)
-        for layer, weights in enumerate(self.placed.blocks):
-            decoder.block(weights, layer, x, position, rotation, self.cache[layer])
-        self.prefix.wrote([token])
-        return self._logits(x)[0]
+    def step(self, tokens: list[int], position: int) -> Tensor:
+        """The logits [tokens, vocabulary] after each, on the device. The caller tells `prefix` which tokens stay."""
+        x = self._embed(tokens)
+        self.prefix.will_write(position + len(tokens))
+        deque(self._advance(x, position, position + len(tokens), len(tokens)), maxlen=0)
+        return self.blueprint.decoder.logits(self.placed.head, x)
+
+    def draft_logits(self, token: int, position: int) -> Tensor:
+        """For the tokens after this one. The drafter takes embeddings with no norm, and the head with no cap."""
+        assert self.drafter
+        config = self.drafter.config
+        pair = self.blueprint.embedding.rows([token, config.mask_id]).to(self.like.device).to(self.like.dtype)
+        states = self.drafter(torch.cat([pair[:1], pair[1:].expand(config.block - 1, -1)]), position)
+        return self.placed.head.linear(self.blueprint.decoder.head_module, states)
+
+    def draft(self, tokens: Sequence[int]) -> list[int]:
+        return self.draft_logits(tokens[-1], len(tokens) - 1).argmax(-1).tolist()
 
     def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:
         """Each position's logits in turn, from an empty cache."""
@@ -69,19 +82,27 @@ class Runner:
         for segment in self.prefix.segments(token_ids, (), self.pace.segment_rows):
             x = self._new_rows(segment)
             yield from self._fill(x, Prompt(token_ids, []), segment)
-            yield from self._advance(x, segment.start, len(token_ids))
+            yield from self._advance(x, segment.start, len(token_ids), self.pace.chunk_rows)
             for rows in chunks(0, len(x), LOGIT_ROWS):
                 yield from self._logits(x[rows])
             del x
 
-    def _advance(self, x: Tensor, start: int, total: int) -> Generator[Progress, None, None]:
-        """Layer by layer over the whole segment, so that a streamed block is fetched once for it."""
-        decoder = self.blueprint.decoder
+    def _advance(self, x: Tensor, start: int, total: int, chunk_rows: int) -> Generator[Progress, None, None]:
+        """Layer by layer over all of x, so that a streamed block is fetched once for it."""
+        decoder, drafter, spans = self.blueprint.decoder, self.drafter, list(chunks(0, len(x), chunk_rows))
+        rotation = decoder.rotation(start, len(x), x.device)
+        tapped = drafter.config.taps if drafter else ()
+        first = max(0, len(x) - drafter.config.window - SLACK) if drafter else len(x)  # its rings hold no more
+        taps = x.new_empty(len(x) - first, len(tapped), x.shape[1])
         for layer, weights in enumerate(self.placed.blocks):
-            for rows in chunks(0, len(x), self.pace.chunk_rows):
-                rotation = decoder.rotation(start + rows.start, rows.stop - rows.start, x.device)
-                decoder.block(weights, layer, x[rows], start + rows.start, rotation, self.cache[layer])
+            for rows in spans:
+                decoder.block(weights, layer, x[rows], start + rows.start, rotation[rows], self.cache[layer])
                 yield Progress("prefill", start + (layer * len(x) + rows.stop) // len(self.cache), total)
+            for place in (place for place, tap in enumerate(tapped) if tap == layer):
+                taps[:, place] = x[first:]
+        for rows in chunks(0, len(taps), min(chunk_rows, OBSERVED_ROWS)):
+            assert drafter
+            drafter.observe(taps[rows].flatten(1), start + first + rows.start)
 
     def _logits(self, x: Tensor) -> Tensor:
         return self.blueprint.decoder.logits(self.placed.head, x).cpu()

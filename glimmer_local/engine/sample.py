@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from glimmer_local.errors import GlimmerError
 from glimmer_local.options import RequestOptions
 from glimmer_local.settings import Settings
 
@@ -44,12 +45,18 @@ class Sampler:
 
     def choose(self, logits: Tensor, position: int) -> int:
         """The draw depends only on the seed and the position, not on how many draws came before."""
+        check_finite(logits)
         if self.temperature < GREEDY_BELOW:
             return int(logits.argmax())
         ids, chances = self.candidates(logits)
         ids, order = ids.sort()  # by id, so that rounding cannot swap two nearly equal candidates
         draw = random.Random(f"{self.seed}:{position}").random()
         return int(ids[min(int(torch.searchsorted(chances[order].cumsum(0), draw, right=True)), len(ids) - 1)])
+
+
+def check_finite(logits: Tensor) -> None:
+    if not logits.max().isfinite():
+        raise GlimmerError("The model's output is not a number. Its weights may be damaged: download them again.")
 
 
 def top_logprobs(logits: Tensor, count: int) -> list[tuple[int, float]]:

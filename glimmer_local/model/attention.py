@@ -62,6 +62,10 @@ class Attention:
         hidden = q.shape[2] > 1 or keys > window + sink
         return self._attend(q, rows[0], rows[1], _mask(q, keys, window, sink) if hidden else None)
 
+    def around(self, q: Tensor, rows: Tensor, distance: int) -> Part:
+        """Each query sees those of rows [2, kv heads, keys, size] that are within a distance, before it or after."""
+        return self._attend(q, rows[0], rows[1], _mask(q, rows.shape[2], distance + 1, ahead=distance))
+
     def packed(self, q: Tensor, records: Tensor, keys: int, codec: Codec) -> Part:
         """Many rows make it worth expanding a run at a time. That is also the tile kernels' twin."""
         if self.tile_kernel and q.shape[2] <= MAX_ROWS:
@@ -77,13 +81,13 @@ class Attention:
         return out.transpose(1, 2), total.transpose(1, 2)
 
 
-def _mask(q: Tensor, keys: int, window: int | None = None, sink: int = 0) -> Tensor:
+def _mask(q: Tensor, keys: int, window: int | None = None, sink: int = 0, ahead: int = 0) -> Tensor:
     rows = q.shape[2]
     padded = -(-keys // 16) * 16  # CUDA's kernel wants each row aligned
     seen = torch.ones(rows, padded, dtype=torch.bool, device=q.device)
     if window:
         seen.triu_(keys - rows - window + 1)[:, :sink] = True
-    return q.new_full((rows, padded), -torch.inf).masked_fill_(seen.tril_(keys - rows), 0)[:, :keys]
+    return q.new_full((rows, padded), -torch.inf).masked_fill_(seen.tril_(keys - rows + ahead), 0)[:, :keys]
 
 
 def twin_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

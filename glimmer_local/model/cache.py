@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from glimmer_local.model.attention import Attention, flat, grouped, joined
-from glimmer_local.model.config import Layer, TextConfig
+from glimmer_local.model.config import DrafterConfig, Layer, TextConfig
 from quantized.kvarn import TILE, Codec, hadamard
 
 SINK, TAIL = 128, 1024  # a packed layer reads the first and the newest tokens exactly
@@ -37,16 +37,22 @@ class Ring:
 
     def extend(self, k: Tensor, v: Tensor, first: int, start: int, *before: Tensor) -> Tensor:
         """Store new rows at `start`, and return `before` followed by all rows from position `first` on."""
-        # New rows are rounded as the stored ones were, so that chunking does not change what a query sees.
-        new = torch.stack([k, v]).transpose(1, 2).to(self._rows.dtype)
-        rows = torch.cat([*before, *self._span(first, start), new], dim=2)
-        kept = new[:, :, -self._rows.shape[2] :]
-        pieces = self._span(start + len(k) - kept.shape[2], start + len(k))
-        for piece, source in zip(pieces, kept.split([piece.shape[2] for piece in pieces], dim=2), strict=True):
-            piece.copy_(source)
+        new = self.rounded(k, v)
+        rows = torch.cat([*before, *self.span(first, start), new], dim=2)
+        self.store(new, start)
         return rows
 
-    def _span(self, start: int, stop: int) -> list[Tensor]:
+    def rounded(self, k: Tensor, v: Tensor) -> Tensor:
+        """As they will be stored, so that chunking does not change what a query sees."""
+        return torch.stack([k, v]).transpose(1, 2).to(self._rows.dtype)
+
+    def store(self, new: Tensor, start: int) -> None:
+        kept, stop = new[:, :, -self._rows.shape[2] :], start + new.shape[2]
+        pieces = self.span(stop - kept.shape[2], stop)
+        for piece, source in zip(pieces, kept.split([piece.shape[2] for piece in pieces], dim=2), strict=True):
+            piece.copy_(source)
+
+    def span(self, start: int, stop: int) -> list[Tensor]:
         """The one or two stretches that hold these positions, in order."""
         capacity = self._rows.shape[2]
         first = start % capacity
@@ -106,6 +112,7 @@ LayerCache = FullLayer | SlidingLayer | PackedLayer
 @dataclass(frozen=True)
 class Cache:
     layers: list[LayerCache]
+    drafter_rings: list[Ring]
     rings: Tensor  # the bytes of all that later tokens overwrite. A checkpoint is a copy of them.
     shortest_ring: int
 
@@ -120,6 +127,7 @@ class CacheLayout:
     context: int
     dtype: torch.dtype  # of exact rows
     codec: Codec | None
+    drafter: DrafterConfig | None = None
 
     @property
     def packs(self) -> bool:
@@ -127,12 +135,23 @@ class CacheLayout:
 
     @property
     def ring_bytes(self) -> int:
-        return sum(self._row_bytes(layer) for layer in self.config.layers if self._ring_rows(layer))
+        return self.drafter_bytes + sum(
+            self._row_bytes(layer) for layer in self.config.layers if self._ring_rows(layer)
+        )
+
+    @property
+    def drafter_rows(self) -> int:
+        return min(self.drafter.window + SLACK, self.context) if self.drafter else 0
+
+    @property
+    def drafter_bytes(self) -> int:
+        d = self.drafter
+        return d.layers * 2 * d.kv_heads * self.drafter_rows * d.head_size * self.dtype.itemsize if d else 0
 
     @property
     def nbytes(self) -> int:
         layers = sum(self._row_bytes(layer) + self._record_bytes(layer) for layer in self.config.layers)
-        return layers + self.packs * 4 * self.config.head_size**2
+        return layers + self.drafter_bytes + self.packs * 4 * self.config.head_size**2
 
     def allocate(self, device: torch.device | str, attention: Attention) -> Cache:
         c = self.config
@@ -158,9 +177,12 @@ class CacheLayout:
                 layers.append(SlidingLayer(rows, attention, layer.window))
             else:
                 layers.append(FullLayer(rows, attention, layer.window))
-        return Cache(
-            layers, memory[: self.ring_bytes], min(self._ring_rows(layer) or self.context for layer in c.layers)
-        )
+        drafter_rings = []
+        if d := self.drafter:
+            shape = d.layers, 2, d.kv_heads, self.drafter_rows, d.head_size
+            drafter_rings = list(map(Ring, take(self.drafter_bytes, ring=True).view(self.dtype).view(shape)))
+        shortest = min(rows or self.context for rows in (self.drafter_rows, *map(self._ring_rows, c.layers)))
+        return Cache(layers, drafter_rings, memory[: self.ring_bytes], shortest)
 
     def _tiles(self, layer: Layer) -> int:
         return max(0, -(-(self.context - TAIL - SINK) // TILE)) if self.codec and not layer.window else 0

@@ -1,4 +1,4 @@
-"""Both model families, as read from config.json. They differ by these values and by their vision towers."""
+"""Both model families and the drafter, as read from config.json. The families differ by these values and towers."""
 
 from dataclasses import dataclass
 
@@ -67,6 +67,54 @@ class GlimmerVisionConfig(VisionConfig):
 class ModelConfig:
     text: TextConfig
     vision: VisionConfig | None
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    layers: int
+    window: int  # how far a query sees, in both directions
+    rope_theta: float
+    eps: float
+    block: int  # the last token and the masks after it
+    mask_id: int
+    taps: tuple[int, ...]  # the target's layers whose outputs it reads
+
+
+def read_drafter_config(config: Settings, target: TextConfig) -> DrafterConfig:
+    config.choice("architectures", [None, ["MuseGlimmerAssistantModel"]])
+    config.choice("model_type", ["muse_glimmer_assistant"])
+    config.choice("hidden_act", ["silu"], "silu")
+    count, heads, taps = (
+        config.integer("num_hidden_layers", most=MAX_LAYERS),
+        config.integer("num_attention_heads"),
+        config.get("target_layer_ids"),
+    )
+    config.items("layer_types", count, ["sliding_attention"] * count, ["sliding_attention"])
+    if config.integer("hidden_size") != target.width:
+        raise config.refuse("hidden_size", f"the model's {target.width}: this drafter is for another model")
+    if not isinstance(taps, list) or not taps or not all(tap in range(len(target.layers)) for tap in taps):
+        raise config.refuse("target_layer_ids", f"some of the model's {len(target.layers)} layers")
+    if heads % config.integer("num_key_value_heads"):
+        raise config.refuse("num_key_value_heads", f"a divisor of {heads}")
+    return DrafterConfig(
+        width=target.width,
+        mlp_width=config.integer("intermediate_size"),
+        heads=heads,
+        kv_heads=config.integer("num_key_value_heads"),
+        head_size=config.integer("head_dim"),
+        layers=count,
+        window=config.integer("sliding_window"),
+        rope_theta=_rope_theta(config, "default"),
+        eps=config.number("rms_norm_eps"),
+        block=config.integer("block_size", least=2, most=16),
+        mask_id=config.integer("mask_token_id", least=0, most=target.vocabulary - 1),
+        taps=tuple(map(int, taps)),
+    )
 
 
 def read_config(config: Settings) -> ModelConfig:

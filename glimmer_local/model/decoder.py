@@ -1,12 +1,11 @@
 """The text decoder: Llama, and with `config.glimmer` set, Muse Glimmer."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from glimmer_local.model.cache import LayerCache
 from glimmer_local.model.config import TextConfig
-from glimmer_local.model.layers import Rotation, frequencies, rms_norm
+from glimmer_local.model.layers import Rotation, rms_norm, swiglu
 from glimmer_local.model.weights import Unit, Weights
 
 SMALL_MATRIX_VALUES = 1 << 20  # below this a step is mostly overhead, and rounding saves too little to be worth it
@@ -49,8 +48,7 @@ class Decoder:
         return rms_norm(x, self.config.eps) if self.config.glimmer else x
 
     def rotation(self, start: int, rows: int, device: torch.device) -> Rotation:
-        rates = frequencies(self.config.head_size // 2, self.config.rope_theta)
-        return Rotation.by((torch.arange(start, start + rows, dtype=torch.float32)[:, None] * rates).to(device))
+        return Rotation.at(start, rows, self.config.head_size, self.config.rope_theta, device)
 
     def block(self, w: Weights, layer: int, x: Tensor, start: int, rotation: Rotation, cache: LayerCache) -> None:
         """Advance x [rows, width], at positions `start` on, through one block, in place."""
@@ -64,10 +62,10 @@ class Decoder:
         if glimmer:
             post_eps = glimmer.post_norm_eps
             x += norm("post_attention", self._attend(w, norm("input", x, eps), start, rotate, cache), post_eps)
-            x += norm("post_feedforward", _swiglu(w, norm("pre_feedforward", x, eps)), post_eps)
+            x += norm("post_feedforward", swiglu(w, norm("pre_feedforward", x, eps)), post_eps)
         else:
             x += self._attend(w, norm("input", x, eps), start, rotate, cache)
-            x += _swiglu(w, norm("post_attention", x, eps))
+            x += swiglu(w, norm("post_attention", x, eps))
 
     def logits(self, head: Weights, x: Tensor) -> Tensor:
         """x [rows, width] -> float32 [rows, vocabulary]."""
@@ -87,8 +85,3 @@ class Decoder:
         if c.glimmer:
             out *= w.linear("self_attn.gate_proj", x).sigmoid_()
         return w.linear("self_attn.o_proj", out)
-
-
-def _swiglu(w: Weights, x: Tensor) -> Tensor:
-    hidden = F.silu(w.linear("mlp.gate_proj", x), inplace=True).mul_(w.linear("mlp.up_proj", x))
-    return w.linear("mlp.down_proj", hidden)

@@ -1,4 +1,4 @@
-"""Norms and rotations that the decoder and the towers share. Both work in float32, whatever the dtype."""
+"""What the decoder, the drafter and the towers share. Norms and rotations work in float32, whatever the dtype."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from glimmer_local.model.weights import Weights
 
 
 def chunks(start: int, stop: int, rows: int) -> Iterator[slice]:
@@ -15,6 +17,11 @@ def chunks(start: int, stop: int, rows: int) -> Iterator[slice]:
 
 def rms_norm(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], None if weight is None else weight.float(), eps).to(x.dtype)
+
+
+def swiglu(w: Weights, x: Tensor) -> Tensor:
+    hidden = F.silu(w.linear("mlp.gate_proj", x), inplace=True).mul_(w.linear("mlp.up_proj", x))
+    return w.linear("mlp.down_proj", hidden)
 
 
 def frequencies(count: int, theta: float) -> Tensor:
@@ -34,6 +41,11 @@ class Rotation:
         """From angles [rows, size / 2]."""
         cos, sin = angles.cos()[:, None], angles.sin()[:, None]
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
+
+    @classmethod
+    def at(cls, start: int, rows: int, size: int, theta: float, device: torch.device) -> "Rotation":
+        positions = torch.arange(start, start + rows, dtype=torch.float32)
+        return cls.by((positions[:, None] * frequencies(size // 2, theta)).to(device))
 
     def __getitem__(self, rows: slice) -> "Rotation":
         return Rotation(self.cos[rows], self.sin[rows])

@@ -53,8 +53,14 @@ def test_so_does_each_other_format(format):
 
 
 @pytest.mark.parametrize("format", [NF4(), NF4("fp4", 128, nested=False)], ids=str)
-def test_bitsandbytes_is_handed_the_state_that_it_expects(format):
+def test_bitsandbytes_is_handed_the_state_that_it_expects(format, monkeypatch):
+    def gemv(x, codes, shape, scales, levels, block):
+        """What its CUDA kernel computes. With AVX-512, its CPU kernel wants the codes in another order."""
+        kind = "fp4" if levels[1] > 0 else "nf4"
+        return x @ torch.ops.bitsandbytes.dequantize_4bit(codes.t(), scales, block, kind, shape, x.dtype).T
+
     pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr(torch.ops.bitsandbytes.gemv_4bit, "default", gemv)
     from quantized.kernels.gpu import bitsandbytes
 
     matmul = bitsandbytes.product(format, torch.device("cpu"), twin.matmul)

@@ -64,6 +64,18 @@ def sparse_gguf_release(shared, bf16, folder):
     return _sparse(folder / "Muse-Glimmer-30B-KQuant-17GB-Q4_K_M.gguf", model, gguf_inventory(shared, "text-17gb"))
 
 
+def sparse_dflash(shared, folder):
+    keys = {
+        "block_count": 5, "context_length": 131072, "embedding_length": 6656, "feed_forward_length": 19968,
+        "attention.head_count": 32, "attention.head_count_kv": 8, "attention.key_length": 128, "rope.freq_base": 5e5,
+        "attention.layer_norm_rms_epsilon": 1e-5, "attention.sliding_window": 2048, "block_size": 16,
+        "attention.sliding_window_pattern": [True] * 5, "target_layers": [2, 14, 26, 38, 50],
+    }  # fmt: skip
+    values = {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": 201818}
+    values |= {f"dflash.{key}": value for key, value in keys.items()}
+    return _sparse(folder / "dflash-Muse-Glimmer-30B-Q4_K_M.gguf", values, gguf_inventory(shared, "dflash"))
+
+
 def gguf_inventory(shared, name):
     with (shared / "checkpoint" / "inventories" / f"gguf-{name}.derived.tsv").open() as file:
         return list(csv.DictReader(file, delimiter="\t"))

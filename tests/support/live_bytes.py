@@ -22,6 +22,7 @@ from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.target import Target
 from glimmer_local.model.attention import Attention, fused_run
 from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.vit import Block
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import PlacedImage, Prompt
@@ -80,7 +81,8 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
     options = LoadOptions(**options)
     target, checkpoint = Target.choose(options), open_checkpoint(folder, options)
     blueprint = read_blueprint(checkpoint, options)
-    plan = Planner(checkpoint, blueprint, options, target, Budgets(budget_bytes, 0, False)).plan()
+    planner = Planner(checkpoint, blueprint, options, target, Budgets(budget_bytes, 0, False)).drafting("")
+    plan, blueprint = planner.plan(), planner.blueprint
     kernels = _kernels_that_only_allocate(monkeypatch, target)
     monkeypatch.setattr("offload.disk.File.read", Nothing())
     monkeypatch.setattr(placement, "_disk_bank", lambda recipe, _: recipe.stored)
@@ -98,19 +100,26 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
         pixels = torch.empty(()).expand if target.is_cuda else torch.empty
         monkeypatch.setattr(blueprint.vision.processor, "pixels", lambda _: pixels(1, 3, side, side))
         placed = placement.place(blueprint, plan.placement, device, kernels, Nothing())
-        layout, end = blueprint.cache_layout(target.cache_dtype), blueprint.context - 1
+        layout, end = blueprint.cache_layout(target.cache_dtype), blueprint.context - 16
         tiles = import_module(f"quantized.kernels.{'gpu' if target.is_cuda else 'cpu'}.kvarn").attend
         cache = layout.allocate("cpu", Attention(fused_run, tiles))
         prefix = Prefix(cache, 0 if target.is_cuda else checkpoint_count(layout, target))
         prefix.wrote([0] * (end - pace.segment_rows))
         allocated, like = count.live, torch.empty(0, dtype=target.dtype)
-        runner = Runner(blueprint, placed, cache.layers, prefix, pace, like, Features(), Nothing(), count.enter)
+        drafter = blueprint.drafter and Drafter(
+            blueprint.drafter.config, placed.drafter, cache.drafter_rings, Attention(fused_run)
+        )
+        runner = Runner(
+            blueprint, placed, cache.layers, prefix, pace, like, Features(), Nothing(), count.enter, drafter
+        )
         prompt = Prompt([0] * end, [PlacedImage(picture, list(range(end - min(tokens, pace.segment_rows), end)))])
         count.enter("prefill")
         for _ in runner.prefill(prompt, []):
             pass
         count.enter("decode")
-        runner.step(0, end)
+        if drafter:
+            runner.draft_logits(0, end)
+        runner.step([0] * (16 if drafter else 1), end)
     return plan, allocated, count.peaks
 
 

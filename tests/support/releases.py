@@ -27,10 +27,20 @@ def sparse_release(shared, release, folder):
     shards, weight_map = {}, {}
     for row in inventory(shared, release):
         shard = weight_map[row["name"]] = row.get("file") or "model-00001-of-00001.safetensors"
-        shards.setdefault(shard, {})[row["name"]] = Stored(
-            DTYPES[row["dtype"]], tuple(map(int, row["shape"].split("x")))
-        )
+        shards.setdefault(shard, {})[row["name"]] = _stored(row)
     for shard, tensors in shards.items():
         write_safetensors(folder / shard, tensors, sparse=True)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return folder
+
+
+def sparse_assistant(shared, folder):
+    shutil.copyfile(shared / "checkpoint" / "Muse-Glimmer-30B-assistant" / "config.json", folder / "config.json")
+    with (shared / "checkpoint" / "inventories" / "assistant-bf16.tsv").open() as file:
+        tensors = {row["name"]: _stored(row) for row in csv.DictReader(file, delimiter="\t")}
+    write_safetensors(folder / "model.safetensors", tensors, sparse=True)
+    return folder
+
+
+def _stored(row):
+    return Stored(DTYPES[row["dtype"]], tuple(map(int, row["shape"].split("x"))))

@@ -1,13 +1,17 @@
 import json
+import sys
 
 import pytest
 
+from glimmer_local.checkpoint.drafters import PUBLISHERS
 from glimmer_local.checkpoint.locate import ALIASES
 from tests.support.commands import GLIMMER, process
 from tests.support.fake_hub import serve
 from tests.support.terminal import exit_status, in_terminal
 
 HEADER_BYTES = 40_000  # the weights are ten times that
+# The toy's drafter is a third of its size, and would not pay on a CPU unless arithmetic cost nothing.
+WITH_A_FREE_DRAFTER = "import cli.main, glimmer_local.engine.speed as s; s.FLOPS_A_BYTE['cpu'] = 1e9; cli.main.main()"
 
 
 @pytest.fixture
@@ -101,8 +105,23 @@ def test_a_gguf_is_chosen_by_its_quantization_and_comes_with_its_tower(toy, home
         assert json.loads(planned.stdout)["blocks"]["vision"]["streamed"] == 5
         assert not list(home["HF_HOME"].rglob("*.gguf"))
         assert "It has toy-F16.gguf, toy-Q4_K_M.gguf" in process([*command, repository], **home).stderr
-        for expected in ({"toy-Q4_K_M.gguf", tower}, set()):
+        command = [sys.executable, "-c", WITH_A_FREE_DRAFTER, *command[len(GLIMMER) :]]
+        for expected in ({"toy-Q4_K_M.gguf", tower, "dflash-toy-Q8_0.gguf"}, set()):
             requests.clear()
             assert process([*command, "glimmer-gguf"], **home).stdout == "Left is red and right is blue.\n"
             assert downloads(requests) == expected
     assert requests == []
+
+
+def test_auto_fetches_the_publishers_drafter_or_says_why_not(toy, home):
+    model, assistant = ALIASES["glimmer"], PUBLISHERS[ALIASES["glimmer"]]
+    command = [sys.executable, "-c", WITH_A_FREE_DRAFTER, "chat", "Count to 30.", "--json", "--temperature", 0]
+    with serve({model: toy / "nvfp4"}) as (endpoint, _):
+        result = process(command, HF_ENDPOINT=endpoint, **home)
+    assert f"Warning: The drafter is left out. Cannot fetch {assistant}" in result.stderr
+    assert json.loads(result.stdout)["draft"]["proposed"] == 0
+    with serve({model: toy / "nvfp4", assistant: toy / "assistant"}) as (endpoint, requests):
+        for fetched in ({"config.json", "model.safetensors"}, set()):
+            requests.clear()
+            assert json.loads(process(command, HF_ENDPOINT=endpoint, **home).stdout)["draft"]["accepted"] > 30
+            assert downloads(requests) == fetched

@@ -6,11 +6,11 @@ from tests.support.live_bytes import trace
 
 MIB, GIB = 2**20, 2**30
 RUNS = {
-    "24 GB card": ("nvfp4", 22 * 10**9, dict(layers=52, device="cuda")),
+    "24 GB card": ("nvfp4", 22 * 10**9, dict(layers=52, device="cuda", draft="assistant")),
     "8 GB card": ("nvfp4", 7 * GIB, dict(layers=4, device="cuda", head="nvfp4", prefill_chunk=4096)),
     "quantized at load": ("bf16", 11 * GIB, dict(layers=4, device="cuda", quantize="nvfp4", kv_cache="exact")),
-    "GGUF": ("gguf", 15 * GIB, dict(layers=4, device="cuda", prefill_chunk=2048)),
-    "CPU": ("nvfp4", 32 * GIB, dict(layers=4, device="cpu", prefill_chunk=2048)),
+    "GGUF": ("gguf", 15 * GIB, dict(layers=4, device="cuda", prefill_chunk=2048, draft="dflash")),
+    "CPU": ("nvfp4", 32 * GIB, dict(layers=4, device="cpu", prefill_chunk=2048, draft="assistant")),
     "CPU, bf16": ("bf16", 64 * GIB, dict(layers=4, device="cpu", image_max_tokens=256)),
 }
 
@@ -19,6 +19,7 @@ RUNS = {
 def test_live_bytes_stay_within_the_plan_in_every_phase(releases, monkeypatch, release, budget, options):
     if options["device"] == "cuda":
         pytest.importorskip("triton")
+    options = options | {"draft": releases.get(options.get("draft"), "none")}
     plan, allocated, peaks = trace(monkeypatch, releases[release], budget, **options)
     assert allocated == pytest.approx(sum(plan.resident_bytes.values()) - plan.resident_bytes["runtime"], abs=64)
     counted = {phase: peak - allocated for phase, peak in peaks.items()}

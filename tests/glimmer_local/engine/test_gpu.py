@@ -84,3 +84,12 @@ def test_the_packed_cache_and_prefix_reuse_agree_with_the_cpu(tmp_path, width):
 def test_nf4_agrees_with_the_cpu(small_bf16, photo):
     expected = logprobs(small_bf16, photo, quantize="nf4", device="cpu", dtype="float32")
     assert (logprobs(small_bf16, photo, quantize="nf4", device="cuda", dtype="float32") - expected).abs().max() < 0.1
+
+
+def test_drafts_change_no_token(small, tmp_path):
+    drafter = synthetic.write_drafter(tmp_path, synthetic.small_config(), layers=2, taps=[0, 3])
+    replies = []
+    for options in ({}, {"draft": drafter, "draft_depth": 15}, {"draft": "ngram"}):
+        with load(small, device="cuda", dtype="float32", **options) as model:
+            replies.append(model.chat(ask("Again and again and again"), max_tokens=60).token_ids)
+    assert replies[0] == replies[1] == replies[2]

@@ -1,0 +1,76 @@
+"""Finds a drafter's checkpoint, which has a config and tensors but no tokenizer of its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from glimmer_local.checkpoint import gguf_names
+from glimmer_local.checkpoint.files import shard_names
+from glimmer_local.checkpoint.folder import open_folder
+from glimmer_local.checkpoint.gguf_model import open_drafter
+from glimmer_local.checkpoint.locate import ALIASES, path_or_repository
+from glimmer_local.checkpoint.source import Files, LocalFiles
+from glimmer_local.checkpoint.tensors import Index
+from glimmer_local.errors import CheckpointError
+from glimmer_local.events import Progress
+from glimmer_local.settings import Settings
+
+PUBLISHERS = {
+    ALIASES["glimmer"]: "meta-models/Muse-Glimmer-30B-assistant",
+    ALIASES["glimmer-gguf"]: ALIASES["glimmer-gguf"],  # its dflash file
+}
+
+
+@dataclass(frozen=True)
+class DrafterCheckpoint:
+    name: str
+    config: Settings
+    index: Index
+    # Set while only its headers have been read, and its weights are still on the hub.
+    fetch: Callable[[Callable[[Progress], None], Callable[[str, int], bool]], "DrafterCheckpoint"] | None = None
+
+
+def drafter_name(model: str, draft: str) -> str | None:
+    if draft == "auto":
+        return PUBLISHERS.get(ALIASES.get(model, model))
+    return None if draft in ("none", "ngram") else draft
+
+
+def open_drafter_headers(name: str) -> DrafterCheckpoint:
+    found = path_or_repository(name)
+    if isinstance(found, Path):
+        return _opened(name, found, LocalFiles())
+    from glimmer_local.checkpoint import hub
+
+    repository, _, quant = found.partition(":")
+    folder = hub.cached_snapshot(repository)
+    # In any snapshot, since the repository may have moved on between the model's download and the drafter's.
+    cached = [path for path in folder.parent.rglob("*") if path.exists()] if folder else []
+    if quant and (files_here := gguf_names.drafters(cached, quant)):
+        return _opened(name, files_here[0], LocalFiles())
+    if folder and not quant and {folder / file for file in ("config.json", *shard_names(folder))} <= set(cached):
+        return _opened(name, folder, LocalFiles())
+    if quant:
+        files = hub.RemoteFiles.of(repository)
+        if not (weights := gguf_names.drafters(files.paths, quant)[:1]):
+            raise CheckpointError(f"{repository} has no dflash file of {quant}.")
+        path = weights[0]
+    else:
+        path, files = hub.remote(repository, leave_out="tokenizer.json")
+        weights = [path / shard for shard in shard_names(path)]
+
+    def fetch(on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]) -> DrafterCheckpoint:
+        hub.download(files, weights, on_progress, confirm)
+        if not quant or hub.cached_snapshot(repository) is None:
+            hub.remember_snapshot(files)
+        return _opened(name, path, LocalFiles())
+
+    headers = _opened(name, path, files)
+    return DrafterCheckpoint(name, headers.config, headers.index, fetch)
+
+
+def _opened(name: str, path: Path, files: Files) -> DrafterCheckpoint:
+    if path.is_dir():
+        checkpoint = open_folder(path, files)
+        return DrafterCheckpoint(name, checkpoint.config, checkpoint.index)
+    return DrafterCheckpoint(name, *open_drafter(path, files))

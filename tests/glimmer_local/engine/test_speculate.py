@@ -1,0 +1,234 @@
+"""Drafts change how many passes a reply takes, and nothing else."""
+
+import json
+import re
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks import synthetic
+from glimmer_local import load, plan
+from glimmer_local.engine import speculate
+from glimmer_local.engine.runner import Runner
+from tests.support.commands import ask, glimmer, refusal
+from tests.support.placement import force_streaming
+
+PAIRS = [("bf16", "assistant"), ("nvfp4", "assistant"), ("gguf/toy-Q4_K_M.gguf", "gguf/dflash-toy-Q8_0.gguf")]
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A random model with no stop token."""
+    folder = synthetic.write_checkpoint(tmp_path_factory.mktemp("endless"), synthetic.small_config(4, head_dim=64))
+    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
+    return folder
+
+
+def tokens_a_pass(reply):
+    return (len(reply.token_ids) - 1) / reply.draft.passes
+
+
+def script_drafts(monkeypatch, propose):
+    """`--draft ngram` then proposes whatever this makes of the tokens so far."""
+    monkeypatch.setattr("glimmer_local.engine.load.look_up", propose)
+
+
+def foresight(reply, right=15):
+    """Knows a reply in advance, and is right that many tokens deep."""
+    whole = reply.prompt_token_ids + reply.token_ids + [0] * 16
+    return lambda tokens: [token ^ (n >= right) for n, token in enumerate(whole[len(tokens) :][:15])]
+
+
+@pytest.mark.parametrize("streams", [False, True], ids=["resident", "streamed"])
+@pytest.mark.parametrize(("model", "drafter"), PAIRS)
+def test_the_toy_says_the_same_in_fewer_passes(toy, monkeypatch, model, drafter, streams):
+    def replies(**options):
+        with load(toy / model, dtype="float32", **options) as loaded:
+            count = loaded.chat(ask("Count to 30."), temperature=0)
+            image = loaded.chat(first := ask("What is in this image?", toy / "red-blue.png"), temperature=0)
+            second = loaded.chat([*first, image.as_message(), *ask("Count to 10.")], temperature=0, max_tokens=60)
+            return count, image, second
+
+    plain = replies()
+    if streams:
+        force_streaming(monkeypatch, [0, 1, 3])
+    count, image, second = drafted = replies(draft=toy / drafter, draft_depth=15)
+    assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
+    print(tokens_a_pass(count), tokens_a_pass(image))
+    assert (tokens_a_pass(count) >= 10, tokens_a_pass(image) >= 5) == (True, True)
+    assert second.draft.accepted > 0
+    assert second.usage.cached_tokens == plain[2].usage.cached_tokens  # so the stop token cut the cache too
+
+
+def test_the_tuned_path_packs_the_drafter_and_reports_it(toy):
+    flags = "-m", toy / "nvfp4", "--draft", toy / "assistant"
+    result = glimmer("chat", "Count to 30.", *flags, "--temperature", 0, "--draft-depth", 15)
+    assert result.stdout.endswith("29, 30.\n")
+    assert float(re.search(r"\d+ of \d+ drafts accepted, ([\d.]+) tok/pass", result.stderr)[1]) > 8
+
+
+@pytest.mark.parametrize("right", [0, 1, 7, 15])
+def test_rollback_across_tiles_and_a_seeded_reply_at_any_depth(endless, monkeypatch, right):
+    request = dict(messages=ask("All work and no play. " * 57), max_tokens=40, temperature=0.8, top_p=0.9, seed=3)
+    with load(endless, dtype="float32") as model:
+        expected = model.chat(**request)
+    assert expected.usage.prompt_tokens < 1280 < expected.usage.prompt_tokens + len(expected.token_ids)
+    script_drafts(monkeypatch, foresight(expected, right))
+    with load(endless, dtype="float32", draft="ngram", draft_depth=15) as model:
+        reply = model.chat(**request)
+    assert reply.token_ids == expected.token_ids
+    assert (reply.draft.passes, reply.draft.accepted) == (passes := -(-39 // (right + 1)), 39 - passes)
+
+
+def test_a_limit_or_a_stop_inside_a_block_cuts_it_but_the_end_of_reasoning_does_not(toy, monkeypatch):
+    with load(toy / "bf16", dtype="float32") as model:
+        expected = model.chat(ask("Hello"), temperature=0)
+    script_drafts(monkeypatch, foresight(expected))
+    with load(toy / "bf16", dtype="float32", draft="ngram", draft_depth=15) as model:
+        short = model.chat(ask("Hello"), temperature=0, max_tokens=3)
+        whole = model.chat(ask("Hello"), temperature=0)
+        assert model._engine.runner.prefix._tokens == expected.prompt_token_ids + expected.token_ids[:-1]
+    assert (short.token_ids, short.finish_reason, short.draft.passes) == (expected.token_ids[:3], "length", 1)
+    assert (whole.token_ids, whole.content, whole.draft.passes) == (expected.token_ids, "Hello! How can I help?", 2)
+
+
+def test_ngrams_need_no_weights(toy):
+    history = [*ask("Count to 20."), {"role": "assistant", "content": ", ".join(map(str, range(1, 21))) + "."}]
+    replies = []
+    for options in ({}, {"draft": "ngram", "draft_depth": 7}):
+        with load(toy / "bf16", dtype="float32", **options) as model:
+            replies.append(model.chat([*history, *ask("Count to 20.")], temperature=0, max_tokens=80))
+    assert replies[1].token_ids == replies[0].token_ids
+    assert replies[1].draft.accepted > 0
+
+
+@pytest.mark.parametrize(
+    ("tokens", "proposal"),
+    [([1, 2, 3, 4, 9, 2, 3], [4, 9, 2, 3, 4]), ([1, 2, 7, 5, 1, 2, 8, 1, 2], [8, 1, 2, 8, 1]),
+     ([1, 2, 3], []), ([5], []), ([256, 512, 0, 9, 1, 2], [])],  # whose bytes, but not whose tokens, repeat
+)  # fmt: skip
+def test_the_look_up(tokens, proposal):
+    assert speculate.look_up(speculate.array("i", tokens))[:5] == proposal
+
+
+def generous(sampler, logits, position, draft):
+    """A tempting rule: accept a draft that is at least a third as likely as the likeliest."""
+    ids, chances = sampler.candidates(logits)
+    return draft if draft in ids[chances > chances[0] / 3].tolist() else sampler.choose(logits, position)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_sampling_keeps_the_targets_distribution(tmp_path, monkeypatch, biased):
+    """The first two tokens' joint distribution, which transformers' filters give, against 500 seeds by chi-squared."""
+    import transformers
+
+    folder = synthetic.write_checkpoint(tmp_path, synthetic.small_config(1))
+    settings = dict(temperature=0.7, top_k=5, top_p=0.85, min_p=0.1)
+    names = ["Temperature", "TopK", "TopP", "MinP"]
+    filters = [
+        getattr(transformers, f"{name}LogitsWarper")(value)
+        for name, value in zip(names, settings.values(), strict=True)
+    ]
+    with load(folder, dtype="float32") as model:
+        prompt = model.chat(ask("Hi"), max_tokens=1).prompt_token_ids
+
+        def chances(*after):
+            logits = list(model.logits([*prompt, *after]))[-1]
+            values = transformers.LogitsProcessorList(filters)(None, logits[None].clone())[0].softmax(0)
+            return {token: float(values[token]) for token in values.nonzero().flatten().tolist()}
+
+        seconds = {first: chances(first) for first in chances()}
+        joint = {(a, b): p * q for a, p in chances().items() for b, q in seconds[a].items()}
+    script_drafts(
+        monkeypatch,
+        lambda tokens: [max(likely := seconds[tokens[-1]], key=likely.get)] if len(tokens) == len(prompt) + 1 else [],
+    )
+    if biased:
+        monkeypatch.setattr(speculate, "verdict", generous)
+    monkeypatch.setattr("offload.meter.RssMeter.trim", lambda _: None)  # slow in a process as large as this one
+    with load(folder, dtype="float32", draft="ngram", draft_depth=1) as model:
+        replies = [model.chat(ask("Hi"), max_tokens=3, seed=seed, **settings) for seed in range(500)]
+    counts = Counter(tuple(reply.token_ids[:2]) for reply in replies)
+    assert (counts.keys() <= joint.keys(), len(joint) >= 9, sum(reply.draft.accepted for reply in replies) > 50) == (
+        True,
+    ) * 3
+    statistic = sum((counts[pair] - 500 * p) ** 2 / (500 * p) for pair, p in joint.items())
+    p_value = torch.special.gammaincc(torch.tensor((len(joint) - 1) / 2), torch.tensor(statistic / 2))
+    assert (p_value < 0.001) == biased
+
+
+@pytest.mark.parametrize(("row_cost", "right", "best"), [(0.01, 15, 15), (0.15, 3, 3), (0.01, 0, 0)])
+def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, monkeypatch, row_cost, right, best):
+    """On a clock that charges 1 for a pass, more for each row, and 0.15 for a draft. The first 60 drafts are wrong."""
+    with load(endless, dtype="float32") as model:
+        expected = model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1)
+    assert len(expected.token_ids) == 300
+    clock, depths, step = SimpleNamespace(now=0.0), {}, Runner.step
+
+    def timed_step(runner, tokens, position):
+        clock.now += 1 + row_cost * (len(tokens) - 1)
+        depths[position - expected.usage.prompt_tokens] = len(tokens) - 1
+        return step(runner, tokens, position)
+
+    def propose(tokens):
+        clock.now += 0.15
+        return foresight(expected, right * (len(tokens) > expected.usage.prompt_tokens + 60))(tokens)
+
+    monkeypatch.setattr(Runner, "step", timed_step)
+    monkeypatch.setattr(speculate, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    script_drafts(monkeypatch, propose)
+    with load(endless, dtype="float32", draft="ngram") as model:
+        assert model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1).token_ids == expected.token_ids
+        assert model.drafter_is_parked == (best == 0)
+    assert {depths[at] for at in range(25, 60)} == {0}
+    assert Counter(depth for at, depth in depths.items() if at > 120).most_common(1)[0][0] == best
+    assert clock.now < (1.05 if best == 0 else 0.65) * 299
+
+
+@pytest.mark.parametrize("drafter", ["assistant", "dflash"])
+def test_the_30b_with_vision_a_drafter_and_128k_fits_in_18_gib(releases, drafter):
+    flags = "-m", releases["nvfp4"], "--draft", releases[drafter], "--device", "cuda", "--vram-budget", "22GB"
+    found = json.loads(glimmer("plan", "--json", *flags, "--context", "128K").stdout)
+    assert found["blocks"] == {"decoder": {"resident": 52, "streamed": 0}, "vision": {"resident": 0, "streamed": 50}}
+    assert found["peak_bytes"] <= 18 * 2**30
+    assert 1.3 < found["resident_bytes"]["drafter"] / 2**30 < 1.6
+    shown = " ".join(glimmer("plan", *flags, "--device-bandwidth", 936, "--link-bandwidth", 25).stdout.split())
+    # 15.5 GB a token at 70% of 936 GB/s.
+    assert re.search(r"42\.\d tok/s without the drafter, 1\d\d\.\d with it \(calculated: memory 936 GB/s given", shown)
+
+
+@pytest.mark.parametrize(
+    ("device", "budget", "note"), [("cuda", "11GiB", None), ("cuda", "4GiB", "not fit"), ("cpu", None, "instead of")]
+)
+def test_auto_takes_the_drafter_only_where_it_pays(releases, monkeypatch, device, budget, note):
+    monkeypatch.setattr(
+        "glimmer_local.checkpoint.drafters.PUBLISHERS", {str(releases["nvfp4"]): str(releases["assistant"])}
+    )
+    monkeypatch.setattr("offload.ram.capacity", lambda: (2**36, 2**36))
+    budget = budget or plan(releases["nvfp4"], device=device, draft="none").peak_bytes  # just all of the model
+    found = plan(releases["nvfp4"], device=device, vram_budget=budget)
+    assert (found.resident_bytes["drafter"] > 0, len(found.notes)) == (not note, bool(note))
+    assert not note or note in found.notes[0]
+
+
+def test_a_drafter_that_cannot_be_used_is_named(toy, small, copy_of):
+    def refused(*flags, model=toy / "bf16"):
+        return refusal("chat", "Hi", "-m", model, *flags)
+
+    folder = copy_of(toy / "assistant")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for extra, named in [
+        ("candidate_selector.weight", "DFlash2"),
+        ("markov_head.w1.weight", "DSpark"),
+        ("x", "unexpected"),
+    ]:
+        save_file(tensors | {extra: torch.ones(1)}, folder / "model.safetensors")
+        assert named in refused("--draft", folder)
+    assert "for another model" in refused("--draft", toy / "assistant", model=small)
+    assert "MuseGlimmerForConditionalGeneration" in refused("--draft", toy / "nvfp4")
+    assert '"dflash"' in refused("--draft", toy / "gguf" / "toy-F16.gguf")
+    assert "needs a drafter" in refused("--draft-depth", 3)
+    assert "from 1 to 15" in refused("--draft", "ngram", "--draft-depth", 16)
