@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 from glimmer_local import evaluate, load
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS, TRIALS = 4096, 12
+TOKENS, TRIALS = 4096, 6
 WIDTHS = ("k8v8", "k6v4", "k5v4", "k4v4", "k4v2")
 SETTINGS = [
     *({"dtype": "float32", "kv_cache": width} for width in WIDTHS),

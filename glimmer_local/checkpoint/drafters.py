@@ -37,15 +37,15 @@ def drafter_name(model: str, draft: str) -> str | None:
 
 
 def open_drafter_headers(name: str) -> DrafterCheckpoint:
-    found = path_or_repository(name)
+    in_folder = gguf_names.drafters(Path(name).expanduser().glob("*"), "")
+    found = in_folder[0] if in_folder else path_or_repository(name)
     if isinstance(found, Path):
         return _opened(name, found, LocalFiles())
     from glimmer_local.checkpoint import hub
 
     repository, _, quant = found.partition(":")
     folder = hub.cached_snapshot(repository)
-    # In any snapshot, since the repository may have moved on between the model's download and the drafter's.
-    cached = [path for path in folder.parent.rglob("*") if path.exists()] if folder else []
+    cached = [path for paths in hub.cached_files(repository) for path in paths]
     if quant and (files_here := gguf_names.drafters(cached, quant)):
         return _opened(name, files_here[0], LocalFiles())
     if folder and not quant and {folder / file for file in ("config.json", *shard_names(folder))} <= set(cached):

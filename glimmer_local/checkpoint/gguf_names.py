@@ -26,7 +26,7 @@ def parts(path: P) -> list[P]:
 
 def text_models(paths: Iterable[P]) -> list[P]:
     """The first file of each."""
-    others = re.compile("mmproj|dflash|imatrix", re.IGNORECASE)
+    others = re.compile(r"mmproj|dflash|^(?!.*(?:q|f)\d).*imatrix", re.IGNORECASE)
     return sorted({parts(path)[0] for path in paths if is_gguf(path) and not others.search(path.name)})
 
 
@@ -42,7 +42,7 @@ def drafters(paths: Iterable[P], quant: str) -> list[P]:
 
 
 def _has(path: PurePath, quant: str) -> bool:
-    return bool(quant and re.search(rf"(?<![a-z0-9_]){re.escape(quant)}(?![a-z0-9_])", path.name, re.IGNORECASE))
+    return bool(quant and re.search(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", path.name, re.IGNORECASE))
 
 
 def choose(paths: list[P], quant: str, repository: str) -> P:

@@ -144,6 +144,13 @@ def cached_snapshot(repository: str) -> Path | None:
         return None
 
 
+def cached_files(repository: str) -> list[list[Path]]:
+    """Of each snapshot, main's first. Each file may have been fetched when the repository was at another commit."""
+    main = cached_snapshot(repository)
+    snapshots = sorted((_cache_folder(repository) / "snapshots").glob("*"), key=lambda folder: folder != main)
+    return [[path for path in folder.rglob("*") if path.exists()] for folder in snapshots]
+
+
 def cached(repository: str) -> Path | None:
     """The cached snapshot, if it has all that a model needs. Another program may have fetched only a part."""
     folder = cached_snapshot(repository)

@@ -9,11 +9,10 @@ from glimmer_local.events import Progress
 
 
 def cached(repository: str, quant: str, vision: bool) -> Path | None:
-    folder = hub.cached_snapshot(repository)
-    paths = [path for path in folder.rglob("*") if path.exists()] if folder else []
-    for model in gguf_names.with_quant(paths, quant):
-        if set(gguf_names.parts(model)) <= set(paths) and (not vision or gguf_names.towers(paths, model)):
-            return model
+    for paths in hub.cached_files(repository):
+        for model in gguf_names.with_quant(paths, quant):
+            if set(gguf_names.parts(model)) <= set(paths) and (not vision or gguf_names.towers(paths, model)):
+                return model
     return None
 
 

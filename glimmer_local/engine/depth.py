@@ -19,16 +19,28 @@ class _Proposal:
     matched: int = 0
 
 
+class _Cost:
+    """The quickest of the last few runs, since a stall only ever adds time. One run alone is not believed."""
+
+    def __init__(self) -> None:
+        self._runs: deque[float] = deque(maxlen=6)
+        self.seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._runs.append(seconds)
+        self.seconds = min(self._runs) if len(self._runs) > 1 else 0.0
+
+
 class Depth:
     def __init__(self, fixed: int | None) -> None:
         self._fixed = fixed
         self._proposals = deque([_Proposal(deque(), matched=5)], maxlen=16)  # hopeful, to begin with
-        self._pass_s: dict[int, float] = {}  # by depth
-        self._draft_s = self._since_draft_s = 0.0
+        self._passes = {depth: _Cost() for depth in DEPTHS}
+        self._draft, self._since_draft_s = _Cost(), 0.0
 
     @property
     def parked(self) -> bool:
-        return len(self._pass_s) > 1 and self.choose() == 0
+        return self._draft.seconds > 0 and self.choose() == 0
 
     def restart(self) -> None:
         """For a new reply, which may be of another kind."""
@@ -39,21 +51,23 @@ class Depth:
     def choose(self) -> int:
         if self._fixed is not None:
             return self._fixed
-        return max(DEPTHS, key=self._rate) if 0 in self._pass_s else 0
+        return max(DEPTHS, key=self._rate) if self._passes[0].seconds else 0
 
     def probe_is_due(self) -> bool:
-        return self._draft_s <= PROBE_SHARE * self._since_draft_s
+        return self._draft.seconds <= PROBE_SHARE * self._since_draft_s
 
     def drafted(self, tokens: list[int], seconds: float) -> None:
         if tokens:
             self._proposals.append(_Proposal(deque(tokens)))
-        self._draft_s, self._since_draft_s = _smoothed(self._draft_s, seconds), 0.0
+        self._draft.add(seconds)
+        self._since_draft_s = 0.0
 
     def passed(self, checked: int, seconds: float) -> None:
         depth = min(depth for depth in DEPTHS if depth >= checked)
+        self._passes[depth].add(seconds)
         if any(proposal.matched for proposal in self._proposals):
-            self._pass_s = {other: cost * (1 if other == depth else DOUBT) for other, cost in self._pass_s.items()}
-        self._pass_s[depth] = _smoothed(self._pass_s.get(depth, 0.0), seconds)
+            for other in self._passes.keys() - {depth}:
+                self._passes[other].seconds *= DOUBT
         self._since_draft_s += seconds
 
     def generated(self, token: int) -> None:
@@ -68,10 +82,7 @@ class Depth:
         weights = [FADE**age for age in range(len(self._proposals))][::-1]
         runs = (min(proposal.matched, depth) for proposal in self._proposals)
         tokens = 1 + sum(weight * run for weight, run in zip(weights, runs, strict=True)) / sum(weights)
-        seconds = max(cost for other, cost in self._pass_s.items() if other <= depth) + self._draft_s * (depth > 0)
+        seconds = max(cost.seconds for other, cost in self._passes.items() if other <= depth) + self._draft.seconds * (
+            depth > 0
+        )
         return tokens / max(seconds, 1e-9)
-
-
-def _smoothed(mean: float, seconds: float) -> float:
-    """Noise only ever adds time, so a quicker run is believed sooner than a slower one."""
-    return mean + (seconds - mean) * (0.5 if seconds < mean else 0.2) if mean else seconds

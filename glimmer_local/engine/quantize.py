@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from quantized.nvfp4 import NVFP4, largest_magnitude
 PIECE_BYTES = 16 << 20
 STATE, STATE_BYTES = "weight.quant_state.bitsandbytes__nf4", 256  # JSON, padded so that its size is known beforehand
 COPIED = {*SMALL_FILES, "special_tokens_map.json", "added_tokens.json", "video_preprocessor_config.json", "LICENSE"}
+SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 # vLLM multiplies by each of these sets as one matrix, which has one divisor.
 FUSED = [{f"self_attn.{name}_proj" for name in "qkv"}, {"mlp.gate_proj", "mlp.up_proj"}]
 
@@ -81,18 +83,17 @@ def quantize_checkpoint(
 
 
 def check_destination(destination: Path, overwrite: bool) -> None:
-    if destination.is_dir() and not any(destination.iterdir()):
-        return
-    if destination.exists() and not overwrite:
-        raise InputError(f"{destination} exists. Choose another name, or replace it with --overwrite.")
-    if destination.exists() and not all(path.is_file() and _is_ours(path.name) for path in destination.glob("*")):
-        raise InputError(f"{destination} holds more than a checkpoint, so it is not replaced. Choose another name.")
+    if os.path.ismount(destination):  # which cannot be renamed
+        raise InputError(f"{destination} is a mount point. Give a new folder inside it.")
     if destination.is_file():
         raise InputError(f"{destination} is a file. Give a name for a folder.")
-
-
-def _is_ours(name: str) -> bool:
-    return name in COPIED or name.endswith(".safetensors")
+    if not (paths := list(destination.glob("*"))):
+        return
+    if not overwrite:
+        raise InputError(f"{destination} exists. Choose another name, or replace it with --overwrite.")
+    ours = (path.is_file() and (path.name in COPIED or SHARD.fullmatch(path.name)) for path in paths)
+    if not all(ours) or not (destination / "config.json").exists():
+        raise InputError(f"{destination} holds more than a checkpoint, so it is not replaced. Choose another name.")
 
 
 def _layout(recipe: Recipe) -> dict[str, Stored]:

@@ -69,9 +69,10 @@ def test_nothing_is_overwritten_unasked(small_bf16, copy_of, tmp_path):
     assert "--overwrite" in refusal("quantize", source, out)
     assert glimmer("quantize", source, out, "--format", "nf4", "--overwrite").exit_code == 0
     assert json.loads((out / "config.json").read_text())["quantization_config"]["quant_method"] == "bitsandbytes"
-    (out / "notes.txt").write_text("mine")
+    (out / "my-finetune.safetensors").write_text("mine")
     assert "more than a checkpoint" in refusal("quantize", source, out, "--overwrite")
-    assert "is a file" in refusal("quantize", source, out / "notes.txt", "--overwrite")
+    assert "is a file" in refusal("quantize", source, out / "my-finetune.safetensors", "--overwrite")
+    assert "mount point" in refusal("quantize", source, tmp_path.anchor)
     assert "is the source" in refusal("quantize", source, source, "--overwrite")
     assert "not a 16-bit" in refusal("quantize", out, tmp_path / "again")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["copy", "out"]

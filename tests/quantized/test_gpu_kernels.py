@@ -1,19 +1,24 @@
 import os
+import re
+from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from quantized.dense import Dense
 from quantized.kernels import twin
 from quantized.kvarn import Codec
 from quantized.matrix import random_matrix
 from quantized.nf4 import NF4
 from quantized.nvfp4 import NVFP4
 from tests.support.commands import script
-from tests.support.kernel_checks import CODECS, FORMATS, SHAPES, assert_close, check_triton
+from tests.support.kernel_checks import CODECS, FORMATS, SHAPES, VARIANTS, assert_close, check_triton
 
 pytest.importorskip("triton")
 
 from quantized.kernels.gpu import kvarn, packed
+from quantized.kernels.gpu.reader import SourceReader
 from tests.support.triton_build import ARCHITECTURES, SHARED_MEMORY_LIMIT, build
 
 
@@ -75,6 +80,29 @@ def test_tile_attention_builds_likewise(architecture):
             built = build(kvarn.tile_attention, architecture, types, launch | kvarn.constants(codec))
             assert built.stack_bytes == 0, (launch, codec)
             assert built.shared_bytes <= SHARED_MEMORY_LIMIT, (launch, codec)
+
+
+@pytest.mark.parametrize("format", [*FORMATS, *VARIANTS, Dense(torch.float16)], ids=str)
+def test_what_the_compiler_is_told_of_addresses_is_true(format):
+    """Works out the generated addresses in torch, with a `tl` that checks each hint. Only a GPU would show a false one."""
+
+    def max_contiguous(offsets, runs):
+        assert runs == [1, 2]
+        assert (offsets[:, 1::2] == offsets[:, ::2] + 1).all()
+        return offsets
+
+    read = SourceReader(format, 6656)
+    format.decode(read)
+    tl = SimpleNamespace(max_contiguous=max_contiguous, int32=torch.int32)
+    scope, hints = {"tl": tl, "row": torch.arange(2), "group": torch.arange(32)}, 0
+    for line in read.lines:
+        if hint := re.search(r"tl\.max_contiguous\(.*\[1, 2\]\)", line):
+            eval(hint[0], scope)
+            hints += 1
+        elif "tl.load" not in line:
+            with suppress(NameError):  # it depends on a load, and so is no address
+                exec(line, scope)
+    assert hints or format != NVFP4()
 
 
 def test_a_kernel_starved_of_registers_is_seen_to_spill():

@@ -113,9 +113,12 @@ class SourceReader:
             within = f"group[None, :] * {period // GROUP} + {at[0]}"
         else:
             within = f"group[None, :] // 16 * {period} + {self.constant(at).value}"
+        offsets = f"row[:, None] * {self._storage[name].nbytes // size} + ({within})"
         # Left alone, the compiler gives a thread 16 groups of one row, to load their scales at once. With two groups
-        # of several rows, a warp's loads coalesce and each activation serves all of those rows.
-        offsets = f"tl.max_contiguous(row[:, None] * {self._storage[name].nbytes // size} + ({within}), [1, 2])"
+        # of several rows, a warp's loads coalesce and each activation serves all of those rows. But the compiler takes
+        # this as a fact and merges the two loads, while the interpreter ignores it: say it only where it is true.
+        if (at[1::2] == at[::2] + 1).all():
+            offsets = f"tl.max_contiguous({offsets}, [1, 2])"
         return self.let(f"tl.load({self._pointer(name, f'uint{8 * size}')} + {offsets}, inside, 0)")
 
 

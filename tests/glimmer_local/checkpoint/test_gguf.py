@@ -1,6 +1,7 @@
 import json
 import shutil
 from itertools import cycle
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from glimmer_local import load, plan
+from glimmer_local.checkpoint import gguf_names
 from glimmer_local.checkpoint.gguf_model import open_drafter
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.checkpoint.source import LocalFiles
@@ -204,3 +206,12 @@ def test_the_rebuilt_tokenizer_encodes_as_the_real_one(releases):
         assert ours.encode(text, bos=True) == real.encode(text).ids
 
     check()
+
+
+@pytest.mark.parametrize(
+    "name", ["Glimmer-imatrix-Q4_K_M.gguf", "muse_glimmer_q4_k_m.gguf", "Q4_K_M/a.Q4_K_M-00001-of-00002.gguf"]
+)
+def test_a_quantization_is_found_however_its_file_is_named(name):
+    others = ["imatrix_30B.gguf", "a-Q4_K_XL.gguf", "a-UD-Q4_K_M_2.gguf", "mmproj-Q4_K_M.gguf", "dflash-Q4_K_M.gguf"]
+    assert gguf_names.with_quant([Path(one) for one in (*others, name)], "Q4_K_M") == [Path(name)]
+    assert gguf_names.text_models([Path(others[0])]) == []

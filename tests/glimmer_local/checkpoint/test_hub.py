@@ -110,6 +110,7 @@ def test_a_gguf_is_chosen_by_its_quantization_and_comes_with_its_tower(toy, home
             requests.clear()
             assert process([*command, "glimmer-gguf"], **home).stdout == "Left is red and right is blue.\n"
             assert downloads(requests) == expected
+            next(home["HF_HUB_CACHE"].glob("*/refs/main")).write_text("d" * 40)  # as a later download of another would
     assert requests == []
 
 

@@ -166,10 +166,12 @@ def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, mo
     with load(endless, dtype="float32") as model:
         expected = model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1)
     assert len(expected.token_ids) == 300
-    clock, depths, step = SimpleNamespace(now=0.0), {}, Runner.step
+    clock, depths, step = SimpleNamespace(now=0.0, stalls=0), {}, Runner.step
 
     def timed_step(runner, tokens, position):
         clock.now += 1 + row_cost * (len(tokens) - 1)
+        if len(tokens) - 1 not in depths.values():  # a stall, the first time that each kernel runs
+            clock.now, clock.stalls = clock.now + 30, clock.stalls + 30
         depths[position - expected.usage.prompt_tokens] = len(tokens) - 1
         return step(runner, tokens, position)
 
@@ -185,7 +187,7 @@ def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, mo
         assert model.drafter_is_parked == (best == 0)
     assert {depths[at] for at in range(25, 60)} == {0}
     assert Counter(depth for at, depth in depths.items() if at > 120).most_common(1)[0][0] == best
-    assert clock.now < (1.05 if best == 0 else 0.65) * 299
+    assert clock.now - clock.stalls < (1.05 if best == 0 else 0.65) * 299
 
 
 @pytest.mark.parametrize("drafter", ["assistant", "dflash"])
