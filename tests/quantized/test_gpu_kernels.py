@@ -84,7 +84,7 @@ def test_tile_attention_builds_likewise(architecture):
 
 @pytest.mark.parametrize("format", [*FORMATS, *VARIANTS, Dense(torch.float16)], ids=str)
 def test_what_the_compiler_is_told_of_addresses_is_true(format):
-    """Works out the generated addresses in torch, with a `tl` that checks each hint. Only a GPU would show a false one."""
+    """Works out the generated addresses in torch, and checks each hint. Only a GPU would show a false one."""
 
     def max_contiguous(offsets, runs):
         assert runs == [1, 2]
