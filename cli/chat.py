@@ -1,21 +1,31 @@
 """`glimmer chat`: one answer for a prompt, or a conversation without one."""
 
 import sys
-from collections.abc import Callable
-from contextlib import suppress
-from importlib import import_module
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from cli import flags
-from cli.reply import show_reply
-from cli.terminal import Terminal, command
-from glimmer_local import GlimmerError, InputError, Reply
+from cli.piped import piped_text
+from cli.reply import closing_line, show_reply
+from cli.terminal import command
+from glimmer_local import InputError
+from glimmer_local.attachments import Kind, attachment
 from glimmer_local.options import LoadOptions, RequestOptions, Strength
-from glimmer_local.text import read_text
 
-Message = dict[str, Any]
+
+class ChatCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Each repeated flag gets a list of its own, which loses their order among one another."""
+        ctx.meta["flags"] = [argument.partition("=")[0] for argument in args]
+        return super().parse_args(ctx, args)
+
+
+def _files(help: str) -> Any:
+    return typer.Option(metavar="FILE", help=f"{help} Repeatable.", show_default=False)
 
 
 def _sampling(help: str) -> Any:
@@ -24,10 +34,15 @@ def _sampling(help: str) -> Any:
 
 @flags.with_loading_flags
 def chat(
+    ctx: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="Leave it out for a conversation.", show_default=False)] = None,
-    image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")] = None,
+    image: Annotated[list[str] | None, _files("An image to ask about.")] = None,
+    video: Annotated[list[str] | None, _files("A video.")] = None,
+    file: Annotated[list[str] | None, _files("A text file.")] = None,
+    resume: Annotated[str | None, typer.Option(metavar="FILE", help="Continue a conversation from /save.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     reasoning: Annotated[Strength | None, typer.Option(help="How long Muse Glimmer thinks. Default: high.")] = None,
+    max_reasoning_tokens: Annotated[int | None, typer.Option(help="Then it must answer. 0 answers directly.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Stop after this many tokens, reasoning included.")] = None,
     as_json: flags.Json = False,
     logprobs: Annotated[int, typer.Option(metavar="N", help="With --json, the N likeliest tokens at each step.")] = 0,
@@ -40,7 +55,7 @@ def chat(
     debug: flags.Debug = False,
     **loading: Any,
 ) -> None:
-    """Ask about images or text. With a prompt or piped input it answers once; otherwise it converses."""
+    """Ask about images, videos or text. With a prompt or piped input it answers once; otherwise it converses."""
     arguments = dict(locals())
     with command(debug) as terminal:
         # All that can be refused is refused now, before minutes go into downloading and loading.
@@ -48,60 +63,36 @@ def chat(
         request = flags.keywords(RequestOptions, arguments)
         if logprobs and not as_json:
             raise InputError("--logprobs are shown only with --json. Add it.")
-        if image and loading["text_only"]:
-            raise InputError("--image needs the vision weights. Leave out --text-only.")
-        attachments = [_image_part(path) for path in image or []]
-        if prompt is None and not sys.stdin.isatty():
-            prompt = read_text(sys.stdin.buffer, "The piped input", "For an image, use --image FILE.").rstrip("\n")
-        if prompt is not None and not prompt.strip() and not attachments:
+        if (image or video) and loading["text_only"]:
+            raise InputError("Images and videos need the vision weights. Leave out --text-only.")
+        attached = [attachment(*one) for one in _in_order(ctx.meta["flags"], image=image, video=video, file=file)]
+        from glimmer_local.conversation import Conversation
+
+        conversation = Conversation.open(resume) if resume else Conversation()
+        conversation = replace(
+            conversation, system=system or conversation.system, reasoning=reasoning or conversation.reasoning
+        )
+        if sys.stdin is None or sys.stdin.isatty():
+            text = prompt
+        else:
+            text = "\n\n".join(filter(None, [piped_text(terminal, has_prompt=prompt is not None), prompt]))
+        if text is not None and not text.strip() and not attached:
             raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
-        history = [{"role": "system", "content": system}] if system else []
 
-        with terminal.load(memory_profile=memory_profile, **loading) as loaded:
-
-            def answer(messages: list[Message]) -> Reply:
-                return show_reply(loaded.stream(messages, **request), loaded, terminal, as_json)
-
-            if prompt is None:
-                _converse(answer, history, attachments, terminal)
-            else:
-                answer([*history, _user_message(attachments, prompt)])
-
-
-def _image_part(path: str) -> Message:
-    from glimmer_local.prompt.picture import Picture
-
-    picture = Picture.open(path)
-    picture.check()
-    return {"type": "image", "image": picture}
-
-
-def _user_message(attachments: list[Message], text: str) -> Message:
-    return {"role": "user", "content": [*attachments, {"type": "text", "text": text}]}
-
-
-def _converse(
-    answer: Callable[[list[Message]], Reply], history: list[Message], attachments: list[Message], terminal: Terminal
-) -> None:
-    """A turn joins the history only once it has been answered, so a failed or stopped one can be asked again."""
-    with suppress(ImportError):
-        import_module("readline")  # gives `input` editing and history
-    terminal.say("Ctrl-C stops a reply. Ctrl-D or /exit leaves.", "dim")
-    while True:
-        try:
-            if not sys.stdout.isatty():
-                terminal.say("> ", end="")
-            line = input("> " if sys.stdout.isatty() else "").strip()
-            if line == "/exit":
+        with terminal.load(memory_profile=memory_profile, **loading) as model:
+            if text is not None:
+                messages = conversation.messages((*attached, {"type": "text", "text": text}))
+                events = model.stream(messages, **request | {"reasoning": conversation.reasoning})
+                terminal.say(closing_line(show_reply(events, model, terminal, as_json), model), "dim")
                 return
-            if line:
-                question = _user_message(attachments, line)
-                history += [question, answer([*history, question]).as_message()]
-                attachments = []
-        except EOFError:
-            terminal.say("")
-            return
-        except KeyboardInterrupt:
-            terminal.say("")
-        except GlimmerError as error:
-            terminal.error(str(error))
+            from cli.session import Session
+
+            session = Session(model, terminal, conversation, request, as_json)
+            session.attached, session.file = [*attached], Path(resume).expanduser() if resume else None
+            session.run()
+
+
+def _in_order(given: list[str], **paths: list[str] | None) -> list[tuple[Kind, str]]:
+    waiting: dict[Any, list[str]] = {kind: list(values or ()) for kind, values in paths.items()}
+    kinds: list[Any] = [flag[2:] for flag in given if flag.startswith("--") and flag[2:] in waiting]
+    return [(kind, waiting[kind].pop(0)) for kind in kinds if waiting[kind]]

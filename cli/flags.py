@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 
 from glimmer_local import options
+from glimmer_local.checkpoint.locate import ALIASES
 
 
-def _loading(*names: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Loading", show_default=False)
+def _loading(*names: str, help: str, metavar: str | None = None, **more: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Loading", show_default=False, **more)
 
 
 ModelName = Annotated[
@@ -19,6 +20,7 @@ ModelName = Annotated[
         "--model",
         "-m",
         metavar="MODEL",
+        autocompletion=lambda incomplete: [alias for alias in ALIASES if alias.startswith(incomplete)],
         help="glimmer (the default, or set GLIMMER_MODEL), "
         "glimmer-gguf, smol, a hub id, repo:QUANT, a folder or a .gguf file.",
     ),

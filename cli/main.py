@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from cli.chat import chat
+from cli.chat import ChatCommand, chat
 from cli.eval import eval_command
 from cli.plan import plan
 from cli.profile import profile
@@ -22,7 +22,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(chat)
+app.command(cls=ChatCommand)(chat)
 app.command()(plan)
 app.command()(profile)
 app.command()(quantize)

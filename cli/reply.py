@@ -4,27 +4,36 @@ import json
 import sys
 from collections.abc import Generator
 from contextlib import closing
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from cli.terminal import Terminal, printable
+from cli.terminal import Terminal
 from glimmer_local import Content, Event, Finished, Progress, Reasoning, Reply
 from glimmer_local.units import format_bytes
 
 if TYPE_CHECKING:
+    from cli.markdown import MarkdownStream
     from glimmer_local.engine.model import Model
 
 
 def show_reply(events: Generator[Event, None, None], model: "Model", terminal: Terminal, as_json: bool) -> Reply:
     writing: type[Content | Reasoning] | None = None
+    markdown: MarkdownStream | None = None
 
     def switch(channel: type[Content | Reasoning] | None) -> None:
-        nonlocal writing
+        nonlocal writing, markdown
         terminal.end_progress()
-        if writing is Reasoning and channel is not Reasoning:
-            terminal.say("\n" if channel else "")
-        elif writing is Content and channel is not Content:
+        if channel is writing:
+            return
+        if markdown:
+            markdown.close()
+        elif writing is Content:
             print(flush=True)
-        writing = channel
+        elif writing is Reasoning:
+            terminal.say("\n" if channel else "")
+        writing, markdown = channel, None
+        if channel is Content and sys.stdout.isatty():
+            markdown = import_module("cli.markdown").MarkdownStream()  # which is slow to import
 
     try:
         with closing(events):
@@ -37,8 +46,10 @@ def show_reply(events: Generator[Event, None, None], model: "Model", terminal: T
                     switch(type(event))
                     if isinstance(event, Reasoning):
                         terminal.say(event.text, "dim", end="")
+                    elif markdown:
+                        markdown.write(event.text)
                     else:  # a pipe gets the answer unaltered
-                        print(printable(event.text) if sys.stdout.isatty() else event.text, end="", flush=True)
+                        print(event.text, end="", flush=True)
     finally:
         switch(None)
     if as_json:
@@ -46,9 +57,25 @@ def show_reply(events: Generator[Event, None, None], model: "Model", terminal: T
     if reply.finish_reason == "length":
         full = reply.usage.prompt_tokens + reply.usage.completion_tokens >= model.context
         limit = f"the end of the context, {model.context:,} tokens" if full else "--max-tokens"
-        terminal.say(f"The reply was cut off at {limit}{'' if reply.content else ', before any answer'}.", "yellow")
-    terminal.say(closing_line(reply, model), "dim")
+        early = (
+            ", before any answer. --max-reasoning-tokens leaves room for one"
+            if reply.reasoning
+            else ", before any answer"
+        )
+        terminal.say(f"The reply was cut off at {limit}{'' if reply.content else early}.", "yellow")
     return reply
+
+
+def status_line(reply: Reply, model: "Model") -> str:
+    """Within 80 columns, to follow each turn of a conversation."""
+    usage, seconds, passes = reply.usage, reply.timings.decode_s, reply.draft.passes
+    parts = [f"{usage.prompt_tokens + usage.completion_tokens:,} of {model.context:,} tokens"]
+    if seconds:
+        drafted = f", {(usage.completion_tokens - 1) / passes:.1f} a pass" * (model.plan.settings["draft"] != "none")
+        parts.append(
+            f"{(usage.completion_tokens - 1) / seconds:,.1f} tok/s{', parked' if model.drafter_is_parked else drafted}"
+        )
+    return " | ".join([*parts, f"peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}"])
 
 
 def closing_line(reply: Reply, model: "Model") -> str:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 PHASES = {
     "download": "Downloading",
     "load": "Loading",
-    "vision": "Reading the image",
+    "vision": "Looking",
     "prefill": "Reading the prompt",
     "quantize": "Quantizing",
 }
@@ -81,7 +81,10 @@ class Terminal:
         """Only someone at a terminal can be asked; a script has said what it wants."""
         if not (sys.stdin.isatty() and self.console.is_terminal):
             return True
-        self.say(f"{repository} is a download of {nbytes / 1e9:.1f} GB. Fetch it? [y/N] ", end="")
+        return self.confirm(f"{repository} is a download of {nbytes / 1e9:.1f} GB. Fetch it?")
+
+    def confirm(self, question: str) -> bool:
+        self.say(f"{question} [y/N] ", end="")
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 

@@ -9,7 +9,14 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from glimmer_local.errors import CheckpointError, DoesNotFitError, GlimmerError, GlimmerWarning, InputError
+from glimmer_local.errors import (
+    CheckpointError,
+    ContextError,
+    DoesNotFitError,
+    GlimmerError,
+    GlimmerWarning,
+    InputError,
+)
 from glimmer_local.events import Content, Event, Finished, Progress, Reasoning, Reply
 from glimmer_local.folders import writable
 from glimmer_local.options import LoadOptions, PackedFormat, RequestOptions, default_model
@@ -23,6 +30,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CheckpointError",
     "Content",
+    "ContextError",
     "DoesNotFitError",
     "Event",
     "Finished",

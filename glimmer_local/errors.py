@@ -21,5 +21,9 @@ class DoesNotFitError(GlimmerError):
     exit_status = 3
 
 
+class ContextError(DoesNotFitError):
+    """A prompt is longer than the context."""
+
+
 class GlimmerWarning(UserWarning):
     """Something differs from what was asked for or expected, and the run goes on."""

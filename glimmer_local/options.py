@@ -98,10 +98,12 @@ class RequestOptions(_Options):
     seed: int | None = None
     logprobs: int = 0
     reasoning: Strength | None = None
+    max_reasoning_tokens: int | None = None
     current_date: str | date | None = None
 
     def __post_init__(self) -> None:
         self._number("max_tokens", 1)
+        self._number("max_reasoning_tokens", 0)
         self._number("temperature", 0, whole=False)
         self._number("top_p", 0, 1, whole=False)
         self._number("top_k", 0)

@@ -41,6 +41,7 @@ def open_folder(folder: Path, files: Files) -> Checkpoint:
         index=index,
         config=config,
         images=partial(image_settings, folder),
+        videos=partial(_video_settings, folder),
         generation=partial(Settings.read, folder / "generation_config.json", required=False),
         tokens=partial(Settings.read, folder / "tokenizer_config.json"),
         template=partial(_template, folder),
@@ -57,6 +58,11 @@ def image_settings(folder: Path) -> Settings:
     if (folder / "preprocessor_config.json").exists():
         return Settings.read(folder / "preprocessor_config.json")
     raise CheckpointError(f"{folder} has no image settings in processor_config.json. Add it, or use --text-only.")
+
+
+def _video_settings(folder: Path) -> Settings:
+    nested = Settings.read(folder / "processor_config.json", required=False).section("video_processor", required=False)
+    return nested if nested.values else Settings.read(folder / "video_preprocessor_config.json", required=False)
 
 
 def _template(folder: Path) -> str:

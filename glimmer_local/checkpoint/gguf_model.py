@@ -47,6 +47,7 @@ def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) ->
         index=index,
         config=Settings(config, str(path)),
         images=lambda: images,
+        videos=lambda: images,
         generation=partial(_generation, metadata),
         tokens=partial(gguf_tokenizer.named_tokens, metadata),
         template=partial(_template, metadata),

@@ -22,6 +22,7 @@ class Checkpoint:
     index: Index
     config: Settings
     images: Callable[[], Settings]
+    videos: Callable[[], Settings]
     generation: Callable[[], Settings]
     tokens: Callable[[], Settings]  # tokenizer_config.json
     template: Callable[[], str]

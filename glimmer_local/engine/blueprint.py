@@ -28,6 +28,7 @@ from glimmer_local.model.vit import Tower
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import ImageProcessor
 from glimmer_local.prompt.glimmer_images import GlimmerImages
+from glimmer_local.prompt.glimmer_videos import GlimmerVideos
 from glimmer_local.prompt.tiled_images import TiledImages
 from glimmer_local.units import parse_tokens
 from quantized.dense import Dense
@@ -65,6 +66,7 @@ class Vision:
     tower: Tower
     recipes: list[Recipe]
     processor: ImageProcessor
+    videos: GlimmerVideos | None
 
 
 @dataclass(frozen=True)
@@ -172,8 +174,10 @@ def _vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOptions) 
         raise CheckpointError(f"{path} holds no vision weights. Use --text-only, or the full release.")
     tower: Tower
     processor: ImageProcessor
+    videos = None
     if isinstance(config, GlimmerVisionConfig):
         tower, processor = GlimmerTower(config), GlimmerImages(checkpoint.images(), cap)
+        videos = GlimmerVideos(checkpoint.videos(), config.patch_size * config.merge, processor.max_tokens)
     else:
         tower, processor = (
             SiglipTower(config),
@@ -181,7 +185,7 @@ def _vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOptions) 
         )
     if processor.token_pixels != (config.patch_size * config.merge) ** 2:
         raise CheckpointError(f"The image settings in {path} do not match its config.json. Download both again.")
-    return Vision(config, tower, [make_recipe(unit, index) for unit in tower.units()], processor)
+    return Vision(config, tower, [make_recipe(unit, index) for unit in tower.units()], processor, videos)
 
 
 def _check_all_used(index: Index, recipes: list[Recipe], other_prefixes: tuple[str, ...]) -> None:

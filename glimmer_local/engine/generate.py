@@ -1,6 +1,7 @@
 """One request, from messages to a reply, as a stream of events."""
 
 import time
+from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sample import Sampler, check_finite, top_logprobs
 from glimmer_local.engine.speculate import Decoding, Tally
-from glimmer_local.errors import CheckpointError, DoesNotFitError
+from glimmer_local.errors import CheckpointError, ContextError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Usage
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder
@@ -72,8 +73,8 @@ class Engine:
         if about > max(1.01 * self.context, ALWAYS_COUNTED):
             raise self._too_long(f"about {about:,}", image_tokens > 0)
 
-    def _too_long(self, count: str, has_images: bool) -> DoesNotFitError:
-        return DoesNotFitError(
+    def _too_long(self, count: str, has_images: bool) -> ContextError:
+        return ContextError(
             f"The prompt has {count} tokens, and the context holds {self.context:,} with the reply. "
             f"Shorten the prompt{', lower --image-max-tokens' * has_images} or raise --context."
         )
@@ -86,7 +87,9 @@ class Engine:
         prefilled = yield from self.runner.prefill(prompt, boundaries)
         self.profiler.enter("decode")
         token_ids, logprobs, tally, first_token_at = [], [], Tally(), time.perf_counter()
-        for token, logits in self.decoding.tokens(prompt.token_ids, prefilled.logits, sampler, end, tally):
+        cap = self.context if options.max_reasoning_tokens is None else options.max_reasoning_tokens
+        forced = deque(splitter.to_the_answer(cap))
+        for token, logits in self.decoding.tokens(prompt.token_ids, prefilled.logits, sampler, end, tally, forced):
             token_ids.append(token)
             if options.logprobs:
                 logprobs.append(top_logprobs(logits, options.logprobs))
@@ -95,6 +98,8 @@ class Engine:
                 break
             if event := splitter.feed(token):
                 yield event
+            if not forced:
+                forced += splitter.to_the_answer(cap)
         image_tokens = sum(len(image.positions) for image in prompt.images)
         prefill_s = first_token_at - started - prefilled.vision_s
         decode_s = last_token_at - first_token_at if len(token_ids) > 1 else 0.0

@@ -103,9 +103,9 @@ def load_path(
 def _prompt_builder(checkpoint: Checkpoint, blueprint: Blueprint) -> PromptBuilder:
     tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.tokenizer_path)
     template = Template(checkpoint.template(), checkpoint.tokens(), checkpoint.path)
-    return PromptBuilder(
-        tokenizer, template, blueprint.vision.processor if blueprint.vision else None, checkpoint.why_no_vision
-    )
+    if vision := blueprint.vision:
+        return PromptBuilder(tokenizer, template, vision.processor, vision.videos)
+    return PromptBuilder(tokenizer, template, None, why_no_vision=checkpoint.why_no_vision)
 
 
 def _warm_up(blueprint: Blueprint, target: Target) -> tuple[Kernels, Attention]:

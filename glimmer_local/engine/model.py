@@ -40,7 +40,8 @@ class Model:
         """The reply as events, ending with `Finished`. Closing the iterator cancels, and so does a new request.
 
         Args:
-            messages: In OpenAI's shape. An image may also be `{"type": "image", "image": path, bytes or PIL image}`.
+            messages: In OpenAI's shape. An image may also be `{"type": "image", "image": path, bytes or PIL image}`,
+                and a video is `{"type": "video", "video": path}`.
             tools: Must be empty: tool calls are not supported.
             **options: `max_tokens`, `temperature`, `seed` and the other fields of `RequestOptions`.
 
@@ -52,6 +53,11 @@ class Model:
             raise InputError("Tool calls are not supported.")
         request = RequestOptions.of(options)
         return self._start(lambda engine: engine.generate(engine.prepare(messages, request), request))
+
+    def check(self, messages: Messages) -> None:
+        """Raise InputError if this model cannot take these messages at all, as when it has no vision."""
+        if self._engine is not None:
+            self._engine.prompts.render(messages, RequestOptions(), lambda _: None)
 
     def logits(
         self, token_ids: list[int], on_progress: Callable[[Progress], None] = lambda _: None

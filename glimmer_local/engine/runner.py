@@ -1,6 +1,7 @@
 """Forward passes: an image through the tower, a prompt through the decoder, and then a token with its drafts."""
 
 import time
+import warnings
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
@@ -14,11 +15,14 @@ from glimmer_local.engine.features import FeatureStore
 from glimmer_local.engine.placement import Placed
 from glimmer_local.engine.prefix import Prefix
 from glimmer_local.engine.room import Room
+from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.model.cache import SLACK, LayerCache
+from glimmer_local.model.config import GlimmerVisionConfig
 from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.layers import chunks
 from glimmer_local.prompt.builder import Prompt
+from glimmer_local.prompt.glimmer_videos import Clip
 from glimmer_local.prompt.picture import Picture
 from offload.plan import Pace
 
@@ -129,16 +133,33 @@ class Runner:
                 x[places] = self._inputs(self.features.rows(image.picture.digest, rows))
         return seconds
 
-    def _encode(self, picture: Picture) -> Generator[Progress, None, None]:
+    def _encode(self, picture: Picture | Clip) -> Generator[Progress, None, None]:
         vision = self.blueprint.vision
         assert vision
         self.enter("vision")
         yield Progress("vision", 0, len(vision.config.windowed))
-        pixels = vision.processor.pixels(self.room.fit(picture, vision.processor.pixels_bytes))
+        if isinstance(picture, Clip):
+            pixels = self._clip_pixels(picture)
+        else:
+            pixels = vision.processor.pixels(self.room.fit(picture, vision.processor.pixels_bytes))
         self.room.meter.trim()
         self.features.put(picture.digest, (yield from vision.tower.encode(iter(self.placed.vision), pixels, self.like)))
         del pixels
         self.enter("prefill")
+
+    def _clip_pixels(self, clip: Clip) -> Tensor:
+        vision = self.blueprint.vision
+        assert vision
+        assert vision.videos
+        assert isinstance(vision.config, GlimmerVisionConfig)
+        self.room.require(vision.videos.pixels_bytes(clip), f"Decoding {clip.video.name}", "Scale it down")
+        pixels = vision.videos.pixels(clip)
+        if vision.config.time_slots == vision.videos.slots:
+            return pixels
+        if clip.pairs[0][0] == 0:
+            message = "A GGUF mmproj has lost its time slots, so each pair of frames is averaged into one image."
+            warnings.warn(f"{message} Quick motion is lost.", GlimmerWarning, stacklevel=2)
+        return pixels.mean(1, keepdim=True)
 
     def _embed(self, token_ids: Sequence[int]) -> Tensor:
         return self._inputs(self.blueprint.embedding.rows(token_ids))

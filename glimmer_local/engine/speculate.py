@@ -6,6 +6,7 @@ accepted when it is that token. So a drafter decides how many passes a reply tak
 
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -46,13 +47,14 @@ class Decoding:
     depth: Depth
 
     def tokens(
-        self, prompt: list[int], logits: Tensor, sampler: Sampler, end: int, tally: Tally
+        self, prompt: list[int], logits: Tensor, sampler: Sampler, end: int, tally: Tally, forced: deque[int]
     ) -> Iterator[tuple[int, Tensor]]:
         """Each next token and the logits that it came from, for as long as they are asked for, up to position `end`.
 
         The cache claims a drafted token only once the one after it is asked for, so stopping anywhere cuts it there.
+        Whatever is put in `forced` comes next, in the place of the model's choice.
         """
-        tokens = array("i", [*prompt, sampler.choose(logits, len(prompt))])
+        tokens = array("i", [*prompt, forced.popleft() if forced else sampler.choose(logits, len(prompt))])
         yield tokens[-1], logits
         self.depth.restart()
         while len(tokens) < end:
@@ -65,7 +67,7 @@ class Decoding:
             for number, draft in enumerate([*drafts, None]):
                 self.runner.prefix.wrote([block[number]])
                 logits = (rows[number] if number else first).to("cpu", copy=True)  # or it would keep all the rows
-                tokens.append(verdict(sampler, logits, len(tokens), draft))
+                tokens.append(forced.popleft() if forced else verdict(sampler, logits, len(tokens), draft))
                 self.depth.generated(tokens[-1])
                 tally.accepted += tokens[-1] == draft
                 yield tokens[-1], logits

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from glimmer_local.events import Progress
 from glimmer_local.model.config import GlimmerVisionConfig
-from glimmer_local.model.layers import Rotation, frequencies
+from glimmer_local.model.layers import Rotation, chunks, frequencies
 from glimmer_local.model.vit import Block, by_chunks, layer_norm, merged, norm_tensors, patches
 from glimmer_local.model.weights import Unit, Weights
 
@@ -36,32 +36,36 @@ class GlimmerTower:
 
     def encode(self, units: Iterator[Weights], pixels: Tensor, like: Tensor) -> Generator[Progress, None, Tensor]:
         c = self.config
-        grid = patches(pixels[0], c.patch_size)
-        height, width = grid.shape[:2]
+        # [images, rows, columns, time slots, 3, size, size]. A video's pairs are images that do not see each other.
+        grid = patches(pixels if pixels.ndim == 5 else pixels[:, None], c.patch_size).movedim(1, 3)
+        images, height, width = grid.shape[:3]
         # Patches are kept window by window, so that each window is a run of rows.
-        numbers = torch.arange(height * width).view(height, width)
-        windows = [window.flatten() for band in numbers.split(c.table_side) for window in band.split(c.table_side, 1)]
+        numbers = torch.arange(images * height * width).view(images, height, width)
+        bands = (band for image in numbers for band in image.split(c.table_side))
+        windows = [window.flatten() for band in bands for window in band.split(c.table_side, 1)]
         order = torch.cat(windows)
         window_spans = [slice(*ends) for ends in pairwise(accumulate(map(len, windows), initial=0))]
+        image_spans = list(chunks(0, len(order), height * width))
         rates = frequencies(c.width // c.heads // 4, c.rope_theta)
-        coordinates = torch.stack([order % width, order // width], dim=1) + 1  # x before y, counted from 1
+        coordinates = torch.stack([order % width, order // width % height], dim=1) + 1  # x before y, counted from 1
         rotation = Rotation.by((coordinates[..., None] * rates).flatten(1).to(like.device))
 
         embedder = next(units)
         x = by_chunks(lambda rows: self._embed(embedder, grid, order[rows], like), len(order), c.width, like)
         for done, windowed in enumerate(c.windowed, start=1):
-            self._block(next(units), x, window_spans if windowed else [slice(None)], rotation)
+            self._block(next(units), x, window_spans if windowed else image_spans, rotation)
             yield Progress("vision", done, len(c.windowed))
-        x = self._merge(next(units), x, merged(order.argsort().view(height, width), c.merge).to(like.device))
+        x = self._merge(next(units), x, merged(order.argsort().view_as(numbers), c.merge).to(like.device))
         x = self._adapt(next(units), x)
         projection = next(units)
         return by_chunks(lambda rows: projection.linear("vision_projection", x[rows]), len(x), c.out_width, like)
 
     def _embed(self, w: Weights, grid: Tensor, numbers: Tensor, like: Tensor) -> Tensor:
         c = self.config
-        height, width = grid.shape[:2]
-        stills = grid[numbers // width, numbers % width].flatten(1).to(like)
-        x = w.linear("patch_embedder.patch_embedding", stills.repeat(1, c.time_slots))
+        height, width = grid.shape[1:3]
+        image, numbers = numbers // (height * width), numbers % (height * width)
+        slots = grid[image, numbers // width, numbers % width].to(like).expand(-1, c.time_slots, -1, -1, -1)
+        x = w.linear("patch_embedder.patch_embedding", slots.flatten(1))  # a still fills every slot
         # The model was trained with the table resampled to `width` rows of `height`, and then read in patch order.
         # That is not a transposition. Samples are at pixel centres, and see zeros beyond the table's edge.
         centres = torch.stack([(numbers % height + 0.5) / height, (numbers // height + 0.5) / width], dim=1)

@@ -22,6 +22,7 @@ class Tower(Protocol):
     def encode(self, units: Iterator[Weights], pixels: Tensor, like: Tensor) -> Generator[Progress, None, Tensor]:
         """Normalized pixels [frames, 3, height, width] on the host -> features [tokens, decoder width].
 
+        A video's are [pairs, time slots, 3, height, width].
         Works in the dtype and on the device of `like`, and reports each block.
         """
 

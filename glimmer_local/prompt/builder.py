@@ -1,5 +1,6 @@
 """From messages to token ids, with a place kept for each image's features."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
@@ -7,18 +8,20 @@ from itertools import islice
 from glimmer_local.errors import InputError
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.glimmer_images import GlimmerImages
+from glimmer_local.prompt.glimmer_videos import Clip, GlimmerVideos
 from glimmer_local.prompt.messages import normalize
 from glimmer_local.prompt.picture import Picture
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tiled_images import TiledImages
 from glimmer_local.prompt.tokenizer import Tokenizer
+from glimmer_local.prompt.video import Video
 
 ImageProcessor = GlimmerImages | TiledImages
 
 
 @dataclass(frozen=True)
 class PlacedImage:
-    picture: Picture
+    picture: Picture | Clip
     positions: list[int]  # one for each row of its features, ascending
 
 
@@ -37,16 +40,17 @@ class Prompt:
         return identity
 
 
+@dataclass(frozen=True)
 class PromptBuilder:
-    def __init__(
-        self, tokenizer: Tokenizer, template: Template, images: ImageProcessor | None, why_no_vision: str | None = None
-    ) -> None:
-        self.tokenizer, self.template, self._images = tokenizer, template, images
-        self._why_no_vision = why_no_vision or "Leave out --text-only, or use a vision model."
+    tokenizer: Tokenizer
+    template: Template
+    images: ImageProcessor | None
+    videos: GlimmerVideos | None = None
+    why_no_vision: str | None = None
 
     def render(
         self, messages: object, options: RequestOptions, screen: Callable[[str], None]
-    ) -> tuple[str, list[Picture]]:
+    ) -> tuple[str, list[Picture | Video]]:
         """`screen` sees each of the messages' texts before any copy of it is made."""
 
         def as_text(text: str) -> str:
@@ -54,23 +58,41 @@ class PromptBuilder:
             return self.tokenizer.as_text(text)
 
         normalized, pictures = normalize(messages, as_text)
-        if pictures and not self._images:
-            raise InputError(f"This model is loaded without vision. {self._why_no_vision}")
+        if pictures and not self.images:
+            remedy = self.why_no_vision or "Leave out --text-only, or use a vision model."
+            raise InputError(f"This model is loaded without vision. {remedy}")
+        if not self.videos and any(isinstance(picture, Video) for picture in pictures):
+            raise InputError("This model takes no video. Use Muse Glimmer, or give a frame as an image.")
         date = as_text(str(options.current_date)) if options.current_date else None
         return self.template.render(normalized, reasoning_strength=options.reasoning, current_date=date), pictures
 
-    def image_tokens(self, pictures: list[Picture]) -> int:
-        return sum(map(self._images.tokens, pictures)) if self._images else 0
+    def image_tokens(self, pictures: list[Picture | Video]) -> int:
+        return sum(tokens for picture in pictures for _, tokens in self._pieces(picture))
 
-    def encode(self, text: str, pictures: list[Picture]) -> Prompt:
-        if not (pictures and self._images):
+    def encode(self, text: str, pictures: list[Picture | Video]) -> Prompt:
+        if not pictures:
             return Prompt(self.tokenizer.encode(text), [])
-        images = self._images
-        first, *rest = text.split(images.placeholder)
+        placeholders = [processor.placeholder for processor in (self.images, self.videos) if processor]
+        first, *rest = re.split("|".join(map(re.escape, placeholders)), text)
         if len(rest) != len(pictures):
-            raise InputError(f"The model's chat template placed {len(rest)} of the {len(pictures)} images.")
-        expanded = (images.expansion(picture) + after for picture, after in zip(pictures, rest, strict=True))
-        token_ids = self.tokenizer.encode(first + "".join(expanded))
-        placeholder = self.tokenizer.id_of(images.placeholder)
-        places = (position for position, token in enumerate(token_ids) if token == placeholder)
-        return Prompt(token_ids, [PlacedImage(one, list(islice(places, images.tokens(one)))) for one in pictures])
+            raise InputError(f"The model's chat template placed {len(rest)} of the {len(pictures)} images and videos.")
+        expanded = (self._expansion(picture) + after for picture, after in zip(pictures, rest, strict=True))
+        token_ids, ids = self.tokenizer.encode(first + "".join(expanded)), set(map(self.tokenizer.id_of, placeholders))
+        places = (position for position, token in enumerate(token_ids) if token in ids)
+        pieces = (piece for picture in pictures for piece in self._pieces(picture))
+        return Prompt(token_ids, [PlacedImage(piece, list(islice(places, tokens))) for piece, tokens in pieces])
+
+    def _expansion(self, picture: Picture | Video) -> str:
+        if isinstance(picture, Video):
+            assert self.videos
+            return self.videos.expansion(picture)
+        assert self.images
+        return self.images.expansion(picture)
+
+    def _pieces(self, picture: Picture | Video) -> list[tuple[Picture | Clip, int]]:
+        """What the tower takes at once, with its number of tokens."""
+        if isinstance(picture, Video):
+            assert self.videos
+            return [(clip, self.videos.tokens(clip)) for clip in self.videos.clips(picture)]
+        assert self.images
+        return [(picture, self.images.tokens(picture))]

@@ -21,7 +21,7 @@ class ReplySplitter:
         self._decode = tokenizer.decoder()
         self._header: str | None = None if self._body_id is None else ""  # None inside a body
         self._channel: type[Content | Reasoning] = Content
-        self._separator = ""
+        self._separator, self._reasoning_tokens = "", 0
         self._pieces: dict[type[Content | Reasoning], list[str]] = {Content: [], Reasoning: []}
 
     @property
@@ -32,12 +32,22 @@ class ReplySplitter:
     def reasoning(self) -> str:
         return "".join(self._pieces[Reasoning])
 
+    def to_the_answer(self, most_reasoning_tokens: int) -> list[int]:
+        """The tokens that must come next if the reasoning has had its share, or else none."""
+        if self._body_id is None or self._reasoning_tokens < most_reasoning_tokens:
+            return []
+        if self._header is None and self._channel is Reasoning:
+            return self._tokenizer.encode("<|eom|><|start|>assistant to=user<|message|>")
+        untouched = self._header == "" and not any(self._pieces.values())
+        return self._tokenizer.encode(" to=user<|message|>") if untouched else []
+
     def feed(self, token: int) -> Content | Reasoning | None:
         if token in self._header_ids:
             self._header, self._decode = "", self._tokenizer.decoder()
         elif token == self._body_id and self._header is not None:
             self._open(Reasoning if self._header.split()[-1:] == ["to=self"] else Content)
         elif token not in self._tokenizer.special_ids:
+            self._reasoning_tokens += self._header is None and self._channel is Reasoning
             return self._add(self._decode(token))
         return None
 

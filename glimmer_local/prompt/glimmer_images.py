@@ -36,14 +36,18 @@ class GlimmerImages:
         return self._rules.decode_bytes(picture, *(side * self._token_side for side in self._grid(picture)))
 
     def _grid(self, picture: Picture) -> tuple[int, int]:
-        rows, columns = picture.height / self._token_side, picture.width / self._token_side
-        if rows * columns > self.max_tokens:
-            aspect = columns / rows
-            rows = (self.max_tokens / aspect) ** 0.5
-            columns = rows * aspect
-        # Ties are common (any square image has one), and the reference breaks them by the order of just this set.
-        nearby = set(product((floor(rows), ceil(rows)), (floor(columns), ceil(columns))))
-        grids = [(height, width) for height, width in nearby if 0 < height * width <= self.max_tokens]
-        if not grids:  # a sliver, for which the reference would exceed the cap
-            return (1, self.max_tokens) if columns > rows else (self.max_tokens, 1)
-        return min(grids, key=lambda grid: abs(grid[0] / grid[1] - picture.height / picture.width))
+        return token_grid(picture.height, picture.width, self._token_side, self.max_tokens)
+
+
+def token_grid(height: int, width: int, token_side: int, max_tokens: int) -> tuple[int, int]:
+    rows, columns = height / token_side, width / token_side
+    if rows * columns > max_tokens:
+        aspect = columns / rows
+        rows = (max_tokens / aspect) ** 0.5
+        columns = rows * aspect
+    # Ties are common (any square image has one), and the reference breaks them by the order of just this set.
+    nearby = set(product((floor(rows), ceil(rows)), (floor(columns), ceil(columns))))
+    grids = [grid for grid in nearby if 0 < grid[0] * grid[1] <= max_tokens]
+    if not grids:  # a sliver, for which the reference would exceed the cap
+        return (1, max_tokens) if columns > rows else (max_tokens, 1)
+    return min(grids, key=lambda grid: abs(grid[0] / grid[1] - height / width))

@@ -8,15 +8,16 @@ from typing import Any
 
 from glimmer_local.errors import InputError
 from glimmer_local.prompt.picture import Picture
+from glimmer_local.prompt.video import Video
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
-def normalize(messages: object, as_text: Callable[[str], str]) -> tuple[list[dict[str, Any]], list[Picture]]:
-    """The messages with all of their text passed through `as_text`, and their images in order."""
+def normalize(messages: object, as_text: Callable[[str], str]) -> tuple[list[dict[str, Any]], list[Picture | Video]]:
+    """The messages with all of their text passed through `as_text`, and their images and videos in order."""
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise InputError('messages must be a list of one or more, such as [{"role": "user", "content": "Hello"}].')
-    pictures: list[Picture] = []
+    pictures: list[Picture | Video] = []
 
     def text(value: object, what: str) -> str:
         if not isinstance(value, str):
@@ -35,10 +36,13 @@ def normalize(messages: object, as_text: Callable[[str], str]) -> tuple[list[dic
                 source = part.get(kind, part.get("path", part.get("url")))
                 pictures.append(Picture.open(source.get("url") if isinstance(source, Mapping) else source))
                 parts.append({"type": "image"})
+            elif kind == "video":
+                pictures.append(Video.open(part.get("video", part.get("path"))))
+                parts.append({"type": "video"})
             else:
-                raise InputError(f"A part of {where} has the type {kind!r}. Use text, image or image_url.")
+                raise InputError(f"A part of {where} has the type {kind!r}. Use text, image, image_url or video.")
         # Text-only templates take nothing but strings.
-        return parts if {"type": "image"} in parts else "".join(part["text"] for part in parts)
+        return parts if any("text" not in part for part in parts) else "".join(part["text"] for part in parts)
 
     normalized = []
     for number, message in enumerate(messages, start=1):

@@ -25,7 +25,8 @@ ORDINARY_DECODE_BYTES = 4 * 25_000_000 + STRIP_BYTES  # what every plan has room
 CHECK_BYTES = 400 << 20  # less than any budget, so that it can be spent before there is a plan
 # The bytes that decoding takes for each pixel, after measurements of Pillow 13. These are all the formats that we
 # read: not EPS, for which Pillow runs Ghostscript, nor the dozens of rare ones.
-FORMATS = dict(JPEG=4, PNG=4, WEBP=17, AVIF=18, GIF=4, BMP=4, TIFF=12, ICO=8, PPM=8, JPEG2000=26)
+FORMATS = dict(JPEG=4, PNG=4, WEBP=17, AVIF=18, GIF=4, BMP=4, TIFF=12, ICO=8, PPM=8, JPEG2000=26, HEIF=18)
+HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 
 _Turn = Image.Transpose
 UPRIGHT = {
@@ -130,6 +131,7 @@ def _opened(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Image]:
             yield source
             return
         Image.init()
+        _prepare_for_heif(name, source.rewound().read(32))
         with warnings.catch_warnings(action="ignore"):  # of size and of odd metadata; we have our own limit
             image = Image.open(source.rewound(), formats=[kind for kind in FORMATS if kind in Image.OPEN])
         with image:
@@ -142,6 +144,17 @@ def _opened(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # each decoder has errors of its own
         raise InputError(f"{name} is damaged or incomplete ({error}). Save or download it again.") from error
+
+
+def _prepare_for_heif(name: str, start: bytes) -> None:
+    if start[4:8] == b"ftyp" and start[8:12] in HEIF_BRANDS and b"avif" not in start and "HEIF" not in Image.OPEN:
+        try:
+            import pillow_heif
+        except ImportError as error:
+            raise InputError(
+                f'{name} is HEIC, which needs the media extra. From the clone: pip install ".[media]"'
+            ) from error
+        pillow_heif.register_heif_opener()
 
 
 def _undecoded(image: Image.Image) -> Snapshot | None:
@@ -162,7 +175,7 @@ def _too_large(name: str) -> InputError:
 
 
 def _orientation(image: Image.Image, source: Snapshot | Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
+    if image.format in ("TIFF", "HEIF"):  # their decoders turn these
         return 1
     if image.format == "PNG" and isinstance(source, Snapshot):
         # The tags may follow the pixels, and Pillow would decode those to reach them.

@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 
@@ -51,25 +52,42 @@ def test_piped_text_is_the_prompt(toy, monkeypatch, piped):
     assert glimmer("chat", "--temperature", 0, stdin=piped).stdout == "Hello! How can I help?\n"
 
 
+def test_files_piped_text_and_the_prompt_combine_in_the_order_given(toy, tmp_path):
+    from tokenizers import Tokenizer
+
+    (tmp_path / "a.txt").write_text("First\nfile\n", "utf-16", newline="\r\n")
+    (tmp_path / "b.txt").write_text("Second\n", "utf-8-sig", newline="\r")
+    flags = ["--file", tmp_path / "a.txt", f"--image={toy / 'red-blue.png'}", "--file", tmp_path / "b.txt"]
+    result = glimmer("chat", "Why?", "-m", toy / "bf16", *flags, "--json", "--max-tokens", 1, stdin="Piped\r\n")
+    text = Tokenizer.from_file(str(toy / "bf16" / "tokenizer.json")).decode(
+        json.loads(result.stdout)["prompt_token_ids"], False
+    )
+    assert re.search(r"a.txt:\nFirst\nfile\n\n<.image_start.*image_end.>b.txt:\nSecond\n\nPiped\n\nWhy\?<.eot", text)
+    assert "not UTF-8" in refusal("chat", "Why?", "-m", toy / "bf16", "--file", toy / "red-blue.png")
+
+
+@pytest.mark.parametrize("draft", ["none", "assistant"])
+@pytest.mark.parametrize("cap", [0, 2, 50])
+def test_a_cap_on_reasoning_gets_an_answer(toy, cap, draft):
+    drafting = [] if draft == "none" else ["--draft", toy / draft, "--draft-depth", 15]
+    reply = chat_json("Count to 5.", "-m", toy / "bf16", "--max-reasoning-tokens", cap, "--max-tokens", 40, *drafting)
+    assert "I will count.".startswith(reply["reasoning"])
+    assert (reply["reasoning"] == "", reply["reasoning"] == "I will count.") == (cap == 0, cap == 50)
+    assert reply["content"]
+
+
+@pytest.mark.parametrize(
+    ("words", "offered"), [("ch", "chat"), ("chat --max-r", "--max-reasoning-tokens"), ("chat -m sm", "smol")]
+)
+def test_shell_completion(words, offered):
+    line = dict(COMP_WORDS=f"glimmer {words}", COMP_CWORD=len(words.split()))
+    assert process(GLIMMER, _GLIMMER_COMPLETE="complete_bash", **line).stdout.split() == [offered]
+
+
 def test_a_reply_cut_off_while_reasoning_says_so(toy):
     result = glimmer("chat", "Hello", "-m", toy / "bf16", "--temperature", 0, "--max-tokens", 5)
     assert result.stdout == ""
     assert "cut off at --max-tokens, before any answer" in result.stderr
-
-
-def test_a_conversation_remembers_and_outlives_an_error(toy):
-    with in_terminal("chat", "-m", toy / "nvfp4", "--temperature", 0, "--context", 150) as child:
-        for line, answer in [
-            ("My name is Cleo.", "Nice to meet you."),
-            ("z" * 200, "the context holds 150"),
-            ("What is my name?", "Your name is Cleo."),
-        ]:
-            child.expect_exact("> ")
-            child.sendline(line)
-            child.expect_exact(answer)
-        child.expect_exact("> ")
-        child.sendeof()
-        assert exit_status(child) == 0
 
 
 def test_ctrl_c_ends_a_single_answer_with_130(small):

@@ -1,5 +1,6 @@
 import base64
 import io
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -14,7 +15,7 @@ from glimmer_local import load
 from glimmer_local.checkpoint.folder import image_settings
 from glimmer_local.checkpoint.locate import ALIASES
 from glimmer_local.prompt.glimmer_images import GlimmerImages
-from glimmer_local.prompt.picture import Picture
+from glimmer_local.prompt.picture import UPRIGHT, Picture
 from glimmer_local.prompt.pixels import FILTERS
 from glimmer_local.prompt.tiled_images import TiledImages
 from tests.support.commands import ask, chat_json, refusal
@@ -165,3 +166,46 @@ def test_a_bad_image_is_named_before_any_model_is_looked_for(tmp_path, content, 
     message = refusal("chat", "?", "--image", path, "-m", tmp_path / "absent")
     assert str(path) in message
     assert named in message
+
+
+def test_each_way_of_saving_a_picture_gives_the_toy_the_same_answer(toy, tmp_path):
+    import pillow_heif
+
+    clean = Image.open(toy / "red-blue.png").convert("RGB")
+    turned = {n: clean.transpose(UPRIGHT[{6: 8, 8: 6}.get(n, n)]) if n > 1 else clean for n in range(1, 9)}
+    files = {f"orientation {n}": saved(image, "JPEG", exif=_orientation(n)) for n, image in turned.items()}
+    files |= {kind: saved(clean, kind) for kind in ("WEBP", "AVIF", "BMP", "TIFF")}
+    files |= {"CMYK": saved(clean.convert("CMYK"), "JPEG"), "palette": saved(clean.quantize())}
+    files["animation"] = saved(clean, "GIF", save_all=True, append_images=[Image.new("RGB", clean.size, "green")])
+    turned[6].info["exif"] = _orientation(6).tobytes()
+    for name, image in [("HEIC", clean), ("turned HEIC", turned[6])]:
+        pillow_heif.from_pillow(image).save(heic := io.BytesIO())
+        files[name] = heic.getvalue()
+    pairs = [(clean, data) for data in files.values()]
+    half_white, hidden = clean.copy(), clean.convert("RGBA")
+    half_white.paste("white", left := (0, 0, clean.width // 2, clean.height))
+    hidden.paste((0, 0, 0, 0), left)
+    grey = half_white.convert("L").point(lambda level: 255 * (level > 200))
+    pairs += [(half_white, saved(hidden)), (grey.convert("RGB"), saved(grey))]
+    pairs.append((grey.convert("RGB"), saved(Image.fromarray(np.asarray(grey).astype("u2") * 257))))
+    with load(toy / "nvfp4") as model:
+        for number, (twin, data) in enumerate(pairs):
+            (tmp_path / "wrong.png").write_bytes(data)
+            found, expected = (
+                model.chat(ask("What is in this image?", one), temperature=0) for one in (tmp_path / "wrong.png", twin)
+            )
+            assert found.content == expected.content, number
+            assert found.content.startswith("Left is "), number
+
+
+def _orientation(number):
+    exif = Image.Exif()
+    exif[0x0112] = number
+    return exif
+
+
+def test_heic_without_its_extra_names_it(small, tmp_path, monkeypatch):
+    (tmp_path / "a.heic").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
+    assert "[media]" in refusal("chat", "Hi", "-m", small, "--image", tmp_path / "a.heic")
