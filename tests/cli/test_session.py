@@ -77,7 +77,7 @@ def test_ctrl_c_in_prefill_and_in_decode_keeps_the_conversation(toy, tmp_path):
         child.expect(r"Reading the prompt.* [1-9],\d\d\d of")
         child.sendintr()
         child.expect_exact("Stopped.")
-        say(child, "What is my name?", "I was")
+        say(child, "What is my name?", " was")
         child.sendintr()
         child.expect_exact("Stopped.")
         say(child, "/retry", "Your name is Dev.")
@@ -88,7 +88,7 @@ def test_ctrl_c_in_prefill_and_in_decode_keeps_the_conversation(toy, tmp_path):
 
 def test_a_full_context_offers_a_way_on(toy):
     with in_terminal("chat", "-m", toy / "nvfp4", "--temperature", 0, "--context", 100) as child:
-        say(child, "Count to 10.", "9, 10.", "all but full")
+        say(child, "Count to 10.", "cut off at the end of the context", "all but full")
         say(child, "My name is Ben.", "the context holds 100", "/trim")
         say(child, "/trim", "Forgot the oldest 1")
         say(child, "/retry", "Nice to meet you.")

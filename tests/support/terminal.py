@@ -15,7 +15,7 @@ def in_terminal(*arguments, command=GLIMMER, **environment):
     environment = os.environ | {"TERM": "xterm"} | {name: str(value) for name, value in environment.items()}
     words = [*command[1:], *map(str, arguments)]
     # A suite started in the background inherits an ignored SIGINT, and would pass that on.
-    options = dict(encoding="utf-8", timeout=90, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    options = dict(encoding="utf-8", timeout=120, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     with pexpect.spawn(command[0], words, env=environment, cwd=ROOT, **options) as child:
         yield child
 

@@ -177,10 +177,9 @@ def test_each_way_of_saving_a_picture_gives_the_toy_the_same_answer(toy, tmp_pat
     files |= {kind: saved(clean, kind) for kind in ("WEBP", "AVIF", "BMP", "TIFF")}
     files |= {"CMYK": saved(clean.convert("CMYK"), "JPEG"), "palette": saved(clean.quantize())}
     files["animation"] = saved(clean, "GIF", save_all=True, append_images=[Image.new("RGB", clean.size, "green")])
-    turned[6].info["exif"] = _orientation(6).tobytes()
-    for name, image in [("HEIC", clean), ("turned HEIC", turned[6])]:
-        pillow_heif.from_pillow(image).save(heic := io.BytesIO())
-        files[name] = heic.getvalue()
+    pillow_heif.register_heif_opener()
+    files |= {"HEIC": saved(clean, "HEIF"), "turned HEIC": saved(turned[6], "HEIF", exif=_orientation(6).tobytes())}
+    del Image.OPEN["HEIF"]  # for glimmer to ask for again
     pairs = [(clean, data) for data in files.values()]
     half_white, hidden = clean.copy(), clean.convert("RGBA")
     half_white.paste("white", left := (0, 0, clean.width // 2, clean.height))

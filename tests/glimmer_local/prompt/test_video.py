@@ -28,7 +28,7 @@ def write_clip(path, frames, size=(176, 120), fps=10, codec="libx264", turns=0, 
     return path
 
 
-@pytest.mark.parametrize(("frames", "size"), [(63, (176, 120)), (1, (56, 84)), (12, (640, 360))])
+@pytest.mark.parametrize(("frames", "size"), [(63, (176, 120)), (3, (56, 84)), (12, (640, 360))])
 def test_a_clip_matches_transformers(toy, tmp_path, frames, size):
     clip, reference = write_clip(tmp_path / "clip.mp4", frames, size), oracle.pretrained(toy / "bf16", vision=True)
     processor = reference.processor
@@ -72,6 +72,11 @@ def test_rotation_is_applied(tmp_path, turns):
     upright, turned = (Video.open(write_clip(tmp_path / f"{n}.mp4", 3, turns=n)) for n in (4, turns))
     assert (turned.width, turned.height) == (176, 120)
     assert np.abs(next(turned.frames([2])).astype(int) - next(upright.frames([2]))).mean() < 2
+
+
+def test_one_frame_is_paired_with_itself(toy, tmp_path):
+    clip = write_clip(tmp_path / "a.mp4", 1, (56, 84))
+    assert chat_json("?", "-m", toy / "bf16", "--video", clip, "--max-tokens", 1)["usage"]["image_tokens"] == 2 * 3
 
 
 def test_a_gguf_says_what_it_does_instead(toy, tmp_path):
