@@ -100,7 +100,7 @@ class Session:
             self._note("\nStopped. /retry asks again.")
             return
         self.conversation, self._unanswered, self._replaced = conversation.answered(question, reply), (), None
-        self._note(status_line(reply, self._model))
+        self._note(status_line(reply, self._model) + "\n")
         if reply.usage.prompt_tokens + reply.usage.completion_tokens > 0.9 * self._model.context:
             self._terminal.say(f"The context is all but full. {WAY_ON}", "yellow")
 

@@ -58,9 +58,8 @@ def draw(path, command, output):
         for (colour, weight), cells in looks.items():
             places = " ".join(f"{MARGIN + CELL * column:.0f}" for column, _ in sorted(cells))
             shown = escape("".join(character for _, character in sorted(cells)))
-            texts.append(
-                f'<text x="{places}" y="{MARGIN + LINE * row + 14}" fill="{colour}" font-weight="{weight}">{shown}</text>'
-            )
+            style = f'fill="{colour}" font-weight="{weight}"'
+            texts.append(f'<text x="{places}" y="{MARGIN + LINE * row + 14}" {style}>{shown}</text>')
     size = f'width="{80 * CELL + 2 * MARGIN:.0f}" height="{count * LINE + 2 * MARGIN}"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="Menlo, Consolas, monospace" font-size="14">'
     path.write_text("\n".join([start, f'<rect {size} rx="8" fill="#21252b"/>', *texts, "</svg>\n"]), "utf-8")

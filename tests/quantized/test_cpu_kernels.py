@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -6,7 +8,7 @@ from quantized.kernels.cpu import kvarn, packed, vectors
 from quantized.kernels.verify import KernelWarning
 from quantized.matrix import random_matrix
 from quantized.nvfp4 import NVFP4
-from tests.support.commands import ask, script
+from tests.support.commands import ask, process, script
 from tests.support.kernel_checks import FORMATS, VARIANTS, check_cpu, check_cpu_dense, check_tile_attention
 
 
@@ -33,6 +35,11 @@ def test_a_lesser_cpu_gets_a_kernel_that_it_can_run(features, chosen):
         pytest.skip("needs AVX2")
     output = script("tests.support.kernel_checks", "cpu", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
     assert output.strip() == chosen
+
+
+def test_the_number_of_threads_stays_the_users(small):
+    code = "import sys, torch, glimmer_local; glimmer_local.load(sys.argv[1]); print(torch.get_num_threads())"
+    assert process([sys.executable, "-c", code, small], OMP_NUM_THREADS=1, NUMBA_NUM_THREADS=3).stdout == "1\n"
 
 
 def test_a_token_gets_the_same_result_alone_as_in_a_batch():

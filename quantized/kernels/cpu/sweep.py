@@ -137,9 +137,11 @@ def _sources_digest() -> int:
 
 def launch(kernel: Callable[..., None], *arguments: object) -> None:
     """Run on as many threads as torch does. They share an OpenMP pool, which is slow to change size."""
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    if numba.get_num_threads() != threads:  # a setting of the calling thread
+    wanted = torch.get_num_threads()
+    if numba.get_num_threads() != (threads := min(wanted, numba.config.NUMBA_NUM_THREADS)):  # of the calling thread
         numba.set_num_threads(threads)
+    if torch.get_num_threads() != wanted:  # as it starts, Numba sets the pool to every logical CPU
+        torch.set_num_threads(wanted)
     kernel(*map(_as_array, arguments))
 
 
