@@ -4,11 +4,24 @@ import torch
 from torch import Tensor
 
 from glimmer_local.model.cache import LayerCache
-from glimmer_local.model.config import TextConfig
+from glimmer_local.model.config import DrafterConfig, TextConfig
 from glimmer_local.model.layers import Rotation, rms_norm, swiglu
 from glimmer_local.model.weights import Unit, Weights
 
 SMALL_MATRIX_VALUES = 1 << 20  # below this a step is mostly overhead, and rounding saves too little to be worth it
+
+
+def block_matrices(c: TextConfig | DrafterConfig) -> dict[str, tuple[int, int]]:
+    q_width, kv_width = c.heads * c.head_size, c.kv_heads * c.head_size
+    return {
+        "self_attn.q_proj": (q_width, c.width),
+        "self_attn.k_proj": (kv_width, c.width),
+        "self_attn.v_proj": (kv_width, c.width),
+        "self_attn.o_proj": (c.width, q_width),
+        "mlp.gate_proj": (c.mlp_width, c.width),
+        "mlp.up_proj": (c.mlp_width, c.width),
+        "mlp.down_proj": (c.width, c.mlp_width),
+    }
 
 
 class Decoder:
@@ -20,17 +33,10 @@ class Decoder:
 
     def block_units(self) -> list[Unit]:
         c = self.config
-        q_width, kv_width = c.heads * c.head_size, c.kv_heads * c.head_size
-        matrices = {
-            "self_attn.q_proj": (q_width, c.width),
-            "self_attn.k_proj": (kv_width, c.width),
-            "self_attn.v_proj": (kv_width, c.width),
-            **({"self_attn.gate_proj": (q_width, c.width)} if c.glimmer else {}),
-            "self_attn.o_proj": (c.width, q_width),
-            "mlp.gate_proj": (c.mlp_width, c.width),
-            "mlp.up_proj": (c.mlp_width, c.width),
-            "mlp.down_proj": (c.width, c.mlp_width),
-        }
+        listed = list(block_matrices(c).items())
+        if c.glimmer:
+            listed.insert(3, ("self_attn.gate_proj", listed[0][1]))  # in the order of their use
+        matrices = dict(listed)
         norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if c.glimmer else [])]
         tensors = {f"{norm}_layernorm.weight": (c.width,) for norm in norms}
         # A sharp softmax magnifies rounding. Attention is a sixth of the weights, and care there halves the error.

@@ -8,27 +8,18 @@ from torch import Tensor
 from glimmer_local.model.attention import Attention, flat, grouped
 from glimmer_local.model.cache import Ring
 from glimmer_local.model.config import DrafterConfig
+from glimmer_local.model.decoder import block_matrices
 from glimmer_local.model.layers import Rotation, rms_norm, swiglu
 from glimmer_local.model.weights import Unit, Weights
 
 
 def drafter_units(c: DrafterConfig) -> list[Unit]:
     """The encoder of the context, and then the blocks."""
-    q_width, kv_width = c.heads * c.head_size, c.kv_heads * c.head_size
-    matrices = {
-        "self_attn.q_proj": (q_width, c.width),
-        "self_attn.k_proj": (kv_width, c.width),
-        "self_attn.v_proj": (kv_width, c.width),
-        "self_attn.o_proj": (c.width, q_width),
-        "mlp.gate_proj": (c.mlp_width, c.width),
-        "mlp.up_proj": (c.mlp_width, c.width),
-        "mlp.down_proj": (c.width, c.mlp_width),
-    }
     norms = {f"{name}_layernorm.weight": (c.width,) for name in ("input", "post_attention")}
     norms |= {f"self_attn.{name}_norm.weight": (c.head_size,) for name in "qk"}
     outer_norms = dict.fromkeys(("encoder.output_norm_enc.weight", "norm.weight"), (c.width,))
     encoder = Unit("", {"encoder.fc": (c.width, len(c.taps) * c.width)}, outer_norms)
-    return [encoder, *(Unit(f"layers.{layer}.", matrices, norms) for layer in range(c.layers))]
+    return [encoder, *(Unit(f"layers.{layer}.", block_matrices(c), norms) for layer in range(c.layers))]
 
 
 @dataclass(frozen=True)
