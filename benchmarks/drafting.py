@@ -2,8 +2,8 @@
 
 python -m benchmarks.drafting [FOLDER]    # writes 3.1 GiB there
 
-Random weights have no good drafter. So the real one runs, for its cost, and its tokens are then replaced by those of
-the undrafted reply up to a chosen depth. Left to itself it is always wrong.
+Random weights have no good drafter. So the real one and the model both run, for their cost, and their tokens are then
+replaced by a fixed text, which makes every draft right. Left to itself the drafter is always wrong.
 """
 
 import sys
@@ -15,6 +15,7 @@ from unittest import mock
 from benchmarks import synthetic
 from glimmer_local import load, plan
 from glimmer_local.engine.runner import Runner
+from glimmer_local.engine.sample import Sampler
 
 BLOCKS, TOKENS, PARKED_TOKENS, ROUNDS = 8, 49, 96, 3
 MIB = 2**20
@@ -50,15 +51,11 @@ def main(folder):
     print("| Drafts right | Tokens a pass | MiB streamed a token | Their product | Tokens a second |")
     print("|---|---:|---:|---:|---:|")
     with half_streamed(model) as loaded:
-        plain, *figures = decode(loaded, TOKENS)
-    whole, draft, rows = plain.prompt_token_ids + plain.token_ids + [0] * 16, Runner.draft, {"No drafter": figures}
+        draft, rows = Runner.draft, {"No drafter": decode(loaded, TOKENS)[1:]}
     for right in (1, 3, 7, 15):
-
-        def scripted(runner, tokens):
-            return whole[len(tokens) :][: len(draft(runner, tokens))]
-
         with (
-            mock.patch.object(Runner, "draft", scripted),
+            mock.patch.object(Runner, "draft", lambda runner, tokens: [1] * len(draft(runner, tokens))),
+            mock.patch.object(Sampler, "choose", return_value=1),
             half_streamed(model, draft=drafter, draft_depth=right) as loaded,
         ):
             rows[str(right)] = decode(loaded, TOKENS)[1:]

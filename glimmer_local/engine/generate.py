@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from glimmer_local.engine.profile import Profiler
-from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sample import Sampler, check_finite, top_logprobs
 from glimmer_local.engine.speculate import Decoding, Tally
@@ -30,18 +29,21 @@ class Engine:
     prompts: PromptBuilder
     defaults: Settings  # generation_config.json
     stop_ids: frozenset[int]
-    vocabulary: int
-    context: int
     load_s: float
-    room: Room
     profiler: Profiler
+
+    @property
+    def context(self) -> int:
+        return self.runner.blueprint.context
 
     def prepare(self, messages: object, options: RequestOptions) -> Prompt:
         with self.profiler.running("prefill"):
             text, pictures = self.prompts.render(messages, options, self._screen)
             image_tokens = self.prompts.image_tokens(pictures)
             self._screen(text, image_tokens)
-            self.room.require(encoding_bytes(len(text) + 4 * image_tokens), "Tokenizing the prompt", "Shorten it")
+            self.runner.room.require(
+                encoding_bytes(len(text) + 4 * image_tokens), "Tokenizing the prompt", "Shorten it"
+            )
             prompt = self.prompts.encode(text, pictures)
             if len(prompt.token_ids) >= self.context:
                 raise self._too_long(f"{len(prompt.token_ids):,}", bool(pictures))
@@ -64,7 +66,7 @@ class Engine:
                 yield item
 
     def _check_ids(self, token_ids: list[int]) -> None:
-        if not token_ids or not all(0 <= token < self.vocabulary for token in token_ids):
+        if not token_ids or not all(0 <= token < self.runner.blueprint.vocabulary for token in token_ids):
             raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
 
     def _screen(self, text: str, image_tokens: int = 0) -> None:

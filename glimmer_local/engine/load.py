@@ -34,6 +34,7 @@ from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.units import format_bytes
+from offload.device import Device
 from quantized.kernels.select import Kernels
 
 
@@ -45,59 +46,82 @@ def load_path(
     confirm: Callable[[str, int], bool] = lambda *_: True,
     profile_path: Path | None = None,
 ) -> Model:
-    started = time.perf_counter()
-    target = Target.choose(options)
+    started, target = time.perf_counter(), Target.choose(options)
     target.require()
     with ExitStack() as resources:
         meter = resources.enter_context(closing(target.meter()))
         profiler = Profiler(meter, profile_path)
         with profiler.running("load"):
-            checkpoint = open_checkpoint(path, options)
-            budgets = resolve_budgets(options, target, meter)
+            checkpoint, budgets = open_checkpoint(path, options), resolve_budgets(options, target, meter)
             planner = Planner(checkpoint, read_blueprint(checkpoint, options), options, target, budgets).drafting(model)
             profiler.plan = planner.plan()
-            if planner.drafter and planner.drafter.fetch:
-                try:
-                    planner = planner.with_drafter(planner.drafter.fetch(on_progress, confirm))
-                except CheckpointError as error:
-                    planner = planner.without_drafter(error)
-                profiler.plan = planner.plan()
-            blueprint = planner.blueprint
-            for note in planner.notes:
-                warnings.warn(note, GlimmerWarning, stacklevel=2)
+            planner = _with_drafters_weights(planner, on_progress, confirm)
+            profiler.plan = planner.plan()
             meter.hold(profiler.plan.budget_bytes)
-            prompts, defaults = _prompt_builder(checkpoint, blueprint), checkpoint.generation()
-            stops, text = stop_ids(defaults, prompts), blueprint.decoder.config
+            prompts, defaults = _prompt_builder(checkpoint, planner.blueprint), checkpoint.generation()
+            stops = stop_ids(defaults, prompts)
             meter.trim()
             device = resources.enter_context(closing(target.open()))
             with torch.inference_mode(), device.current():
-                kernels, attention = _warm_up(blueprint, target)
+                kernels, attention = _warm_up(planner.blueprint, target)
                 meter.trim()
                 profiler.runtime_bytes = meter.used_bytes()
-                plan = profiler.plan = _checked(profiler.plan, planner, profiler.runtime_bytes)
-                placed = place(blueprint, plan.placement, device, kernels, on_progress)
-                profiler.pinned_bytes = placed.pinned_bytes
-                profiler.ledger.streamed_bytes = placed.staging.streamed
-                layout = blueprint.cache_layout(target.cache_dtype)
-                cache = layout.allocate(device.where, attention)
-                prefix = Prefix(cache, checkpoint_count(layout, target))
-                device.synchronize()
-        room = Room(meter, None if target.is_cuda else plan.budget_bytes, placed.staging)
-        features = resources.enter_context(closing(FeatureStore(text.width, target.dtype)))
-        like = torch.empty(0, dtype=target.dtype, device=device.where)
-        drafter = None
-        if blueprint.drafter:
-            drafter = Drafter(blueprint.drafter.config, placed.drafter, cache.drafter_rings, attention)
-        runner = Runner(
-            blueprint, placed, cache.layers, prefix, plan.placement.pace, like, features, room, profiler.enter, drafter
-        )
-        propose = runner.draft if drafter else look_up if options.draft == "ngram" else None
+                profiler.plan = _checked(profiler.plan, planner, profiler.runtime_bytes)
+                runner = _runner(planner, profiler, device, kernels, attention, resources, on_progress)
+        propose = runner.draft if runner.drafter else look_up if options.draft == "ngram" else None
         decoding = Decoding(runner, propose, Depth(None if options.draft_depth == "auto" else int(options.draft_depth)))
-        load_s = time.perf_counter() - started
-        engine = Engine(
-            runner, decoding, prompts, defaults, stops, text.vocabulary, blueprint.context, load_s, room, profiler
-        )
-        return Model(engine, device, plan, resources.pop_all())
+        engine = Engine(runner, decoding, prompts, defaults, stops, time.perf_counter() - started, profiler)
+        try:
+            return Model(engine, device, profiler.plan, resources.pop_all())
+        finally:
+            # Compilers leave tracebacks behind that hold this frame, and it would keep the weights after `close`.
+            del runner, propose, decoding, engine
+
+
+def _with_drafters_weights(
+    planner: Planner, on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]
+) -> Planner:
+    if planner.drafter and planner.drafter.fetch:
+        try:
+            planner = planner.with_drafter(planner.drafter.fetch(on_progress, confirm))
+        except CheckpointError as error:
+            planner = planner.without_drafter(error)
+    for note in planner.notes:
+        warnings.warn(note, GlimmerWarning, stacklevel=2)
+    return planner
+
+
+def _runner(
+    planner: Planner,
+    profiler: Profiler,
+    device: Device,
+    kernels: Kernels,
+    attention: Attention,
+    resources: ExitStack,
+    on_progress: Callable[[Progress], None],
+) -> Runner:
+    """Allocates what the plan says, and reads the weights."""
+    blueprint, target, plan = planner.blueprint, planner.target, profiler.plan
+    assert plan
+    profiler.ledger.meter.hold(plan.budget_bytes)
+    placed = place(blueprint, plan.placement, device, kernels, on_progress)
+    resources.callback(placed.staging.hand_to, None)  # a cycle, which would keep the weights after `close`
+    profiler.pinned_bytes, profiler.ledger.streamed_bytes = placed.pinned_bytes, placed.staging.streamed
+    layout = blueprint.cache_layout(target.cache_dtype)
+    cache, drafting = layout.allocate(device.where, attention), blueprint.drafter
+    device.synchronize()
+    return Runner(
+        blueprint=blueprint,
+        placed=placed,
+        cache=cache.layers,
+        prefix=Prefix(cache, checkpoint_count(layout, target)),
+        pace=plan.placement.pace,
+        like=torch.empty(0, dtype=target.dtype, device=device.where),
+        features=resources.enter_context(closing(FeatureStore(blueprint.decoder.config.width, target.dtype))),
+        room=Room(profiler.ledger.meter, None if target.is_cuda else plan.budget_bytes, placed.staging),
+        enter=profiler.enter,
+        drafter=Drafter(drafting.config, placed.drafter, cache.drafter_rings, attention) if drafting else None,
+    )
 
 
 def _prompt_builder(checkpoint: Checkpoint, blueprint: Blueprint) -> PromptBuilder:

@@ -1,5 +1,7 @@
 """The Python API's manners."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +35,18 @@ def test_a_newer_request_cancels_an_abandoned_one(small):
             next(abandoned)
     with pytest.raises(GlimmerError, match="closed"):
         model.chat(ask("Third"))
+
+
+def test_closing_frees_the_weights_without_waiting_for_the_collector(small, photo):
+    gc.disable()
+    try:
+        with load(small, draft="ngram") as model:
+            weights = weakref.ref(model._engine.runner.placed.staging.buffer.untyped_storage())
+            model.chat(ask("Hello", photo), max_tokens=3)
+            assert weights() is not None
+        assert weights() is None
+    finally:
+        gc.enable()
 
 
 def test_threads_take_turns(small):
