@@ -66,7 +66,7 @@ class Conversation:
             if not isinstance(saved, dict) or saved.get("format") != FORMAT:
                 raise ValueError(f'it has no "format": "{FORMAT}"')
             if saved["version"] != VERSION:
-                raise ValueError(f"its version is {saved['version']}, so it needs a newer glimmer")
+                raise ValueError(f"its version is {saved['version']!r}, not {VERSION}. It may need a newer glimmer")
             return _conversation(saved)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from error

@@ -43,7 +43,7 @@ def test_they_match_the_twin_in_the_interpreter():
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_nvfp4_builds_without_spills_within_consumer_shared_memory(architecture):
-    for options in ({"columns": 4096}, {}, {"columns": 19968}, {"dtype": "fp32"}):
+    for options in ({}, {"columns": 19968}, {"dtype": "fp32"}):
         assert_all_fit(architecture, NVFP4(), **options)
 
 

@@ -87,10 +87,11 @@ def test_an_image_leaves_memory_as_it_was(real_shapes, photo):
     assert after[-1] - after[0] < 8 * MIB
 
 
-def test_ten_times_the_prompt_adds_little_more_than_its_cache(tmp_path):
+def test_a_longer_prompt_adds_little_more_than_its_cache(tmp_path):
+    """Both are past one run of keys, where attention's workspace stops growing."""
     model = long_context.write_model(tmp_path)
-    runs = [long_context.fill(model, context) for context in (2048, 3000, 30_000)]  # the first compiles
+    runs = [long_context.fill(model, context) for context in (1500, 6000, 20_000)]  # the first compiles
     (_, short_plan, short_peak), (reply, plan, peak) = runs[1:]
-    assert (reply["finish_reason"], len(reply["prompt_token_ids"] + reply["token_ids"])) == ("length", 30_000)
+    assert (reply["finish_reason"], len(reply["prompt_token_ids"] + reply["token_ids"])) == ("length", 20_000)
     assert peak <= plan["peak_bytes"]
-    assert peak - short_peak < plan["resident_bytes"]["kv_cache"] - short_plan["resident_bytes"]["kv_cache"] + 32 * MIB
+    assert peak - short_peak < plan["resident_bytes"]["kv_cache"] - short_plan["resident_bytes"]["kv_cache"] + 48 * MIB

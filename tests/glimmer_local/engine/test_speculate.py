@@ -202,16 +202,15 @@ def test_the_30b_with_vision_a_drafter_and_128k_fits_in_18_gib(releases, drafter
     assert re.search(r"42\.\d tok/s without the drafter, 1\d\d\.\d with it \(calculated: memory 936 GB/s given", shown)
 
 
-@pytest.mark.parametrize(
-    ("device", "budget", "note"), [("cuda", "11GiB", None), ("cuda", "4GiB", "not fit"), ("cpu", None, "instead of")]
-)
-def test_auto_takes_the_drafter_only_where_it_pays(releases, monkeypatch, device, budget, note):
+@pytest.mark.parametrize(("budget", "note"), [("11GiB", None), ("4GiB", "not fit"), (None, "instead of")])
+def test_auto_takes_the_drafter_only_where_it_pays(releases, monkeypatch, budget, note):
     monkeypatch.setattr(
         "glimmer_local.checkpoint.drafters.PUBLISHERS", {str(releases["nvfp4"]): str(releases["assistant"])}
     )
-    monkeypatch.setattr("offload.ram.capacity", lambda: (2**36, 2**36))
-    budget = budget or plan(releases["nvfp4"], device=device, draft="none").peak_bytes  # just all of the model
-    found = plan(releases["nvfp4"], device=device, vram_budget=budget)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    options = dict(device="cuda", host_budget=0)  # so a block that the drafter displaces comes from disk
+    budget = budget or plan(releases["nvfp4"], vram_budget="22GB", draft="none", **options).peak_bytes
+    found = plan(releases["nvfp4"], vram_budget=budget, **options)
     assert (found.resident_bytes["drafter"] > 0, len(found.notes)) == (not note, bool(note))
     assert not note or note in found.notes[0]
 
