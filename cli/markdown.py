@@ -61,7 +61,7 @@ class MarkdownStream:
 
     def _print(self, text: str) -> None:
         if lines := self._lines(text):
-            self._console.print(Segments(segment for line in lines for segment in (*line, Segment.line())))
+            self._console.print(_joined(lines))
             self._printed = True
 
     def _open_block(self) -> Segments:
@@ -69,13 +69,16 @@ class MarkdownStream:
         text = self._text
         if len(text) > REDRAWN_CHARACTERS:
             text = text[: text.find("\n") + 1][:200] + text[-REDRAWN_CHARACTERS:]
-        lines = self._lines(text)[-max(1, self._console.height - 2) :]
-        return Segments(segment for line in lines for segment in (*line, Segment.line()))
+        return _joined(self._lines(text)[-max(1, self._console.height - 2) :])
 
     def _lines(self, text: str) -> list[list[Segment]]:
         lines = [_trimmed(line) for line in self._console.render_lines(_Markdown(text), pad=False)]
         filled = [number for number, line in enumerate(lines) if line]
         return [[]] * self._printed + lines[filled[0] : filled[-1] + 1] if filled else []
+
+
+def _joined(lines: list[list[Segment]]) -> Segments:
+    return Segments(segment for line in lines for segment in (*line, Segment.line()))
 
 
 def _trimmed(line: list[Segment]) -> list[Segment]:

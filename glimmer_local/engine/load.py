@@ -55,8 +55,8 @@ def load_path(
             checkpoint, budgets = open_checkpoint(path, options), resolve_budgets(options, target, meter)
             planner = Planner(checkpoint, read_blueprint(checkpoint, options), options, target, budgets).drafting(model)
             profiler.plan = planner.plan()
-            planner = _with_drafters_weights(planner, on_progress, confirm)
-            profiler.plan = planner.plan()
+            if (fetched := _with_drafters_weights(planner, on_progress, confirm)) is not planner:
+                planner, profiler.plan = fetched, fetched.plan()
             meter.hold(profiler.plan.budget_bytes)
             prompts, defaults = _prompt_builder(checkpoint, planner.blueprint), checkpoint.generation()
             stops = stop_ids(defaults, prompts)
