@@ -24,6 +24,12 @@ def block_matrices(c: TextConfig | DrafterConfig) -> dict[str, tuple[int, int]]:
     }
 
 
+def block_stacks(gated: bool) -> tuple[tuple[str, ...], ...]:
+    """The value projection comes last, because a GGUF file often has it in another format than the rest."""
+    names = ("q", "k", "gate", "v") if gated else ("q", "k", "v")
+    return tuple(f"self_attn.{name}_proj" for name in names), ("mlp.gate_proj", "mlp.up_proj")
+
+
 class Decoder:
     def __init__(self, config: TextConfig) -> None:
         self.config = config
@@ -42,7 +48,8 @@ class Decoder:
         # A sharp softmax magnifies rounding. Attention is a sixth of the weights, and care there halves the error.
         small = c.width * c.mlp_width < SMALL_MATRIX_VALUES
         sensitive = frozenset(module for module in matrices if small or module.startswith("self_attn"))
-        return [Unit(f"{c.prefix}layers.{layer}.", matrices, tensors, sensitive) for layer in range(len(c.layers))]
+        stacks = block_stacks(gated=c.glimmer is not None)
+        return [Unit(f"{c.prefix}layers.{n}.", matrices, tensors, sensitive, stacks) for n in range(len(c.layers))]
 
     def head_unit(self) -> Unit:
         c = self.config

@@ -8,7 +8,7 @@ from torch import Tensor
 from glimmer_local.model.attention import Attention, flat, grouped
 from glimmer_local.model.cache import Ring
 from glimmer_local.model.config import DrafterConfig
-from glimmer_local.model.decoder import block_matrices
+from glimmer_local.model.decoder import block_matrices, block_stacks
 from glimmer_local.model.layers import Rotation, rms_norm, swiglu
 from glimmer_local.model.weights import Unit, Weights
 
@@ -19,7 +19,8 @@ def drafter_units(c: DrafterConfig) -> list[Unit]:
     norms |= {f"self_attn.{name}_norm.weight": (c.head_size,) for name in "qk"}
     outer_norms = dict.fromkeys(("encoder.output_norm_enc.weight", "norm.weight"), (c.width,))
     encoder = Unit("", {"encoder.fc": (c.width, len(c.taps) * c.width)}, outer_norms)
-    return [encoder, *(Unit(f"layers.{layer}.", block_matrices(c), norms) for layer in range(c.layers))]
+    stacks = block_stacks(gated=False)
+    return [encoder, *(Unit(f"layers.{n}.", block_matrices(c), norms, stacks=stacks) for n in range(c.layers))]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Unit:
     matrices: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # modules, in any format
     tensors: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # plain floats: norms, biases, tables
     sensitive: frozenset[str] = frozenset()  # modules whose inputs should not be rounded to 8 bits
+    stacks: tuple[tuple[str, ...], ...] = ()  # modules that share an input, in the order in which they are bound
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,9 @@ def compiled(
 
 @cache
 def _sources_digest() -> int:
-    """Numba notices a change only to the file that a kernel is in, and ours are made from several."""
-    sources = (path for path in sorted(Path(__file__).parents[2].rglob("*.py")) if path.parent.name != "gpu")
+    """Numba notices a change only to the file that a kernel is in, and ours are made from this folder and the formats."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.parents[1].glob("*.py")])
     return zlib.crc32(b"".join(path.read_bytes() for path in sources))
 
 
