@@ -29,6 +29,7 @@ from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.speculate import Decoding, look_up
 from glimmer_local.engine.stepping import Stepper
 from glimmer_local.engine.target import Target
+from glimmer_local.engine.warm_up import warm_kernels
 from glimmer_local.errors import CheckpointError, GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.model.attention import Attention, checked_attention
@@ -148,11 +149,9 @@ def _prompt_builder(checkpoint: Checkpoint, blueprint: Blueprint) -> PromptBuild
 
 def _warm_up(blueprint: Blueprint, target: Target) -> tuple[Kernels, Attention]:
     """Compile and check every kernel while memory is empty. They need only the formats and shapes."""
-    text, kernels = blueprint.decoder.config, Kernels(target.where, target.dtype, target.exact)
-    for recipe in blueprint.recipes:
-        recipe.weights(torch.empty(recipe.layout.nbytes, dtype=torch.uint8, device="meta"), kernels)
+    kernels = warm_kernels(blueprint, target)
+    text = blueprint.decoder.config
     sample = torch.ones(32, 32, dtype=target.dtype, device=target.where)
-    sample @ sample  # the BLAS takes its workspace at its first call
     codec = blueprint.codec if blueprint.cache_layout(target.cache_dtype).packs else None
     return kernels, checked_attention(text.heads, text.kv_heads, text.head_size, codec, sample, target.exact)
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from quantized.kernels.fused import Launch, bound_products
+from quantized.kernels.fused import Launch
+from quantized.kernels.products import bound_products
 from quantized.kernels.twin import Matmul
 from quantized.matrix import Matrix
 

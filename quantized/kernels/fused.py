@@ -4,17 +4,13 @@ A kernel is *bound* once to tensors that stay where they are, which gives a laun
 changes from step to step, the position included, is in those tensors, so a CUDA graph can replay the launches.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
 from typing import Protocol
 
 from torch import Tensor
 
-from quantized.kernels.twin import Matmul
 from quantized.kvarn import Codec
-from quantized.matrix import Matrix
 
 Launch = Callable[[], object]
 
@@ -77,19 +73,3 @@ def splits_for(rows: int) -> int:
 def scratch_values(rows: int, heads: int, size: int) -> int:
     """For each query: itself, plain and rotated, and two sets of splits with a sum, a highest score and a total."""
     return rows * heads * (2 * size + 2 * splits_for(rows) * (size + 2))
-
-
-def bound_products(x: Tensor, products: Sequence[tuple[Matmul, Matrix, Tensor]]) -> list[Launch]:
-    """Each matrix times x, into its output. Neighbours that have the same kernel share a launch, if it can `bind`."""
-    launches: list[Launch] = []
-    for matmul, run in groupby(products, lambda product: product[0]):
-        pairs = [(matrix, out) for _, matrix, out in run]
-        if bind := getattr(matmul, "bind", None):
-            launches.append(bind(x, pairs))
-        else:
-            launches += (partial(_copied, matmul, x, *pair) for pair in pairs)
-    return launches
-
-
-def _copied(matmul: Matmul, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    out.copy_(matmul(x, matrix))

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from quantized.dense import Dense
 from quantized.kernels import twin
-from quantized.kernels.fused import Launch, bound_products
+from quantized.kernels.fused import Launch
 from quantized.kernels.gpu import TILE_VALUES as GPU_TILE_VALUES
+from quantized.kernels.products import bound_products
 from quantized.kernels.splits import MAX_ROWS
 from quantized.kernels.twin import Matmul
 from quantized.kernels.verify import verified
