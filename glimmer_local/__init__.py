@@ -161,18 +161,19 @@ def bench(
     prompt_tokens: int = 256,
     new_tokens: int = 32,
     rounds: int = 3,
+    latencies: bool = True,
     on_progress: Callable[[Progress], None] = lambda _: None,
     confirm_download: Callable[[str, int], bool] = lambda *_: True,
     **options: Any,
 ) -> "Benchmark":
-    """Prefill and decode speed on random tokens, and their shares of what the machine can do."""
+    """Prefill and decode speed on random tokens, their shares of what the machine can do, and some latencies."""
     name, checked = _checked(model, options)
     from glimmer_local.engine.bench import limits
     from glimmer_local.engine.target import Target
 
     measured = limits(Target.choose(checked))  # while memory is empty
     with load(name, on_progress=on_progress, confirm_download=confirm_download, **options) as loaded:
-        return replace(loaded.bench(prompt_tokens, new_tokens, rounds, on_progress), limits=measured)
+        return replace(loaded.bench(prompt_tokens, new_tokens, rounds, on_progress, latencies), limits=measured)
 
 
 def diagnose(

@@ -12,6 +12,12 @@ ASSUMED_OUTSIDE_BYTES = 576 << 20
 LATE_KERNEL_BYTES = 32 << 20  # CUDA loads a kernel at its first launch, so the context grows after it is measured
 
 
+def resident_threads(where: torch.device) -> int:
+    """How many the card can run at once."""
+    card = cuda.get_device_properties(where)
+    return int(card.multi_processor_count * card.max_threads_per_multi_processor)
+
+
 class CudaMeter:
     def __init__(self, where: torch.device) -> None:
         self._where, self._card = where, None

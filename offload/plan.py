@@ -34,7 +34,7 @@ class Footprint:
     drafter_bytes: int = 0
     table_bytes: int = 0  # the embedding table, which stays in its file
     checkpoint_bytes: int = 0  # copies of the cache, where the host is the device
-    pageable_bytes: int = 0  # the same beside a GPU
+    pageable_bytes: int = 0  # the same beside a GPU, where they are pinned if the host's budget has room
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,16 @@ class Plan:
         return kept
 
     @property
+    def pins_checkpoints(self) -> bool:
+        """They get only what the banks leave, since they cost far less time when they are pageable."""
+        return 0 < self.footprint.pageable_bytes <= self.host_budget_bytes - sum(self.on_host.values())
+
+    @property
     def host_bytes(self) -> dict[str, int]:
         pinned = sum(self.on_host.values())
         disk = sum(self._streamed_banks().values()) - pinned + self.footprint.table_bytes
+        if self.pins_checkpoints:
+            return {"pinned": pinned + self.footprint.pageable_bytes, "pageable": 0, "disk": disk}
         return {"pinned": pinned, "pageable": self.footprint.pageable_bytes, "disk": disk}
 
     def _streamed_banks(self) -> dict[tuple[str, int], int]:

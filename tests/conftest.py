@@ -16,6 +16,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin while they wait wou
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+GPU_TEST_SECONDS = 300  # a first load compiles for a minute or two
+
+
+def pytest_collection_modifyitems(items):
+    """A kernel that hangs never returns to Python, so only a thread can end the run and say in which test."""
+    for item in items:
+        if item.get_closest_marker("gpu") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(GPU_TEST_SECONDS, method="thread"))
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

@@ -1,22 +1,17 @@
 """Prefill and decode speed, on random tokens from an empty cache, as llama-bench measures them."""
 
-import random
 import time
-from collections import deque
 from collections.abc import Generator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import median
 from typing import Any
 
+from glimmer_local.engine.latencies import Latencies, RandomText
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.sample import Sampler
 from glimmer_local.engine.speed import Bandwidths, matmul_rate
 from glimmer_local.engine.target import Target
 from glimmer_local.errors import ContextError
 from glimmer_local.events import Progress
-from glimmer_local.prompt.builder import Prompt
-
-GREEDY = Sampler(temperature=0, top_k=0, top_p=1, min_p=0, seed=0)
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,12 @@ class Benchmark:
     peak_bytes: int = 0
     budget_bytes: int = 0
     limits: dict[str, float] = field(default_factory=dict)  # those of `rates` that were measured alone, before loading
+    # Each of these is None where it does not apply.
+    pass_ms: dict[str, float | None] | None = None  # by its rows
+    draft_ms: float | None = None  # the drafter's turn
+    short_prompt_ms: float | None = None  # of 100 tokens
+    worst_token_ms: float | None = None  # the slowest of 256 tokens that seal two tiles
+    vision_s: float | None = None  # the largest image
 
     @property
     def rates(self) -> dict[str, float]:
@@ -61,32 +62,31 @@ def limits(target: Target) -> dict[str, float]:
 
 
 def measure(
-    runner: Runner, prompt_tokens: int, new_tokens: int, rounds: int
+    runner: Runner, prompt_tokens: int, new_tokens: int, rounds: int, latencies: bool, transient_bytes: int
 ) -> Generator[Progress | Benchmark, None, None]:
-    """Decoding follows the prompt, and has no drafts: on random tokens they would show nothing of real text."""
-    blueprint, chance = runner.blueprint, random.Random(0)
+    """Decoding follows the prompt. `transient_bytes` is what the budget has beside the resident memory."""
+    blueprint = runner.blueprint
+    text = RandomText(runner)
     if (total := prompt_tokens + new_tokens) > blueprint.context:
         message = f"The benchmark takes {total:,} tokens, and the context holds {blueprint.context:,}."
         raise ContextError(f"{message} Lower --prompt-tokens or raise --context.", total, blueprint.context)
 
     def one_round(prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
-        prompt = Prompt(chance.choices(range(blueprint.vocabulary), k=prompt_tokens), [])
-        runner.prefix.forget()
         started = time.perf_counter()
-        deque(runner.prefill(prompt, ()), maxlen=0)
-        prefilled, token = time.perf_counter(), prompt.token_ids[0]
+        token = text.read(prompt_tokens)
+        prefilled = time.perf_counter()
         for position in range(prompt_tokens, prompt_tokens + new_tokens):
-            token = GREEDY.choose(runner.step([token], position)[0].cpu(), position)
-        runner.prefix.forget()
+            token = text.next_token(token, position)
         return prefilled - started, time.perf_counter() - prefilled
 
     one_round(min(prompt_tokens, runner.pace.chunk_rows), 1)  # for whatever is compiled or paged in at its first use
+    stages = rounds + 1 if latencies else rounds
     seconds = []
     for done in range(rounds):
-        yield Progress("bench", done, rounds)
+        yield Progress("bench", done, stages)
         seconds.append(one_round(prompt_tokens, new_tokens))
     prefill_s, decode_s = map(median, zip(*seconds, strict=True))
-    yield Benchmark(
+    found = Benchmark(
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
         prefill_tokens_s=prompt_tokens / prefill_s,
@@ -96,3 +96,23 @@ def measure(
         prefill_flops=sum(2 * r * c for recipe in blueprint.blocks for r, c in recipe.unit.matrices.values()),
         rounds=seconds,
     )
+    if latencies:
+        yield Progress("bench", rounds, stages)
+        waits = Latencies(
+            text,
+            rounds,
+            position=total,
+            transient_bytes=transient_bytes,
+            prompt_token_s=prefill_s / prompt_tokens,
+            new_token_s=decode_s / new_tokens,
+            flops_a_second=found.rates["matmul"],
+        )
+        found = replace(
+            found,
+            pass_ms=waits.pass_ms(),
+            draft_ms=waits.draft_ms(),
+            short_prompt_ms=waits.short_prompt_ms(),
+            worst_token_ms=waits.worst_token_ms(),
+            vision_s=waits.vision_s(),
+        )
+    yield found

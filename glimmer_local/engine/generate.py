@@ -13,7 +13,7 @@ from glimmer_local.engine.profile import Profiler
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sample import Sampler, check_finite, top_logprobs
 from glimmer_local.engine.speculate import Decoding, Tally
-from glimmer_local.engine.steering import Demands, Steering
+from glimmer_local.engine.steering import Demands, Rule, Steering
 from glimmer_local.errors import CheckpointError, ContextError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Token, Usage
 from glimmer_local.options import RequestOptions
@@ -96,9 +96,11 @@ class Engine:
                     check_finite(item)
                 yield item
 
-    def bench(self, prompt_tokens: int, new_tokens: int, rounds: int) -> Generator[Progress | Benchmark, None, None]:
+    def bench(
+        self, prompt_tokens: int, new_tokens: int, rounds: int, latencies: bool, transient_bytes: int
+    ) -> Generator[Progress | Benchmark, None, None]:
         with self.profiler.running("prefill"):
-            yield from measure(self.runner, prompt_tokens, new_tokens, rounds)
+            yield from measure(self.runner, prompt_tokens, new_tokens, rounds, latencies, transient_bytes)
 
     def _check_ids(self, token_ids: list[int]) -> None:
         if not token_ids or not all(0 <= token < self.runner.blueprint.vocabulary for token in token_ids):
@@ -117,10 +119,10 @@ class Engine:
         )
         return ContextError(message, count, self.context)
 
-    def _steering(self, demands: Demands | None) -> tuple[Callable[[Tensor], Tensor], Callable[[int], None]]:
+    def _steering(self, demands: Demands | None) -> tuple[Rule | None, Callable[[int], None]]:
         """What to make of each step's logits, and whom to tell of the token that was drawn."""
         if demands is None:
-            return lambda logits: logits, lambda _: None
+            return None, lambda _: None
         if any(demands.recipients.values()):
             self.runner.room.require(self.guidance.bytes_to_build, "Enforcing a schema", "Raise --vram-budget")
         steering = Steering(demands, self.prompts.tokenizer, self.stop_ids, self.guidance)
@@ -135,10 +137,13 @@ class Engine:
         boundaries = [after for after, token in enumerate(prompt.token_ids, start=1) if token in self.stop_ids]
         prefilled = yield from self.runner.prefill(prompt, boundaries)
         self.profiler.enter("decode")
-        token_ids, logprobs, tally, first_token_at = [], [], Tally(), time.perf_counter()
+        token_ids, logprobs, tally = [], [], Tally()
         for token, logits in self.decoding.tokens(prompt.token_ids, prefilled.logits, sampler, end, tally, steer):
             token_ids.append(token)
-            last_token_at, ended = time.perf_counter(), token in self.stop_ids
+            ended = token in self.stop_ids
+            last_token_at = time.perf_counter()
+            if len(token_ids) == 1:  # only now has the host waited for a GPU's prefill
+                first_token_at = last_token_at
             pieces = [] if ended else splitter.feed(token)
             if options.logprobs:
                 logprobs.append(top_logprobs(logits, options.logprobs))
@@ -146,6 +151,7 @@ class Engine:
                 own = float(logits.log_softmax(0)[token]) if options.logprobs else None
                 channel = "header" if ended or token in tokenizer.special_ids else splitter.channel
                 yield Token(token, channel, own, logprobs[-1] if logprobs else [])
+            del logits  # or it would keep all of its pass's rows through the next
             yield from pieces
             if ended or splitter.stops.found:
                 break
@@ -153,7 +159,7 @@ class Engine:
         yield from splitter.finish(whole=ended)
         image_tokens = sum(len(image.positions) for image in prompt.images)
         prefill_s = first_token_at - started - prefilled.vision_s
-        decode_s = last_token_at - first_token_at if len(token_ids) > 1 else 0.0
+        decode_s = last_token_at - first_token_at
         reply = Reply(
             content=splitter.content,
             reasoning=splitter.reasoning,

@@ -1,11 +1,11 @@
 """Loading: read the headers, plan, warm up, check the plan against what that took, and only then read weights."""
 
-import random
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -15,8 +15,9 @@ from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.engine.blueprint import Blueprint, read_blueprint
 from glimmer_local.engine.budget import resolve_budgets
 from glimmer_local.engine.depth import Depth
+from glimmer_local.engine.fast_paths import FastPaths, checked_fast_paths
 from glimmer_local.engine.features import FeatureStore
-from glimmer_local.engine.footprint import GROWTH_BYTES, checkpoint_count, step_buffers
+from glimmer_local.engine.footprint import GROWTH_BYTES, checkpoint_count, step_layout
 from glimmer_local.engine.generate import Engine, stop_ids
 from glimmer_local.engine.guidance import Guidance
 from glimmer_local.engine.model import Model
@@ -32,14 +33,15 @@ from glimmer_local.engine.target import Target
 from glimmer_local.engine.warm_up import warm_kernels
 from glimmer_local.errors import CheckpointError, GlimmerWarning
 from glimmer_local.events import Progress
-from glimmer_local.model.attention import Attention, checked_attention
+from glimmer_local.model.cache import Cache
 from glimmer_local.model.drafter import Drafter
-from glimmer_local.model.step import Step, checked_step
+from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.units import format_bytes
+from offload.bank import HostBank
 from offload.device import Device
 from quantized.kernels import select
 from quantized.kernels.select import Kernels
@@ -73,13 +75,13 @@ def load_path(
             meter.trim()
             device = resources.enter_context(closing(target.open()))
             with torch.inference_mode(), device.current():
-                kernels, attention = _warm_up(planner.blueprint, target)
-                step = _fused_step(planner, attention)
+                kernels = warm_kernels(planner.blueprint, target)
+                meter.trim()  # or lasting buffers would be cut from the larger blocks that tuning has freed
+                paths = checked_fast_paths(planner.blueprint, target, step_layout(planner.blueprint, target, options))
                 meter.trim()
                 profiler.runtime_bytes = meter.used_bytes()
                 profiler.plan = _checked(profiler.plan, planner, profiler.runtime_bytes)
-                runner = _runner(planner, profiler, device, kernels, attention, resources, on_progress)
-                runner = _with_step(runner, step, device) if step else runner
+                runner = _runner(planner, profiler, device, kernels, paths, resources, on_progress)
                 meter.trim()
                 meter.hold(profiler.plan.budget_bytes)  # graphs take memory outside the allocator
         propose = runner.draft if runner.drafter else look_up if options.draft == "ngram" else None
@@ -90,7 +92,7 @@ def load_path(
             return Model(engine, device, profiler.plan, resources.pop_all())
         finally:
             # Compilers leave tracebacks behind that hold this frame, and it would keep the weights after `close`.
-            del runner, step, propose, decoding, engine
+            del runner, paths, propose, decoding, engine
 
 
 def _with_drafters_weights(
@@ -111,7 +113,7 @@ def _runner(
     profiler: Profiler,
     device: Device,
     kernels: Kernels,
-    attention: Attention,
+    paths: FastPaths,
     resources: ExitStack,
     on_progress: Callable[[Progress], None],
 ) -> Runner:
@@ -121,22 +123,32 @@ def _runner(
     profiler.ledger.meter.hold(plan.budget_bytes)
     placed = place(blueprint, plan.placement, device, kernels, on_progress)
     resources.callback(placed.staging.hand_to, None)  # a cycle, which would keep the weights after `close`
-    profiler.pinned_bytes, profiler.ledger.streamed_bytes = placed.pinned_bytes, placed.staging.streamed
+    profiler.ledger.streamed_bytes = placed.staging.streamed
     layout = blueprint.cache_layout(target.cache_dtype)
-    cache, drafting = layout.allocate(device.where, attention), blueprint.drafter
+    cache = layout.allocate(device.where, paths.attention, paths.seal)
+    copies = [HostBank(layout.ring_bytes) for _ in range(checkpoint_count(layout, target))]
+    profiler.pinned_bytes = placed.pinned_bytes
+    if plan.placement.pins_checkpoints:
+        profiler.pinned_bytes += sum(bank.nbytes for bank in takewhile(device.pin, copies))
+    drafter = None
+    if blueprint.drafter:
+        drafter = Drafter(blueprint.drafter.config, placed.drafter, cache.drafter_rings, paths.attention)
     device.synchronize()
-    return Runner(
+    runner = Runner(
         blueprint=blueprint,
         placed=placed,
         cache=cache.layers,
-        prefix=Prefix(cache, checkpoint_count(layout, target)),
+        prefix=Prefix(cache, [bank.bytes.zero_() for bank in copies], device.synchronize),
         pace=plan.placement.pace,
         like=torch.empty(0, dtype=target.dtype, device=device.where),
         features=resources.enter_context(closing(FeatureStore(blueprint.decoder.config.width, target.dtype))),
         room=Room(profiler.ledger.meter, None if target.is_cuda else plan.budget_bytes, placed.staging),
         enter=profiler.enter,
-        drafter=Drafter(drafting.config, placed.drafter, cache.drafter_rings, attention) if drafting else None,
+        drafter=drafter,
+        new_segment=paths.prefill,
+        vision_block=paths.tower,
     )
+    return _with_step(runner, paths, cache, device)
 
 
 def _prompt_builder(checkpoint: Checkpoint, blueprint: Blueprint) -> PromptBuilder:
@@ -147,32 +159,26 @@ def _prompt_builder(checkpoint: Checkpoint, blueprint: Blueprint) -> PromptBuild
     return PromptBuilder(tokenizer, template, None, why_no_vision=checkpoint.why_no_vision)
 
 
-def _warm_up(blueprint: Blueprint, target: Target) -> tuple[Kernels, Attention]:
-    """Compile and check every kernel while memory is empty. They need only the formats and shapes."""
-    kernels = warm_kernels(blueprint, target)
-    text = blueprint.decoder.config
-    sample = torch.ones(32, 32, dtype=target.dtype, device=target.where)
-    codec = blueprint.codec if blueprint.cache_layout(target.cache_dtype).packs else None
-    return kernels, checked_attention(text.heads, text.kv_heads, text.head_size, codec, sample, target.exact)
-
-
-def _fused_step(planner: Planner, attention: Attention) -> Step | None:
-    """Exact arithmetic is left to the plain blocks."""
-    blueprint, target = planner.blueprint, planner.target
-    buffers, layout = step_buffers(blueprint, target, planner.options), blueprint.cache_layout(target.cache_dtype)
-    interleaved = any(blueprint.blocks[0].interleaved_heads.values())
-    return None if target.exact else checked_step(buffers, layout, attention, target.where, interleaved)
-
-
-def _with_step(runner: Runner, step: Step, device: Device) -> Runner:
+def _with_step(runner: Runner, paths: FastPaths, cache: Cache, device: Device) -> Runner:
+    if not (step := paths.step):
+        return runner
     if select.family(device.where) == "cpu":
         from quantized.kernels.cpu.launching import share_threads
 
-        return replace(runner, stepper=Stepper(step, runner.placed, runner.cache, pads=False, ready=share_threads))
-    stepper, chance = Stepper(step, runner.placed, runner.cache, pads=True, ready=lambda: None), random.Random(0)
-    tokens, context = range(runner.blueprint.vocabulary), runner.blueprint.context
-    runs = stepper.capture(device.capture, lambda count: runner.host_inputs(chance.choices(tokens, k=count)), context)
-    return replace(runner, stepper=stepper) if runs else runner
+        return replace(runner, stepper=Stepper(step, runner.placed, cache, pads=False, ready=share_threads))
+    stepper = Stepper(step, runner.placed, cache, pads=True, ready=lambda: None)
+    context = runner.blueprint.context
+    if not stepper.capture(device.capture, runner.host_inputs, context):
+        return runner
+    fused = None
+    if runner.drafter and paths.drafter:
+        head = runner.blueprint.decoder.head_module
+        taps = [step.taps[layer] for layer in runner.drafter.config.taps]
+        eager = FusedDrafter.bound(
+            runner.drafter, paths.drafter, taps, step.scores, lambda x, out: runner.placed.head.bind(x, {head: out})
+        )
+        fused = stepper.capture_drafter(eager, device.capture, runner.blueprint.embedding.rows, context)
+    return replace(runner, stepper=stepper, fused_drafter=fused)
 
 
 def _checked(plan: MemoryPlan, planner: Planner, runtime_bytes: int) -> MemoryPlan:

@@ -96,11 +96,14 @@ class Model:
         new_tokens: int = 32,
         rounds: int = 3,
         on_progress: Callable[[Progress], None] = lambda _: None,
+        latencies: bool = True,
     ) -> Benchmark:
-        """What `glimmer bench` measures. It empties the cache."""
+        """What `glimmer bench` measures. It empties the cache. Without `latencies`, only the two rates are taken."""
         if not all(type(count) is int and count > 0 for count in (prompt_tokens, new_tokens, rounds)):
             raise InputError("A benchmark's tokens and rounds must be whole numbers of 1 or more.")
-        with closing(self._start(lambda engine: engine.bench(prompt_tokens, new_tokens, rounds))) as items:
+        transient_bytes = self.budget_bytes - sum(self.plan.resident_bytes.values())
+        work = self._start(lambda engine: engine.bench(prompt_tokens, new_tokens, rounds, latencies, transient_bytes))
+        with closing(work) as items:
             while isinstance(item := next(items), Progress):
                 on_progress(item)
         return replace(item, device=str(self._device.where), peak_bytes=self.peak_bytes, budget_bytes=self.budget_bytes)

@@ -5,11 +5,10 @@ message boundaries, and a request that branches further back than the rings reac
 A request that shares little with them puts them on the shelf first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-import torch
 from torch import Tensor
 
 from glimmer_local.engine.shelf import Shelf, Shelved
@@ -30,11 +29,18 @@ class Checkpoint:
 class Prefix:
     """Its claims are narrowed before the cache is written and widened after, so an interrupt leaves them true."""
 
-    def __init__(self, cache: Cache, checkpoints: int) -> None:
-        self._cache, self._reach = cache, 0
+    def __init__(self, cache: Cache, copies: Sequence[Tensor], synchronize: Callable[[], None]) -> None:
+        """`copies` are host memory of the rings' size, one for each checkpoint.
+
+        Where that is pinned, a GPU copies in its own time, in order with its kernels. So the host must `synchronize`
+        before it touches one itself.
+        """
+        self._cache = cache
+        self._synchronize = synchronize
+        self._reach = 0
         self._system_end = 0  # the first boundary of the latest prompt
         self._tokens: list[int] = []  # that every layer has taken in
-        self._checkpoints = [Checkpoint(torch.zeros_like(cache.rings, device="cpu")) for _ in range(checkpoints)]
+        self._checkpoints = list(map(Checkpoint, copies))
         self._shelf = Shelf()
 
     def __len__(self) -> int:
@@ -52,7 +58,7 @@ class Prefix:
         elif (best := max(self._checkpoints, key=lambda checkpoint: checkpoint.position)).position:
             del self._tokens[best.position :]
             self._reach = 2**62  # until the copy is whole
-            self._cache.rings.copy_(best.rings)
+            self._cache.rings.copy_(best.rings, non_blocking=True)
             self._reach = best.reach
         else:
             self._tokens.clear()
@@ -109,6 +115,7 @@ class Prefix:
         kept = list(dict.fromkeys([*ordered[-1:], *self._of_system_prompt(ordered)]))
         states = [(len(self), self._reach), *((one.position, one.reach) for one in kept)]
         tensors = [*self._cache.history(len(self)), self._cache.rings, *(one.rings for one in kept)]
+        self._synchronize()
         self._shelf.put(self._tokens.copy(), states, tensors)
 
     def _take_down(self, entry: Shelved) -> None:
@@ -117,6 +124,7 @@ class Prefix:
             checkpoint.position = 0
         (length, reach), *states = entry.states
         kept = self._checkpoints[: len(states)]
+        self._synchronize()
         try:
             entry.read([*self._cache.history(length), self._cache.rings, *(one.rings for one in kept)])
         except OSError:
@@ -142,7 +150,7 @@ class Prefix:
             return over
         checkpoint = over or self._least_useful()
         checkpoint.position = 0
-        checkpoint.rings.copy_(self._cache.rings)
+        checkpoint.rings.copy_(self._cache.rings, non_blocking=True)
         checkpoint.reach, checkpoint.position = self._reach, position
         return checkpoint
 

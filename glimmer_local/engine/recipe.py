@@ -1,6 +1,8 @@
 """Matches what a unit of the model needs with what the checkpoint holds, and lays out its bank."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -44,12 +46,28 @@ class Recipe:
             for module, format in self.formats.items()
         }
 
+    def launch_stacks(self) -> list[tuple[Format, tuple[int, ...], int]]:
+        """Each launch's format, the rows of each of its matrices, and their columns."""
+        shapes = self.unit.matrices
+        stacked = {module for stack in self.unit.stacks for module in stack}
+        alone = [(module,) for module in shapes if module not in stacked]
+        launches = []
+        for stack in (*self.unit.stacks, *alone):
+            for format, modules in groupby(stack, self.formats.__getitem__):
+                rows = tuple(shapes[module][0] for module in modules)
+                launches.append((format, rows, shapes[stack[0]][1]))
+        return launches
+
     def weights(self, buffer: Tensor, kernels: Kernels) -> Weights:
         products = {}
         for module, matrix in self.matrices(buffer).items():
             matmul = kernels.matmul_for(matrix.format, matrix.shape[1], module in self.unit.sensitive)
             products[module] = Product(matmul, matrix, self.interleaved_heads[module])
         return Weights(products, {name: self.layout.fields[name].view(buffer) for name in self.unit.tensors})
+
+
+def matrices_of(recipes: Iterable[Recipe]) -> set[tuple[Format, tuple[int, int]]]:
+    return {(format, recipe.unit.matrices[module]) for recipe in recipes for module, format in recipe.formats.items()}
 
 
 def make_recipe(unit: Unit, index: Index, pack_as: Format | None = None) -> Recipe:

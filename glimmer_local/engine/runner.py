@@ -21,19 +21,23 @@ from glimmer_local.events import Progress
 from glimmer_local.model.cache import SLACK, LayerCache
 from glimmer_local.model.config import GlimmerVisionConfig
 from glimmer_local.model.drafter import Drafter
+from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.model.layers import chunks
+from glimmer_local.model.prefill import PlainSegment, Prefill
+from glimmer_local.model.vit import Advance
 from glimmer_local.prompt.builder import Prompt
 from glimmer_local.prompt.glimmer_videos import Clip
 from glimmer_local.prompt.picture import Picture
 from offload.plan import Pace
 
 OBSERVED_ROWS = 256  # that the drafter takes in at once
+LARGE_SEGMENT_ROWS = 512  # beside whose time, giving memory back to the driver costs nothing
 LOGIT_ROWS = 8  # at once, when every position's are wanted. The room for sampling holds them.
 
 
 @dataclass(frozen=True)
 class Prefilled:
-    logits: Tensor  # [vocabulary], for the token after the prompt
+    logits: Tensor  # [vocabulary] on the device, for the token after the prompt
     cached_tokens: int
     vision_s: float
 
@@ -50,7 +54,10 @@ class Runner:
     room: Room
     enter: Callable[[str], None]  # told of each change of phase
     drafter: Drafter | None
+    new_segment: Prefill = PlainSegment
+    vision_block: Advance | None = None  # in place of the tower's own
     stepper: Stepper | None = None
+    fused_drafter: FusedDrafter | None = None
 
     def prefill(self, prompt: Prompt, boundaries: Sequence[int]) -> Generator[Progress, None, Prefilled]:
         """Take in what the cache lacks of the prompt. `boundaries` are the positions at which its messages end."""
@@ -66,29 +73,43 @@ class Runner:
 
     def step(self, tokens: list[int], position: int) -> Tensor:
         """The logits [tokens, vocabulary] after each, on the device. The caller tells `prefix` which tokens stay."""
-        self.prefix.will_write(position + len(tokens))
-        if not self.stepper or len(tokens) > self.stepper.most_rows:
-            x = self._embed(tokens)
-            deque(self._advance(x, position, position + len(tokens), len(tokens)), maxlen=0)
-            return self.blueprint.decoder.logits(self.placed.head, x)
-        logits = self.stepper(self.host_inputs(tokens), position)
-        if self.drafter:
-            self.drafter.observe(self.stepper.taps(self.drafter.config.taps, len(tokens)), position)
+        logits = self.target_pass(tokens, position)
+        self.observe_pass(len(tokens), position)
         return logits
+
+    def target_pass(self, tokens: list[int], position: int) -> Tensor:
+        self.prefix.will_write(position + len(tokens))
+        if self.stepper and len(tokens) <= self.stepper.most_rows:
+            return self.stepper(self.host_inputs(tokens), position)
+        x = self._embed(tokens)
+        deque(self._advance(x, position, position + len(tokens), len(tokens)), maxlen=0)
+        return self._logits(x)
+
+    def observe_pass(self, rows: int, position: int) -> None:
+        """The drafter takes in the taps that a fused step has left. Any other pass has given it them already."""
+        if not self.stepper or rows > self.stepper.most_rows:
+            return
+        if self.fused_drafter:
+            self.fused_drafter.observe_step(position, rows)
+        elif self.drafter:
+            self.drafter.observe(self.stepper.taps(self.drafter.config.taps, rows), position)
 
     def host_inputs(self, tokens: Sequence[int]) -> Tensor:
         return self.blueprint.decoder.normalize_inputs(self.blueprint.embedding.rows(tokens).float())
 
-    def draft_logits(self, token: int, position: int) -> Tensor:
-        """For the tokens after this one. The drafter takes embeddings with no norm, and the head with no cap."""
-        assert self.drafter
-        config = self.drafter.config
-        pair = self.blueprint.embedding.rows([token, config.mask_id]).to(self.like.device).to(self.like.dtype)
-        states = self.drafter(torch.cat([pair[:1], pair[1:].expand(config.block - 1, -1)]), position)
-        return self.placed.head.linear(self.blueprint.decoder.head_module, states)
-
     def draft(self, tokens: Sequence[int]) -> list[int]:
-        return self.draft_logits(tokens[-1], len(tokens) - 1).argmax(-1).tolist()
+        position = len(tokens) - 1
+        if not self.fused_drafter:
+            return self.draft_logits(tokens[-1], position).argmax(-1).tolist()
+        x = self._draft_inputs(tokens[-1])
+        self.prefix.will_write(position + len(x))
+        return self.fused_drafter.draft(x, position)
+
+    def draft_logits(self, token: int, position: int) -> Tensor:
+        """For the tokens after this one. The drafter takes the head with no cap."""
+        assert self.drafter
+        states = self.drafter(self._draft_inputs(token).to(self.like), position)
+        return self.placed.head.linear(self.blueprint.decoder.head_module, states)
 
     def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:
         """Each position's logits in turn, from an empty cache."""
@@ -98,8 +119,29 @@ class Runner:
             yield from self._fill(x, Prompt(token_ids, []), segment)
             yield from self._advance(x, segment.start, len(token_ids), self.pace.chunk_rows)
             for rows in chunks(0, len(x), LOGIT_ROWS):
-                yield from self._logits(x[rows])
+                yield from self._logits(x[rows]).cpu()
             del x
+
+    def encode(self, picture: Picture | Clip) -> Generator[Progress, None, None]:
+        """From a file's pixels to `features`."""
+        vision = self.blueprint.vision
+        assert vision
+        self.enter("vision")
+        yield Progress("vision", 0, len(vision.config.windowed))
+        if isinstance(picture, Clip):
+            pixels = self._clip_pixels(picture)
+        else:
+            pixels = vision.processor.pixels(self.room.fit(picture, vision.processor.pixels_bytes))
+        self.room.meter.trim()
+        self.features.put(picture.digest, (yield from self.see(pixels)))
+        del pixels
+        self.enter("prefill")
+
+    def see(self, pixels: Tensor) -> Generator[Progress, None, Tensor]:
+        """An image's features, on the device."""
+        assert self.blueprint.vision
+        tower = self.blueprint.vision.tower
+        return tower.encode(iter(self.placed.vision), pixels, self.like, self.vision_block or tower.block)
 
     def _advance(
         self, x: Tensor, start: int, total: int, chunk_rows: int, unwanted: int = 0
@@ -108,28 +150,38 @@ class Runner:
 
         No logits will be asked for of the first `unwanted` rows, which spares them most of the last block.
         """
-        decoder, drafter, spans = self.blueprint.decoder, self.drafter, list(chunks(0, len(x), chunk_rows))
-        rotation = decoder.rotation(start, len(x), x.device)
+        drafter = self.drafter
         tapped = drafter.config.taps if drafter else ()
         first = max(0, len(x) - drafter.config.window - SLACK) if drafter else len(x)  # its rings hold no more
         taps = x.new_empty(len(x) - first, len(tapped), x.shape[1])
+        segment = self.new_segment(self.blueprint.decoder, x, start, chunk_rows)
         for layer, weights in enumerate(self.placed.blocks):
             spared = unwanted if layer == len(self.cache) - 1 and layer not in tapped else 0
-            for rows in spans:
-                cache, skipped = self.cache[layer], max(0, spared - rows.start)
-                decoder.block(weights, layer, x[rows], start + rows.start, rotation[rows], cache, skipped)
+            for rows in chunks(0, len(x), chunk_rows):
+                segment.advance(weights, layer, self.cache[layer], rows, max(0, spared - rows.start))
                 yield Progress("prefill", start + (layer * len(x) + rows.stop) // len(self.cache), total)
             for place in (place for place, tap in enumerate(tapped) if tap == layer):
                 taps[:, place] = x[first:]
-        for rows in chunks(0, len(taps), min(chunk_rows, OBSERVED_ROWS)):
-            assert drafter
-            drafter.observe(taps[rows].flatten(1), start + first + rows.start)
+        del segment
+        if observer := self.fused_drafter or drafter:
+            for rows in chunks(0, len(taps), min(chunk_rows, OBSERVED_ROWS)):
+                observer.observe(taps[rows].flatten(1), start + first + rows.start)
+
+    def _draft_inputs(self, token: int) -> Tensor:
+        """The embeddings of this token and of the masks after it, with no norm, on the host."""
+        assert self.drafter
+        config = self.drafter.config
+        pair = self.blueprint.embedding.rows([token, config.mask_id])
+        return torch.cat([pair[:1], pair[1:].expand(config.block - 1, -1)])
 
     def _logits(self, x: Tensor) -> Tensor:
-        return self.blueprint.decoder.logits(self.placed.head, x).cpu()
+        return self.blueprint.decoder.logits(self.placed.head, x)
 
     def _new_rows(self, segment: slice) -> Tensor:
-        return self.like.new_empty(segment.stop - segment.start, self.blueprint.decoder.config.width)
+        rows = segment.stop - segment.start
+        if rows > LARGE_SEGMENT_ROWS and self.like.is_cuda:
+            self.room.meter.trim()  # or these rows could pin a freed block that the activations have outgrown
+        return self.like.new_empty(rows, self.blueprint.decoder.config.width)
 
     def _fill(self, x: Tensor, prompt: Prompt, segment: slice) -> Generator[Progress, None, float]:
         """Write a segment's inputs into x, and return the seconds spent on its images.
@@ -143,26 +195,12 @@ class Runner:
             first, last = (bisect_left(image.positions, end) for end in (segment.start, segment.stop))
             if first < last and image.picture.digest not in self.features:
                 started = time.perf_counter()
-                yield from self._encode(image.picture)
+                yield from self.encode(image.picture)
                 seconds += time.perf_counter() - started
             for rows in chunks(first, last, self.pace.chunk_rows):
                 places = [position - segment.start for position in image.positions[rows]]
                 x[places] = self._inputs(self.features.rows(image.picture.digest, rows))
         return seconds
-
-    def _encode(self, picture: Picture | Clip) -> Generator[Progress, None, None]:
-        vision = self.blueprint.vision
-        assert vision
-        self.enter("vision")
-        yield Progress("vision", 0, len(vision.config.windowed))
-        if isinstance(picture, Clip):
-            pixels = self._clip_pixels(picture)
-        else:
-            pixels = vision.processor.pixels(self.room.fit(picture, vision.processor.pixels_bytes))
-        self.room.meter.trim()
-        self.features.put(picture.digest, (yield from vision.tower.encode(iter(self.placed.vision), pixels, self.like)))
-        del pixels
-        self.enter("prefill")
 
     def _clip_pixels(self, clip: Clip) -> Tensor:
         vision = self.blueprint.vision

@@ -47,33 +47,36 @@ class Decoding:
     depth: Depth
 
     def tokens(
-        self, prompt: list[int], logits: Tensor, sampler: Sampler, end: int, tally: Tally, steer: Rule
+        self, prompt: list[int], logits: Tensor, sampler: Sampler, end: int, tally: Tally, steer: Rule | None
     ) -> Iterator[tuple[int, Tensor]]:
         """Each next token and the logits that it came from, for as long as they are asked for, up to position `end`.
 
+        The logits stay on the device, and are valid until the next token is asked for.
         The cache claims a drafted token only once the one after it is asked for, so stopping anywhere cuts it there.
-        Each token is drawn from what `steer` makes of its logits, once the caller has seen the token before.
         """
-        tokens = array("i", [*prompt, sampler.choose(steer(logits), len(prompt))])
+        tokens = array("i", [*prompt, next(_chosen(logits[None], sampler, len(prompt), steer))])
         yield tokens[-1], logits
         self.depth.restart()
         while len(tokens) < end:
             drafts = self._drafts(tokens)[: end - len(tokens) - 1]
-            started, block = time.perf_counter(), [tokens[-1], *drafts]
+            block = [tokens[-1], *drafts]
+            started = time.perf_counter()
             rows = self.runner.step(block, len(tokens) - 1)
-            first = rows[0].cpu()  # which waits for the pass
-            self.depth.passed(len(drafts), time.perf_counter() - started)
-            tally.proposed, tally.passes = tally.proposed + len(drafts), tally.passes + 1
-            for number, draft in enumerate([*drafts, None]):
+            chosen = _chosen(rows, sampler, len(tokens), steer)
+            tally.proposed += len(drafts)
+            tally.passes += 1
+            for number, token in enumerate(chosen):
+                if number == 0:  # the first token has waited for the pass
+                    self.depth.passed(len(drafts), time.perf_counter() - started)
                 self.runner.prefix.wrote([block[number]])
-                logits = (rows[number] if number else first).to("cpu", copy=True)  # or it would keep all the rows
-                tokens.append(verdict(sampler, steer(logits), len(tokens), draft))
-                self.depth.generated(tokens[-1])
-                tally.accepted += tokens[-1] == draft
-                yield tokens[-1], logits
-                if tokens[-1] != draft:
+                self.depth.generated(token)
+                tokens.append(token)
+                accepted = number < len(drafts) and token == drafts[number]
+                tally.accepted += accepted
+                yield token, rows[number]
+                if not accepted:
                     break
-            del rows, first
+            del rows, chosen
 
     def _drafts(self, tokens: "array[int]") -> list[int]:
         if not self.propose or not ((depth := self.depth.choose()) or self.depth.probe_is_due()):
@@ -83,6 +86,11 @@ class Decoding:
         return drafts[:depth]
 
 
-def verdict(sampler: Sampler, logits: Tensor, position: int, draft: int | None) -> int:
-    """The acceptance rule. The draft has no say, which is what keeps the distribution."""
-    return sampler.choose(logits, position)
+def _chosen(rows: Tensor, sampler: Sampler, position: int, steer: Rule | None) -> Iterator[int]:
+    """The drafts have no say, which is what keeps the distribution.
+
+    A rule depends on the token before, so with one, each row waits until the caller has seen that token.
+    """
+    if steer is None:
+        return sampler.choose_each(rows, position)
+    return (sampler.choose(steer(logits), position + number) for number, logits in enumerate(rows))

@@ -136,4 +136,4 @@ def _ending(ends: list[int], others: list[int], logits: Tensor) -> Tensor:
 
 
 def _within(allowed: Tensor, rule: Rule, logits: Tensor) -> Tensor:
-    return rule(logits).masked_fill(~allowed, -math.inf)
+    return rule(logits).masked_fill(~allowed.to(logits.device), -math.inf)

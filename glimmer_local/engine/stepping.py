@@ -1,7 +1,9 @@
 """Runs fused decode steps: launch by launch, or on a GPU as graphs that are replayed between the streamer's waits."""
 
+import random
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -9,24 +11,28 @@ import torch
 from torch import Tensor
 
 from glimmer_local.engine.placement import Placed
-from glimmer_local.model.cache import LayerCache
+from glimmer_local.model.cache import Cache
+from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.model.step import Step
 from offload.disk import ReadError
-from quantized.kernels import twin
-from quantized.kernels.fused import Launch
+from quantized.kernels.fused import Launch, in_turn
 from quantized.kernels.verify import KernelWarning, reason_of
 
 Program = dict[int, Launch]  # what to run as each block's turn comes. The head's number is the one after the last.
+Record = Callable[[Launch], Launch]  # makes a graph of some launches
+Embed = Callable[[Sequence[int]], Tensor]  # gives tokens' inputs, on the host
 
 
 class Stepper:
-    def __init__(
-        self, step: Step, placed: Placed, cache: list[LayerCache], pads: bool, ready: Callable[[], object]
-    ) -> None:
-        """With `pads`, any step of several tokens runs as the widest, which on tensor cores costs no more."""
-        self._step, self._placed, self._cache, self._pads, self._ready = step, placed, cache, pads, ready
-        self.most_rows = len(step.buffers["x"])
+    def __init__(self, step: Step, placed: Placed, cache: Cache, pads: bool, ready: Callable[[], object]) -> None:
+        """With `pads`, any step of several tokens runs as the widest, which on tensor cores costs little more."""
+        self._step = step
+        self._placed = placed
+        self._cache = cache
+        self._pads = pads
+        self._ready = ready
         self._programs: dict[int, Program] = {}  # by rows
+        self.most_rows = len(step.logits)
         self.graphs = 0
 
     def __call__(self, x: Tensor, start: int) -> Tensor:
@@ -38,13 +44,14 @@ class Stepper:
         return self._run(self._programs[rows], x, start)
 
     def taps(self, layers: Sequence[int], count: int) -> Tensor:
-        return torch.cat([self._step.buffers[f"tap {layer}"][:count] for layer in layers], 1)
+        return torch.cat([self._step.taps[layer][:count] for layer in layers], 1)
 
-    def capture(self, record: Callable[[Launch], Launch], inputs: Callable[[int], Tensor], room: int) -> bool:
+    def capture(self, record: Record, embed: Embed, room: int) -> bool:
         """Keep the graphs only if a replay gives what the launches do, for other tokens at another position.
 
         It writes within the first `room` positions of the cache, and returns whether the launches run at all.
         """
+        inputs = _random_inputs(embed, self._step.logits.shape[1])
         counts = {rows: max(1, min(rows, room // 2)) for rows in (1, self.most_rows)}
         try:
             for rows, count in counts.items():  # which compiles and loads each kernel, as a capture may not
@@ -55,43 +62,78 @@ class Stepper:
         except Exception as failure:  # compilers and drivers raise all kinds
             _warn(f"The fused step failed its check ({reason_of(failure)}). Using plain PyTorch, which is slower.")
             return False
-        units = (*self._placed.blocks.units, self._placed.head)
-        if room < 2 or any(one.matmul is twin.matmul for w in units for one in w.products.values()):
-            return True  # a twin copies from the host, which no graph can
+        if room < 2 or not all(w.capturable for w in (*self._placed.blocks.units, self._placed.head)):
+            return True
         try:
             graphs = {rows: {n: record(part) for n, part in eager.items()} for rows, eager in self._programs.items()}
             for rows, count in counts.items():
-                replayed = self._run(graphs[rows], x := inputs(max(1, count - 1)), count).clone()
-                if not replayed.allclose(self._run(self._programs[rows], x, count), 1e-3, 1e-3, equal_nan=True):
-                    raise ArithmeticError("a replay differs from the same step run directly")
+                x = inputs(max(1, count - 1))
+                replayed = self._run(graphs[rows], x, count).clone()
+                _require_same(replayed, self._run(self._programs[rows], x, count))
         except Exception as failure:
             _warn(f"CUDA graphs failed their check ({reason_of(failure)}). Decoding without them, which is slower.")
         else:
-            self._programs, self.graphs = graphs, sum(map(len, graphs.values()))
+            self._programs = graphs
+            self.graphs = sum(map(len, graphs.values()))
         return True
+
+    def capture_drafter(self, eager: FusedDrafter, record: Record, embed: Embed, room: int) -> FusedDrafter | None:
+        """Likewise, after `capture`, whose last step's taps it takes in. None if the launches do not run at all."""
+        inputs = _random_inputs(embed, self._step.logits.shape[1])
+        count = max(1, min(self.most_rows, room // 2))
+
+        def turn(drafter: FusedDrafter, x: Tensor, start: int, observed: int) -> Tensor:
+            drafter.observe_step(start, observed)
+            drafter.draft(x, start + observed)
+            return drafter.scores.clone()
+
+        try:
+            turn(eager, inputs(len(eager.scores)), 0, count)
+        except ReadError:
+            raise
+        except Exception as failure:
+            _warn(f"The fused drafter failed its check ({reason_of(failure)}). Using plain PyTorch, which is slower.")
+            return None
+        if not self.graphs or not all(w.capturable for w in eager.drafter.units):
+            return eager
+        try:
+            graphed = replace(eager, intake=record(eager.intake), drafting=record(eager.drafting))
+            another = inputs(len(eager.scores)), count, max(1, count - 1)
+            _require_same(turn(graphed, *another), turn(eager, *another))
+        except Exception as failure:
+            _warn(f"The drafter's CUDA graphs failed their check ({reason_of(failure)}). Drafting without them.")
+            return eager
+        self.graphs += 2
+        return graphed
 
     def _program(self, rows: int) -> Program:
         """A streamed block has a wait before it and a release after it, so it runs alone. The others run together."""
         step, blocks = self._step, self._placed.blocks
-        parts = [step.block(w, n, self._cache[n], rows) for n, w in enumerate(blocks.units)]
+        parts = [step.block(w, n, self._cache.layers[n], rows) for n, w in enumerate(blocks.units)]
         parts.append(step.head(self._placed.head, rows))
         cuts = sorted({0, len(parts), *(n + after for n in blocks.streamer.buffers for after in (0, 1))})
-        return {a: partial(_in_turn, [launch for part in parts[a:b] for launch in part]) for a, b in pairwise(cuts)}
+        return {a: partial(in_turn, [launch for part in parts[a:b] for launch in part]) for a, b in pairwise(cuts)}
 
     def _run(self, program: Program, x: Tensor, start: int) -> Tensor:
-        self._step.begin(x, start, self._cache)
+        self._step.inputs.send(start, len(x), x)
+        self._cache.seal_ahead(start, start + len(x))
         for block in self._placed.blocks.streamer:
             if block in program:
                 program[block]()
-        if head := program.get(len(self._cache)):
+        if head := program.get(len(self._cache.layers)):
             head()
-        return self._step.buffers["logits"][: len(x)]
+        return self._step.logits[: len(x)]
+
+
+def _random_inputs(embed: Embed, vocabulary: int) -> Callable[[int], Tensor]:
+    chance = random.Random(0)
+    return lambda count: embed(chance.choices(range(vocabulary), k=count))
+
+
+def _require_same(replayed: Tensor, direct: Tensor) -> None:
+    if not replayed.allclose(direct, 1e-3, 1e-3, equal_nan=True):
+        raise ArithmeticError("a replay differs from the same step run directly")
 
 
 def _warn(message: str) -> None:
     warnings.warn(message, KernelWarning, stacklevel=3)
-
-
-def _in_turn(launches: list[Launch]) -> None:
-    for launch in launches:
-        launch()

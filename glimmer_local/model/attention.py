@@ -68,7 +68,7 @@ class Attention:
         return self._attend(q, rows[0], rows[1], _mask(q, rows.shape[2], distance + 1, ahead=distance))
 
     def packed(self, q: Tensor, records: Tensor, keys: int, codec: Codec) -> Part:
-        """Many rows make it worth expanding a run at a time. That is also the tile kernels' twin."""
+        """Many rows make it worth expanding a run at a time. That is also the tile kernel's twin."""
         if self.tile_kernel and q.shape[2] <= MAX_ROWS:
             return self.tile_kernel(q, records, keys, codec)
         return self.causal(q, lambda span: codec.expand(records, span, q.dtype), keys)
@@ -119,9 +119,7 @@ def fused_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Ten
     return out, total[..., : q.shape[2]]  # the efficient kernel pads its rows
 
 
-def checked_attention(
-    heads: int, kv_heads: int, size: int, codec: Codec | None, like: Tensor, exact: bool
-) -> Attention:
+def checked_attention(heads: int, kv_heads: int, size: int, codec: Codec | None, like: Tensor) -> Attention:
     """The fast kernels that match their twins here, for activations of the dtype and device of `like`."""
     generator = torch.Generator().manual_seed(0)
     q = grouped(torch.randn(MAX_ROWS + 1, heads, size, generator=generator).to(like), kv_heads)
@@ -137,11 +135,11 @@ def checked_attention(
     twin = exercise(twin_run)
     chosen = verified("attention", lambda: exercise(fused_run), twin, [(q[:, :, :1],), (q[:, :, :5],)])
     attention = Attention(twin_run if chosen is twin else fused_run)
-    if not codec or (exact and like.is_cuda):  # the GPU's tile kernel rounds its operands
+    if not codec or select.family(like.device) == "gpu":  # which reads records in its fused blocks
         return attention
     records = torch.empty(kv_heads, 3, codec.record_bytes, dtype=torch.uint8, device=like.device)
     codec.seal(rows[0, :, : 3 * TILE].float(), rows[1, :, : 3 * TILE].float(), records)
     samples = [(q[:, :, :count], records, 2 * TILE + 3, codec) for count in (1, MAX_ROWS)]
-    module = f"quantized.kernels.{select.family(like.device)}.kvarn"
+    module = "quantized.kernels.cpu.kvarn"
     expanding: TileKernel = attention.packed
     return replace(attention, tile_kernel=verified("kvarn", lambda: import_module(module).attend, expanding, samples))

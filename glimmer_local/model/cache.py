@@ -2,14 +2,16 @@
 write next, provided that the rings still hold what that position needs.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from glimmer_local.model.attention import Attention, flat, grouped, joined
 from glimmer_local.model.config import DrafterConfig, Layer, TextConfig
-from quantized.kernels.fused import Keys
+from quantized.kernels.fused import Keys, Launch
 from quantized.kvarn import TILE, Codec, hadamard
 
 SINK, TAIL = 128, 1024  # a packed layer reads the first and the newest tokens exactly
@@ -18,6 +20,11 @@ SLACK = 128  # a ring keeps this many rows more than a query reads, so that as m
 
 def _tiles_read(positions: int) -> int:
     return max(0, -(-(positions - TAIL - SINK) // TILE))
+
+
+def due_tiles(start: int, stop: int) -> range:
+    """The tiles that the queries at these positions are the first to read."""
+    return range(_tiles_read(start), _tiles_read(stop))
 
 
 class FullLayer:
@@ -42,7 +49,7 @@ class FullLayer:
 
 class Ring:
     def __init__(self, rows: Tensor) -> None:
-        self._rows = rows  # position p is row p % capacity
+        self.rows = rows  # position p is row p % capacity
 
     def extend(self, k: Tensor, v: Tensor, first: int, start: int, *before: Tensor) -> Tensor:
         """Store new rows at `start`, and return `before` followed by all rows from position `first` on."""
@@ -53,21 +60,21 @@ class Ring:
 
     def rounded(self, k: Tensor, v: Tensor) -> Tensor:
         """As they will be stored, so that chunking does not change what a query sees."""
-        return torch.stack([k, v]).transpose(1, 2).to(self._rows.dtype)
+        return torch.stack([k, v]).transpose(1, 2).to(self.rows.dtype)
 
     def store(self, new: Tensor, start: int) -> None:
-        kept, stop = new[:, :, -self._rows.shape[2] :], start + new.shape[2]
+        kept, stop = new[:, :, -self.rows.shape[2] :], start + new.shape[2]
         pieces = self.span(stop - kept.shape[2], stop)
         for piece, source in zip(pieces, kept.split([piece.shape[2] for piece in pieces], dim=2), strict=True):
             piece.copy_(source)
 
     def span(self, start: int, stop: int) -> list[Tensor]:
         """The one or two stretches that hold these positions, in order."""
-        capacity = self._rows.shape[2]
+        capacity = self.rows.shape[2]
         first = start % capacity
         overhang = first + stop - start - capacity
-        stretch = self._rows[:, :, first : first + stop - start]
-        return [stretch, self._rows[:, :, :overhang]] if overhang > 0 else [stretch]
+        stretch = self.rows[:, :, first : first + stop - start]
+        return [stretch, self.rows[:, :, :overhang]] if overhang > 0 else [stretch]
 
 
 class SlidingLayer:
@@ -116,21 +123,21 @@ class PackedLayer:
 
     def seal_ahead(self, start: int, stop: int) -> None:
         """What `attend` would seal for a few positions, before they are written."""
-        if _tiles_read(start) < _tiles_read(stop):
+        if due_tiles(start, stop):
             self._seal(start, stop, torch.cat(self._ring.span(start - TAIL, start), dim=2), start - TAIL)
 
     def _seal(self, start: int, stop: int, rows: Tensor, first_position: int) -> None:
-        first, last = _tiles_read(start), _tiles_read(stop)
-        if first < last:
-            due = rows[:, :, SINK + first * TILE - first_position :][:, :, : (last - first) * TILE]
+        if tiles := due_tiles(start, stop):
+            due = rows[:, :, SINK + tiles.start * TILE - first_position :][:, :, : len(tiles) * TILE]
             keys, values = due.float() @ self._rotation
-            self._codec.seal(keys, values, self._records[:, first:last])
+            self._codec.seal(keys, values, self._records[:, tiles.start : tiles.stop])
 
     def history(self, stop: int) -> list[Tensor]:
         return list(self._records[:, : _tiles_read(stop)])
 
 
 LayerCache = FullLayer | SlidingLayer | PackedLayer
+Seal = Callable[[Tensor, Tensor, int, Codec, range], Launch]  # as `GpuKernels.seal`
 
 
 @dataclass(frozen=True)
@@ -139,6 +146,18 @@ class Cache:
     drafter_rings: list[Ring]
     rings: Tensor  # the bytes of all that later tokens overwrite. A checkpoint is a copy of them.
     shortest_ring: int
+    seal_together: Callable[[range], Launch] | None  # for some tiles of every packed layer
+
+    def seal_ahead(self, start: int, stop: int) -> None:
+        """What the layers would seal as they attend at a few positions, before those are written."""
+        if not (tiles := due_tiles(start, stop)):
+            return
+        if self.seal_together:
+            self.seal_together(tiles)()
+            return
+        for layer in self.layers:
+            if isinstance(layer, PackedLayer):
+                layer.seal_ahead(start, stop)
 
     def history(self, stop: int) -> list[Tensor]:
         """Contiguous views of what the first `stop` positions have left outside the rings."""
@@ -169,7 +188,8 @@ class CacheLayout:
 
     @property
     def drafter_rows(self) -> int:
-        return min(self.drafter.window + SLACK, self.context) if self.drafter else 0
+        """The fused drafter writes its block after the last token, even at the context's end."""
+        return min(self.drafter.window + SLACK, self.context + self.drafter.block) if self.drafter else 0
 
     @property
     def drafter_bytes(self) -> int:
@@ -181,7 +201,7 @@ class CacheLayout:
         layers = sum(self._row_bytes(layer) + self._record_bytes(layer) for layer in self.config.layers)
         return layers + self.drafter_bytes + self.packs * 4 * self.config.head_size**2
 
-    def allocate(self, device: torch.device | str, attention: Attention) -> Cache:
+    def allocate(self, device: torch.device | str, attention: Attention, seal: Seal | None = None) -> Cache:
         c = self.config
         # Zeroed, because a system hands out its pages only when they are touched, which might be an hour too late.
         memory = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
@@ -194,14 +214,27 @@ class CacheLayout:
         rotation = take(self.packs * 4 * c.head_size**2).view(torch.float32).view(-1, c.head_size)
         if self.packs:
             rotation.copy_(hadamard(c.head_size, device))
+        # The packed layers lie side by side, so that one kernel can seal them all.
+        packed = [layer for layer in c.layers if self._tiles(layer)]
+        packed_layers: list[PackedLayer] = []
+        seal_together = None
+        if self.codec and packed:
+            rows = take(sum(map(self._row_bytes, packed)), ring=True).view(self.dtype)
+            rows = rows.view(len(packed), 2, c.kv_heads, -1, c.head_size)
+            records = take(sum(map(self._record_bytes, packed)))
+            records = records.view(len(packed), c.kv_heads, -1, self.codec.record_bytes)
+            packed_layers += (
+                PackedLayer(*own, rotation, attention, self.codec) for own in zip(rows, records, strict=True)
+            )
+            seal_together = partial(seal, rows, records, SINK, self.codec) if seal else None
         layers: list[LayerCache] = []
         for layer in c.layers:
+            if self._tiles(layer):
+                layers.append(packed_layers.pop(0))
+                continue
             is_ring = self._ring_rows(layer) > 0
             rows = take(self._row_bytes(layer), is_ring).view(self.dtype).view(2, c.kv_heads, -1, c.head_size)
-            if self.codec and self._tiles(layer):
-                records = take(self._record_bytes(layer)).view(c.kv_heads, -1, self.codec.record_bytes)
-                layers.append(PackedLayer(rows, records, rotation, attention, self.codec))
-            elif is_ring and layer.window:
+            if is_ring and layer.window:
                 layers.append(SlidingLayer(rows, attention, layer.window))
             else:
                 layers.append(FullLayer(rows, attention, layer.window))
@@ -210,7 +243,7 @@ class CacheLayout:
             shape = d.layers, 2, d.kv_heads, self.drafter_rows, d.head_size
             drafter_rings = list(map(Ring, take(self.drafter_bytes, ring=True).view(self.dtype).view(shape)))
         shortest = min(rows or self.context for rows in (self.drafter_rows, *map(self._ring_rows, c.layers)))
-        return Cache(layers, drafter_rings, memory[: self.ring_bytes], shortest)
+        return Cache(layers, drafter_rings, memory[: self.ring_bytes], shortest, seal_together)
 
     def _tiles(self, layer: Layer) -> int:
         return _tiles_read(self.context) if self.codec and not layer.window else 0

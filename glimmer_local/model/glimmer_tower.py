@@ -10,7 +10,7 @@ from torch import Tensor
 from glimmer_local.events import Progress
 from glimmer_local.model.config import GlimmerVisionConfig
 from glimmer_local.model.layers import Rotation, chunks, frequencies
-from glimmer_local.model.vit import Block, by_chunks, layer_norm, merged, norm_tensors, patches
+from glimmer_local.model.vit import Advance, Block, by_chunks, layer_norm, merged, norm_tensors, patches
 from glimmer_local.model.weights import Unit, Weights
 
 TABLE = "patch_embedder.position_embedding_table.weight"
@@ -19,7 +19,7 @@ TABLE = "patch_embedder.position_embedding_table.weight"
 class GlimmerTower:
     def __init__(self, config: GlimmerVisionConfig) -> None:
         self.config = config
-        self._block = Block(config, norms=("norm1", "norm2"), attention="attn", output="proj")
+        self.block = Block(config, norms=("norm1", "norm2"), attention="attn", output="proj")
 
     def units(self) -> list[Unit]:
         """The adapter's three matrices are a unit each, so that none outgrows a block's slot."""
@@ -28,13 +28,15 @@ class GlimmerTower:
         fc1 = {"vision_adapter.fc1": (c.adapter_width, c.merge**2 * c.width)}
         return [
             Unit("model.vision_tower.", embedding, {TABLE: (c.table_side**2, c.width), **norm_tensors(c, "ln_pre")}),
-            *(self._block.unit(f"model.vision_tower.layers.{layer}.") for layer in range(len(c.windowed))),
+            *(self.block.unit(f"model.vision_tower.layers.{layer}.") for layer in range(len(c.windowed))),
             Unit("model.", fc1, norm_tensors(c, "vision_tower.ln_post")),
             Unit("model.", {"vision_adapter.fc2": (c.adapter_width, c.adapter_width)}),
             Unit("model.", {"vision_projection": (c.out_width, c.adapter_width)}),
         ]
 
-    def encode(self, units: Iterator[Weights], pixels: Tensor, like: Tensor) -> Generator[Progress, None, Tensor]:
+    def encode(
+        self, units: Iterator[Weights], pixels: Tensor, like: Tensor, advance: Advance
+    ) -> Generator[Progress, None, Tensor]:
         c = self.config
         # [images, rows, columns, time slots, 3, size, size]. A video's pairs are images that do not see each other.
         grid = patches(pixels if pixels.ndim == 5 else pixels[:, None], c.patch_size).movedim(1, 3)
@@ -53,7 +55,7 @@ class GlimmerTower:
         embedder = next(units)
         x = by_chunks(lambda rows: self._embed(embedder, grid, order[rows], like), len(order), c.width, like)
         for done, windowed in enumerate(c.windowed, start=1):
-            self._block(next(units), x, window_spans if windowed else image_spans, rotation)
+            advance(next(units), x, window_spans if windowed else image_spans, rotation)
             yield Progress("vision", done, len(c.windowed))
         x = self._merge(next(units), x, merged(order.argsort().view_as(numbers), c.merge).to(like.device))
         x = self._adapt(next(units), x)

@@ -47,6 +47,10 @@ class Rotation:
         positions = torch.arange(start, start + rows, dtype=torch.float32)
         return cls.by((positions[:, None] * frequencies(size // 2, theta)).to(device, non_blocking=True))
 
+    def stacked(self) -> Tensor:
+        """[rows, 2, size], as the fused kernels take it."""
+        return torch.cat([self.cos, self.sin], 1)
+
     def __getitem__(self, rows: slice) -> "Rotation":
         return Rotation(self.cos[rows], self.sin[rows])
 

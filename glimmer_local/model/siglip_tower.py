@@ -9,7 +9,7 @@ from torch import Tensor
 from glimmer_local.events import Progress
 from glimmer_local.model.config import VisionConfig
 from glimmer_local.model.layers import chunks
-from glimmer_local.model.vit import Block, layer_norm, merged, norm_tensors, patches
+from glimmer_local.model.vit import Advance, Block, layer_norm, merged, norm_tensors, patches
 from glimmer_local.model.weights import Unit, Weights
 
 CONNECTOR, FINAL_NORM = "connector.modality_projection.proj", "vision_model.post_layernorm"
@@ -18,7 +18,7 @@ CONNECTOR, FINAL_NORM = "connector.modality_projection.proj", "vision_model.post
 class SiglipTower:
     def __init__(self, config: VisionConfig) -> None:
         self.config = config
-        self._block = Block(config, norms=("layer_norm1", "layer_norm2"), attention="self_attn", output="out_proj")
+        self.block = Block(config, norms=("layer_norm1", "layer_norm2"), attention="self_attn", output="out_proj")
 
     def units(self) -> list[Unit]:
         c = self.config
@@ -29,11 +29,13 @@ class SiglipTower:
         }
         return [
             Unit("model.vision_model.embeddings.", tensors=embedder),
-            *(self._block.unit(f"model.vision_model.encoder.layers.{layer}.") for layer in range(len(c.windowed))),
+            *(self.block.unit(f"model.vision_model.encoder.layers.{layer}.") for layer in range(len(c.windowed))),
             Unit("model.", {CONNECTOR: (c.out_width, c.merge**2 * c.width)}, norm_tensors(c, FINAL_NORM)),
         ]
 
-    def encode(self, units: Iterator[Weights], pixels: Tensor, like: Tensor) -> Generator[Progress, None, Tensor]:
+    def encode(
+        self, units: Iterator[Weights], pixels: Tensor, like: Tensor, advance: Advance
+    ) -> Generator[Progress, None, Tensor]:
         c = self.config
         x = like.new_empty(len(pixels) * c.table_side**2, c.width)
         tiles = list(chunks(0, len(x), c.table_side**2))
@@ -43,7 +45,7 @@ class SiglipTower:
             x[tile] = F.linear(grid.flatten(0, 1).flatten(1).to(like), weight.flatten(1), bias)
             x[tile] += w.tensors["position_embedding.weight"]
         for done in range(1, len(c.windowed) + 1):
-            self._block(next(units), x, tiles, None)
+            advance(next(units), x, tiles, None)
             yield Progress("vision", done, len(c.windowed))
         w = next(units)
         squares = merged(torch.arange(c.table_side**2, device=like.device).view(c.table_side, -1), c.merge)

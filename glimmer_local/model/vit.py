@@ -15,15 +15,23 @@ from glimmer_local.model.weights import Unit, Weights
 CHUNK_ROWS = 1024  # all that works row by row goes in chunks: unchunked, a large image's MLP alone takes 560 MiB
 
 
+# Advances x [patches, width] through a block, in place. A patch attends to the span that it is in.
+Advance = Callable[[Weights, Tensor, Sequence[slice], Rotation | None], None]
+
+
 class Tower(Protocol):
+    block: "Block"
+
     def units(self) -> list[Unit]:
         """In the order of their use."""
 
-    def encode(self, units: Iterator[Weights], pixels: Tensor, like: Tensor) -> Generator[Progress, None, Tensor]:
+    def encode(
+        self, units: Iterator[Weights], pixels: Tensor, like: Tensor, advance: Advance
+    ) -> Generator[Progress, None, Tensor]:
         """Normalized pixels [frames, 3, height, width] on the host -> features [tokens, decoder width].
 
         A video's are [pairs, time slots, 3, height, width].
-        Works in the dtype and on the device of `like`, and reports each block.
+        Works in the dtype and on the device of `like`, and reports each block. `advance` is `block`, or a faster one.
         """
 
 
@@ -44,7 +52,6 @@ class Block:
         return Unit(prefix, matrices, biases | norm_tensors(self.config, *self.norms))
 
     def __call__(self, w: Weights, x: Tensor, spans: Sequence[slice], rotation: Rotation | None) -> None:
-        """Advance x [patches, width] in place. A patch attends to the span that it is in."""
         for span in spans:
             self._span(w, x[span], rotation[span] if rotation else None)
 

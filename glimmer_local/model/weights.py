@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import Tensor
 
 from quantized.kernels.fused import Launch
-from quantized.kernels.products import bound_products
+from quantized.kernels.products import BindableMatmul, bindable, bound_products
 from quantized.kernels.twin import Matmul
 from quantized.matrix import Matrix
 
@@ -24,9 +25,13 @@ class Unit:
 
 @dataclass(frozen=True)
 class Product:
-    matmul: Matmul
+    matmul: Matmul  # a kernel, or any plain function
     matrix: Matrix
     interleaved_heads: int = 0  # if the matrix's rows are in llama.cpp's order for rope
+
+    @cached_property
+    def kernel(self) -> BindableMatmul:
+        return bindable(self.matmul)
 
     def __call__(self, x: Tensor) -> Tensor:
         out = self.matmul(x, self.matrix)
@@ -40,6 +45,11 @@ class Weights:
     products: Mapping[str, Product]
     tensors: Mapping[str, Tensor]
 
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold what `bind` gives for up to 256 rows."""
+        return all(product.kernel.capturable for product in self.products.values())
+
     def linear(self, module: str, x: Tensor) -> Tensor:
         """x [rows, inputs] -> a new tensor [rows, outputs]."""
         out = self.products[module](x)
@@ -47,7 +57,6 @@ class Weights:
         return out if bias is None else out.add_(bias)
 
     def bind(self, x: Tensor, outputs: Mapping[str, Tensor]) -> list[Launch]:
-        """For modules with no bias. Interleaved heads stay so."""
-        return bound_products(
-            x, [(self.products[m].matmul, self.products[m].matrix, out) for m, out in outputs.items()]
-        )
+        """For any number of rows, with x and the outputs contiguous. It adds no bias, and interleaved heads stay so."""
+        products = [(self.products[module], out) for module, out in outputs.items()]
+        return bound_products(x, [(product.kernel, product.matrix, out) for product, out in products])

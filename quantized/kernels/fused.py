@@ -1,18 +1,22 @@
-"""What the fused kernels of a decode step are given, on either kind of device.
+"""What fused kernels are given, on either kind of device.
 
 A kernel is *bound* once to tensors that stay where they are, which gives a launch that takes no arguments. All that
 changes from step to step, the position included, is in those tensors, so a CUDA graph can replay the launches.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from quantized.kernels.splits import MAX_SPLITS
 from quantized.kvarn import Codec
 
 Launch = Callable[[], object]
+
+FILLING_ROWS = 1024  # rows times splits that give every SM of a large card some programs
+SCRATCH_PADDING = 8  # values, so that each part of the scratch can be aligned
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,11 @@ class Keys:
     records: Tensor | None = None  # [kv heads, tiles, bytes], from position `sink` on
     codec: Codec | None = None
 
+    @property
+    def capacity(self) -> int:
+        """Of the ring, which follows the sink."""
+        return self.rows.shape[2] - self.sink
+
 
 @dataclass(frozen=True)
 class Attend:
@@ -51,6 +60,9 @@ class Attend:
     query_scale: float
     interleaved: bool  # each channel of q and k lies beside the one that it turns with, as llama.cpp has them
     scratch: Tensor  # float32, of `scratch_values`
+    # A drafter needs these two, and only a GPU's kernels have them.
+    norm_weights: tuple[Tensor, Tensor] | None = None  # of queries and of keys
+    ahead: int = 0  # how many of the rows after its own a query sees
 
 
 class FusedKernels(Protocol):
@@ -65,11 +77,43 @@ class FusedKernels(Protocol):
     def attention(self, a: Attend) -> list[Launch]: ...
 
 
+class GpuKernels(FusedKernels, Protocol):
+    """A GPU fuses prefill and the drafter too. On a CPU their time is all in the products."""
+
+    def chunk_attention(self, a: Attend, start: int, due_tiles: range) -> list[Launch]: ...
+    def store(self, k: Tensor, v: Tensor, norm: Norm, rotation: Tensor, place: Tensor, keys: Keys) -> Launch: ...
+    def seal(self, rows: Tensor, records: Tensor, sink: int, codec: Codec, tiles: range) -> Launch: ...
+
+
+class TowerKernels(Protocol):
+    def add_layer_norm(
+        self,
+        x: Tensor,
+        branch: tuple[Tensor, Tensor] | None,
+        norm: tuple[Tensor, Tensor, float] | None,
+        out: Tensor | None,
+    ) -> Launch: ...
+    def add_bias(self, x: Tensor, bias: Tensor, gelu: str | None = None) -> Launch: ...
+    def rope(self, x: Tensor, bias: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Launch: ...
+
+
+def in_turn(launches: Iterable[Launch]) -> None:
+    for launch in launches:
+        launch()
+
+
 def splits_for(rows: int) -> int:
-    """The stretches that a step's keys are divided into, at most. More rows fill a device with fewer."""
-    return 64 if rows == 1 else 16
+    """The most stretches that the exact keys are divided into. More rows fill a device with fewer."""
+    return MAX_SPLITS if rows == 1 else min(record_splits_for(rows), 16)
 
 
-def scratch_values(rows: int, heads: int, size: int) -> int:
-    """For each query: itself, plain and rotated, and two sets of splits with a sum, a highest score and a total."""
-    return rows * heads * (2 * size + 2 * splits_for(rows) * (size + 2))
+def record_splits_for(rows: int) -> int:
+    """The same for records on a GPU, where one program takes all of a step's rows."""
+    return min(max(FILLING_ROWS // rows, 1), MAX_SPLITS)
+
+
+def scratch_values(rows: int, heads: int, size: int, on_gpu: bool) -> int:
+    """For up to so many rows: each query, and for each of its splits the sums, a highest score and a total."""
+    counts = {*range(1, min(rows, FILLING_ROWS) + 1), rows}
+    splits = max(count * (splits_for(count) + (record_splits_for(count) if on_gpu else 1)) for count in counts)
+    return heads * (rows * size + splits * (size + 2)) + SCRATCH_PADDING

@@ -1,26 +1,36 @@
-"""Which kernel multiplies which matrix. Numba, Triton and bitsandbytes are slow to import, and so imported late."""
+"""Which kernel multiplies which matrix: the fastest on this card, or else the first that passes its check."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from importlib.util import find_spec
+from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from quantized.dense import Dense
 from quantized.kernels import twin
-from quantized.kernels.fused import Launch
-from quantized.kernels.gpu import TILE_VALUES as GPU_TILE_VALUES
-from quantized.kernels.products import bound_products
-from quantized.kernels.splits import MAX_ROWS
-from quantized.kernels.twin import Matmul
+from quantized.kernels.candidates import Twin, cpu_candidates, gpu_candidates
+from quantized.kernels.choices import Choice, Choices
+from quantized.kernels.gpu import expanded
+from quantized.kernels.gpu.mma import driver
+from quantized.kernels.gpu.mma.product import AMPERE
+from quantized.kernels.products import (
+    TOKEN_CLASSES,
+    BindableMatmul,
+    Candidate,
+    Dispatcher,
+    LaunchShape,
+    Operands,
+    Scratch,
+    Workspace,
+)
+from quantized.kernels.tuning import Tuner
 from quantized.kernels.verify import verified
 from quantized.matrix import Format, Matrix, random_matrix
-from quantized.nf4 import NF4
+
+Matrices = Iterable[tuple[Format, tuple[int, int]]]  # each one's format and shape
 
 SAMPLE_ROWS = 48
-SAMPLE_TOKENS = (1, 6, 33, 65)  # one in each range that some kernel treats differently
+SAMPLE_TOKENS = (1, 6, 33, 65)  # one in each range that a CPU's or Triton's kernels treat differently
 
 
 def family(device: torch.device) -> str:
@@ -29,94 +39,124 @@ def family(device: torch.device) -> str:
 
 
 class Kernels:
-    """The products for one device and activation dtype. With `exact`, no kernel rounds its activations."""
+    """The products for one device and activation dtype. With `exact`, no kernel rounds its activations.
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool) -> None:
-        self.device, self.dtype, self.exact = device, dtype, exact
-        self._checked: dict[tuple[Format, int, bool], Matmul] = {}
-        self._failed: set[Format] = set()
+    `folder` is for compiled kernels and for the choices among them. Without one, nothing is tuned.
+    """
 
-    def matmul_for(self, format: Format, columns: int, careful: bool = False) -> Matmul:
+    def __init__(self, device: torch.device, dtype: torch.dtype, exact: bool, folder: Path | None = None) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.exact = exact
+        self._on_gpu = family(device) == "gpu"
+        self._card = driver.find_card(device, folder) if self._on_gpu else None
+        self._choices = Choices(self._card, folder) if self._card and folder else None
+        self._scratch = Scratch()
+        self._dispatchers: dict[tuple[Operands, bool], Dispatcher] = {}
+        self._passed: set[Candidate] = set()
+        self._failed: set[str] = set()  # origins, each of which has had its one warning
+
+    def reserve_scratch(self, matrices: Matrices) -> None:
+        """Allocate the scratch at its full size, so that no `bind` has to."""
+        if nbytes := scratch_bytes(self.device, self.dtype, matrices):
+            self._scratch.reserve(nbytes, self.device)
+
+    def tune(self, stages: Iterable[Sequence[LaunchShape]], room_bytes: int) -> None:
+        """Choose for the shapes that have no choice yet, a stage at a time. It must come before `matmul_for`."""
+        assert not self._dispatchers
+        if not self._card or not self._choices:
+            return
+        tuner = Tuner(self._card, room_bytes)
+        for shapes in stages:
+            contested = {}
+            for shape in shapes:
+                if not self._choices.get(shape):
+                    kernels = [one for one in self._candidates(shape.operands) if one.supports(shape.tokens)]
+                    if sum(one.origin is not None for one in kernels) > 1:
+                        contested[shape] = kernels
+            if contested and self._choices.add({}):  # only if the result can be saved
+                self._choices.add(tuner.choose(contested))
+
+    def choice(self, shape: LaunchShape) -> Choice | None:
+        return self._choices.get(shape) if self._choices else None
+
+    def matmul_for(self, format: Format, columns: int, careful: bool = False) -> Dispatcher:
         """A careful product keeps 15 bits or more of float32 activations, where others may keep 8."""
-        on_cpu = family(self.device) == "cpu"
-        if isinstance(format, Dense) and format.dtype in (self.dtype, torch.float32):
-            return _NATIVE
-        if not (format.decodes(columns) or (on_cpu and isinstance(format, Dense))) or format in self._failed:
-            return twin.matmul
-        key = format, columns, careful and on_cpu  # Triton compiles for each width
-        if key not in self._checked:
-            kernel = self._verified(type(format).__name__, lambda: self._build(*key), format, columns)
-            if kernel is twin.matmul:
-                self._failed.add(format)  # one warning is enough
-            elif isinstance(format, NF4) and not on_cpu and find_spec("bitsandbytes"):
-                theirs = self._verified("bitsandbytes", lambda: self._bitsandbytes(format, kernel), format, columns)
-                kernel = kernel if theirs is twin.matmul else theirs
-            self._checked[key] = kernel
-        return self._checked[key]
+        key = Operands(format, columns, self.dtype), careful and not self._on_gpu
+        if key not in self._dispatchers:
+            self._dispatchers[key] = self._dispatcher(*key)
+        return self._dispatchers[key]
 
-    def _build(self, format: Format, columns: int, careful: bool) -> Matmul:
-        if family(self.device) == "gpu":
-            from quantized.kernels.gpu.packed import product
+    def _candidates(self, operands: Operands, careful: bool = False) -> list[Candidate]:
+        if self._on_gpu:
+            return gpu_candidates(operands, self.device, self._card, self._scratch)
+        return cpu_candidates(operands, careful, self.exact)
 
-            return product(format, columns, self.device)
-        from quantized.kernels.cpu import dense, packed
+    def _dispatcher(self, operands: Operands, careful: bool) -> Dispatcher:
+        candidates = self._candidates(operands, careful)
 
-        if isinstance(format, Dense):
-            return dense.product(format, careful or self.exact)
-        return packed.product(format, 0 if self.exact else 1 + careful)
+        def first_sound(tokens: int, name: str | None = None) -> Candidate | None:
+            fitting = (one for one in candidates if one.supports(tokens) and name in (None, one.name))
+            return next((one for one in fitting if self._passes(one, operands)), None)
 
-    def _bitsandbytes(self, format: NF4, otherwise: Matmul) -> Matmul:
-        from quantized.kernels.gpu.bitsandbytes import product
+        defaults = {tokens: first_sound(tokens) or Twin() for tokens in TOKEN_CLASSES}
+        chosen = {}
+        for shape, choice in (self._choices.of(operands) if self._choices else {}).items():
+            if kernel := first_sound(shape.tokens, choice.kernel):
+                chosen[shape.rows, shape.tokens] = kernel
+        return Dispatcher(defaults, chosen)
 
-        return product(format, self.device, otherwise)
+    def _passes(self, kernel: Candidate, operands: Operands) -> bool:
+        if kernel.origin is None or kernel in self._passed:
+            return True
+        if kernel.origin in self._failed:
+            return False
+        fast = partial(_called_and_bound, kernel)
+        plain = partial(_called_and_bound, Twin())
+        if verified(kernel.origin, lambda: fast, plain, self._samples(kernel, operands)) is plain:
+            self._failed.add(kernel.origin)
+            return False
+        self._passed.add(kernel)
+        return True
 
-    def _verified(self, name: str, build: Callable[[], Matmul], format: Format, columns: int) -> Matmul:
-        fallback: Matmul = twin.matmul
-        kernel = verified(name, build, fallback, self._samples(format, columns))
-        if self.exact or not hasattr(kernel, "bind"):
-            return kernel
-        few = [sample for sample in self._samples(format, columns) if len(sample[0]) <= MAX_ROWS]
-        stacked, plain = partial(_stacked, kernel), partial(_stacked, fallback)
-        return kernel if verified(name, lambda: stacked, plain, few) is stacked else fallback
-
-    def _samples(self, format: Format, columns: int) -> list[tuple[Tensor, Matrix]]:
-        x = torch.randn(max(SAMPLE_TOKENS), columns, generator=torch.Generator().manual_seed(0))
-        matrix = random_matrix(format, (SAMPLE_ROWS, columns)).to(self.device)
-        return [(x[:tokens].to(self.device, self.dtype), matrix) for tokens in SAMPLE_TOKENS]
-
-
-def workspace_bytes(device: torch.device, dtype: torch.dtype) -> int:
-    """The most that any product expands at once."""
-    return max(twin.WORKSPACE_BYTES, GPU_TILE_VALUES * dtype.itemsize if device.type == "cuda" else 0)
+    def _samples(self, kernel: Candidate, operands: Operands) -> list[tuple[Tensor, Matrix, Matrix]]:
+        least_of_each_class = [1, *(tokens + 1 for tokens in TOKEN_CLASSES[:-1])]
+        counts = list(filter(kernel.supports, SAMPLE_TOKENS)) or [min(filter(kernel.supports, least_of_each_class))]
+        x = torch.randn(max(counts), operands.columns, generator=torch.Generator().manual_seed(0))
+        x = x.to(self.dtype).to(self.device)
+        matrix = random_matrix(operands.format, (SAMPLE_ROWS, operands.columns)).to(self.device)
+        ragged = random_matrix(operands.format, (SAMPLE_ROWS - 8, operands.columns), seed=1).to(self.device)
+        return [(x[:tokens], matrix, ragged) for tokens in counts]
 
 
-def _stacked(matmul: Matmul, x: Tensor, matrix: Matrix) -> tuple[Tensor, ...]:
-    """As a decode step launches it: together with another matrix, which has fewer rows."""
-    other = random_matrix(matrix.format, (SAMPLE_ROWS - 8, x.shape[1]), seed=1).to(x.device)
-    products = [(matmul, one, x.new_zeros(len(x), one.shape[0])) for one in (other, matrix)]
-    for launch in bound_products(x, products):
-        launch()
-    return tuple(out for _, _, out in products)
+def _called_and_bound(kernel: BindableMatmul, x: Tensor, matrix: Matrix, other: Matrix) -> tuple[Tensor, ...]:
+    """Alone, and then stacked behind another matrix."""
+    stack = [(one, x.new_zeros(len(x), one.shape[0])) for one in (other, matrix)]
+    kernel.bind(x, stack)()
+    return kernel(x, matrix), *(out for _, out in stack)
 
 
-class _Native:
-    def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        weight = matrix.tensors["weight"]
-        if weight.dtype == x.dtype:
-            return F.linear(x, weight)
-        return twin.matmul(x, matrix) if len(x) > 16 else F.linear(x.to(weight.dtype), weight).to(x.dtype)
-
-    def bind(self, x: Tensor, products: Sequence[tuple[Matrix, Tensor]]) -> Launch:
-        """The BLAS takes one matrix at a time."""
-
-        def multiply() -> None:
-            for matrix, out in products:
-                if (weight := matrix.tensors["weight"]).dtype == x.dtype:
-                    torch.mm(x, weight.T, out=out)
-                else:
-                    out.copy_(self(x, matrix))
-
-        return multiply
+def workspace_bytes(device: torch.device, dtype: torch.dtype, matrices: Matrices | None = None) -> int:
+    """The most that any of their products allocates while it runs. Without `matrices`, the most for any at all."""
+    if family(device) == "cpu":
+        return twin.WORKSPACE_BYTES
+    if matrices is None:
+        return max(twin.WORKSPACE_BYTES, expanded.TILE_VALUES * dtype.itemsize)
+    return max((one.allocated_bytes for one in _gpu_workspaces(device, dtype, matrices)), default=0)
 
 
-_NATIVE = _Native()
+def scratch_bytes(device: torch.device, dtype: torch.dtype, matrices: Matrices) -> int:
+    """The buffer that their products share, which stays allocated."""
+    if family(device) == "cpu":
+        return 0
+    return max((one.scratch_bytes for one in _gpu_workspaces(device, dtype, matrices)), default=0)
+
+
+def _gpu_workspaces(device: torch.device, dtype: torch.dtype, matrices: Matrices) -> list[Workspace]:
+    """Of every candidate, since any may be chosen or fallen back on. No card need be present."""
+    card = driver.Card(device, "any", AMPERE, l2_bytes=0, folder=None)
+    return [
+        kernel.workspace(rows)
+        for format, (rows, columns) in set(matrices)
+        for kernel in gpu_candidates(Operands(format, columns, dtype), device, card, Scratch())
+    ]

@@ -12,7 +12,7 @@ TOLERANCE = 0.03  # relative error; rounding to int8 or bfloat16 gives under 0.0
 
 
 class KernelWarning(RuntimeWarning):
-    """A fast kernel was replaced by its twin. Results are still right."""
+    """A fast kernel was replaced by a slower one, or by its twin. Results are still right."""
 
 
 def verified(name: str, build: Callable[[], Kernel], twin: Kernel, samples: Iterable[tuple[Any, ...]]) -> Kernel:
@@ -21,13 +21,17 @@ def verified(name: str, build: Callable[[], Kernel], twin: Kernel, samples: Iter
         kernel = build()
         for sample in samples:
             for found, expected in zip(_outputs(kernel(*sample)), _outputs(twin(*sample)), strict=True):
-                if not (error := float((found - expected).norm() / expected.norm())) <= TOLERANCE:
+                if not (error := relative_error(found, expected)) <= TOLERANCE:
                     raise ArithmeticError(f"relative error {error:.2g}")
     except Exception as failure:  # compilers and drivers raise all kinds
-        message = f"The {name} kernel failed its check ({reason_of(failure)}). Using plain PyTorch, which is slower."
+        message = f"The {name} kernel failed its check ({reason_of(failure)}). Using a slower one."
         warnings.warn(message, KernelWarning, stacklevel=2)
         return twin
     return kernel
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
 
 
 def reason_of(failure: Exception) -> str:
@@ -35,4 +39,4 @@ def reason_of(failure: Exception) -> str:
 
 
 def _outputs(result: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
-    return [tensor.float() for tensor in (result if isinstance(result, tuple) else [result])]
+    return list(result) if isinstance(result, tuple) else [result]

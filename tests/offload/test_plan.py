@@ -21,6 +21,7 @@ footprints = st.builds(
     streaming_paces=paces,
     drafter_bytes=sizes,
     table_bytes=sizes,
+    pageable_bytes=sizes,
 )
 
 
@@ -51,6 +52,6 @@ def test_streamed_blocks_are_evenly_spaced_around_the_pass(footprint, extra):
 def test_every_weight_is_in_one_place_and_the_host_budget_holds(footprint, extra, host_budget):
     found = plan(footprint, minimum_budget_bytes(footprint) + extra, host_budget)
     weights = sum(footprint.decoder_banks) + sum(footprint.vision_banks) + footprint.table_bytes
-    assert found.resident_bytes["decoder"] + sum(found.host_bytes.values()) == weights
+    assert found.resident_bytes["decoder"] + sum(found.host_bytes.values()) == weights + footprint.pageable_bytes
     assert found.host_bytes["pinned"] <= host_budget
     assert found.resident_bytes["drafter"] == footprint.drafter_bytes

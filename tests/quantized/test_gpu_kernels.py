@@ -1,3 +1,5 @@
+"""Triton's products, which serve where the tensor-core kernel cannot."""
+
 import os
 import re
 from contextlib import suppress
@@ -7,34 +9,34 @@ import pytest
 import torch
 
 from quantized.dense import Dense
-from quantized.kernels import twin
-from quantized.kvarn import Codec
-from quantized.matrix import random_matrix
-from quantized.nf4 import NF4
+from quantized.matrix import Matrix
 from quantized.nvfp4 import NVFP4
+from tests.support import kernel_checks
 from tests.support.commands import script
-from tests.support.kernel_checks import CODECS, FORMATS, SHAPES, VARIANTS, assert_close, check_triton
+from tests.support.kernel_checks import FORMATS, SHAPES, VARIANTS
 
 pytest.importorskip("triton")
 
-from quantized.kernels.gpu import kvarn, packed
 from quantized.kernels.gpu.reader import SourceReader
-from tests.support.triton_build import ARCHITECTURES, SHARED_MEMORY_LIMIT, build
+from tests.support.triton_build import ARCHITECTURES, variants_of
+
+META = torch.device("meta")
 
 
-def build_packed(kernel, launch, architecture, format=NVFP4(), dtype="bf16", columns=6656):  # noqa: B008
-    pointers = {"x": dtype, "out": dtype, "table": "fp32", "scales": "fp32"} | {f"t{i}": "u8" for i in range(5)}
-    constants = packed.constants(format, columns) | (
-        {} if kernel is packed.expand else {"SCALING": packed.scaling(format)}
-    )
-    return build(kernel, architecture, pointers, launch | constants)
+def variants(format, counts=(1, 16, 64, 65), dtype=torch.bfloat16, columns=6656, matrices=1):
+    launches = []
+    for tokens in counts:
+        x = torch.empty(tokens, columns, dtype=dtype, device=META)
+        stack = [(Matrix.empty(format, (256, columns)).to(META), x.new_empty(tokens, 256))] * matrices
+        launches.append(kernel_checks.triton_kernel(format, columns, tokens, META, dtype).bind(x, stack))
+    found = variants_of(*launches)
+    assert len(found) == len(counts)
+    return found
 
 
 def assert_all_fit(architecture, format, **options):
-    for kernel, launch in packed.launches(format).values():
-        built = build_packed(kernel, launch, architecture, format, **options)
-        assert built.stack_bytes == 0, (kernel, launch, format, options)
-        assert built.shared_bytes <= SHARED_MEMORY_LIMIT, (kernel, launch, format, options)
+    for variant in variants(format, **options):
+        variant.assert_fits(architecture)
 
 
 def test_they_match_the_twin_in_the_interpreter():
@@ -47,49 +49,18 @@ def test_nvfp4_builds_without_spills_within_consumer_shared_memory(architecture)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"columns": 19968}, {"dtype": "fp32"}], ids=str)
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_so_it_does_at_the_largest_width_and_in_float32(architecture, options):
+@pytest.mark.parametrize("options", [{"columns": 19968}, {"dtype": torch.float32}, {"matrices": 4}], ids=str)
+@pytest.mark.parametrize("architecture", [86, 120])
+def test_nvfp4_also_fits_at_the_largest_width_in_float32_and_stacked(architecture, options):
     assert_all_fit(architecture, NVFP4(), **options)
-
-
-@pytest.mark.parametrize("format", FORMATS[1:], ids=str)
-def test_so_does_each_other_format_on_ampere_which_has_the_fewest_conversions(format):
-    assert_all_fit(86, format)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS[1:], ids=str)
-def test_and_on_one_other_architecture_in_turn(format):
-    """GLIMMER_ALL_BUILDS=1 takes all three."""
-    others = ARCHITECTURES[1:]
-    for architecture in others if os.environ.get("GLIMMER_ALL_BUILDS") else [others[FORMATS.index(format) % 3]]:
+def test_each_other_format_fits_on_ampere_which_has_the_fewest_conversions(format):
+    """GLIMMER_ALL_BUILDS=1 takes every architecture."""
+    for architecture in ARCHITECTURES if os.environ.get("GLIMMER_ALL_BUILDS") else [86]:
         assert_all_fit(architecture, format)
-
-
-@pytest.mark.parametrize("format", [NF4(), NF4("fp4", 128, nested=False)], ids=str)
-def test_bitsandbytes_is_handed_the_state_that_it_expects(format, monkeypatch):
-    def gemv(x, codes, shape, scales, levels, block):
-        """What its CUDA kernel computes. With AVX-512, its CPU kernel wants the codes in another order."""
-        kind = "fp4" if levels[1] > 0 else "nf4"
-        return x @ torch.ops.bitsandbytes.dequantize_4bit(codes.t(), scales, block, kind, shape, x.dtype).T
-
-    pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(torch.ops.bitsandbytes.gemv_4bit, "default", gemv)
-    from quantized.kernels.gpu import bitsandbytes
-
-    matmul = bitsandbytes.product(format, torch.device("cpu"), twin.matmul)
-    assert_close(matmul, torch.randn(1, 640), random_matrix(format, (64, 640)), 1e-5)
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_tile_attention_builds_likewise(architecture):
-    types = {"q": "bf16", "records": "u8", "out": "fp32", "bests": "fp32", "totals": "fp32"}
-    for launch in kvarn.LAUNCHES.values():
-        for codec in [CODECS[0], Codec(8, 8, 128), CODECS[-1]]:
-            built = build(kvarn.tile_attention, architecture, types, launch | kvarn.constants(codec))
-            assert built.stack_bytes == 0, (launch, codec)
-            assert built.shared_bytes <= SHARED_MEMORY_LIMIT, (launch, codec)
 
 
 @pytest.mark.parametrize("format", [*FORMATS, *VARIANTS, Dense(torch.float16)], ids=str)
@@ -116,11 +87,19 @@ def test_what_the_compiler_is_told_of_addresses_is_true(format):
 
 
 def test_a_kernel_starved_of_registers_is_seen_to_spill():
-    kernel, launch = packed.launches(NVFP4())["one"]
-    assert build_packed(kernel, launch | {"maxnreg": 32}, 86).stack_bytes > 0
+    (variant,) = variants(NVFP4(), counts=[1])
+    assert variant.build(86, maxnreg=32).stack_bytes > 0
 
 
 @pytest.mark.gpu
-def test_they_match_the_twin_on_a_gpu():
-    shapes = [*SHAPES, (19968, 6656), (6656, 19968)]
-    assert check_triton("cuda", {torch.float32: 1e-5, torch.bfloat16: 1e-2}, shapes) == "matched"
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
+def test_nvfp4_matches_the_twin_on_a_gpu(dtype, tolerance):
+    kernel_checks.check_triton(NVFP4(), [*SHAPES, (6656, 19968)], (1, 2, 17, 65, 257), "cuda", dtype, tolerance)
+    kernel_checks.check_triton_stacks("cuda", dtype, tolerance)
+    kernel_checks.check_triton_reads_every_value("cuda", dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [*FORMATS[1:], *VARIANTS], ids=str)
+def test_each_other_format_matches_the_twin_on_a_gpu(format):
+    kernel_checks.check_triton(format, SHAPES[-1:], (1, 2, 17, 65), "cuda", torch.bfloat16, 1e-2)

@@ -35,11 +35,13 @@ class FakeCuda:
         self._lock = threading.RLock()
         self.pinned, self.copied_bytes = {}, 0
         self.free, self.total, self.share, self.reserved, self.outside = 20 * 10**9, 24 * 10**9, 1.0, 0, 300 << 20
+        self.most_reserved = 0
+        self.sms, self.sm_threads = 82, 1536  # an RTX 3090
 
-    def install(self, monkeypatch, driver_knows=True):
+    def install(self, monkeypatch, driver_knows=True, dtype=torch.float32):
         """Make `load()` believe that the host is a GPU."""
         monkeypatch.setattr("offload.cuda.cuda", self)
-        monkeypatch.setattr(Target, "choose", lambda options: Target(torch.device("cpu"), torch.float32, False))
+        monkeypatch.setattr(Target, "choose", lambda options: Target(torch.device("cpu"), dtype, False))
         monkeypatch.setattr(Target, "is_cuda", True)
         monkeypatch.setattr(Target, "present", True)
         monkeypatch.setattr("offload.cuda_meter.cuda", self)
@@ -57,6 +59,10 @@ class FakeCuda:
         monkeypatch.setattr("offload.cuda.cuda", self)
         return CudaDevice(torch.device("cpu"))
 
+    def reserve(self, nbytes):
+        self.reserved += nbytes
+        self.most_reserved = max(self.most_reserved, self.reserved)
+
     def run_until(self, done):
         with self._lock:
             while not done():
@@ -70,7 +76,7 @@ class FakeCuda:
         return self.free, self.total
 
     def get_device_properties(self, _):
-        return SimpleNamespace(uuid=0)
+        return SimpleNamespace(uuid=0, multi_processor_count=self.sms, max_threads_per_multi_processor=self.sm_threads)
 
     def get_per_process_memory_fraction(self, _):
         return self.share
@@ -81,12 +87,14 @@ class FakeCuda:
     def memory_reserved(self, _):
         return self.reserved
 
-    max_memory_reserved = memory_reserved
+    def max_memory_reserved(self, _):
+        return max(self.reserved, self.most_reserved)
 
-    def empty_cache(self, *_):
+    def reset_peak_memory_stats(self, _):
+        self.most_reserved = 0
+
+    def empty_cache(self):
         pass
-
-    reset_peak_memory_stats = empty_cache
 
     # The part that CudaDevice uses.
 

@@ -12,7 +12,10 @@ from quantized.dense import Dense
 from quantized.fp8 import FP8
 from quantized.int4 import Int4
 from quantized.int8 import Int8
-from quantized.kernels import twin
+from quantized.kernels.candidates import gpu_candidates
+from quantized.kernels.gpu import expanded
+from quantized.kernels.gpu.mma.tiling import tilings
+from quantized.kernels.products import CAPTURED_TOKENS, TOKEN_CLASSES, Operands, Scratch
 from quantized.kvarn import TILE, Codec
 from quantized.matrix import Matrix, random_matrix
 from quantized.nf4 import NF4
@@ -20,6 +23,7 @@ from quantized.nvfp4 import NVFP4, ModelOptNVFP4
 
 FORMATS = [NVFP4(), Int8(), FP8(), Int4(), NF4(), *ggml.FORMATS.values()]
 VARIANTS = [ModelOptNVFP4(), FP8(torch.bfloat16, True), Int4(None), Int4(32, torch.float16), NF4("fp4", 128, False)]
+CUDA_FORMATS = [*FORMATS, *VARIANTS, Dense(torch.float16)]
 # Rows and columns that leave every kind of remainder in every vector width and tile.
 SHAPES = [(1, 16), (37, 48), (50, 640), (26, 1280)]
 CODECS = [Codec(5, 4, 128), Codec(8, 8, 64), Codec(6, 4, 64), Codec(4, 2, 64)]
@@ -43,10 +47,32 @@ def every_value(device="cpu"):
 
 
 def assert_close(matmul, x, matrix, tolerance):
-    expected = twin.matmul(x.float(), matrix)
-    error = (matmul(x, matrix).float() - expected).norm() / (x.float().norm() * matrix.expand(slice(None)).norm())
-    error *= x.shape[1] ** 0.5  # relative to a typical output, since a single one may happen to be near zero
+    assert_output_close(matmul(x, matrix), x, matrix, tolerance)
+
+
+def assert_output_close(out, x, matrix, tolerance):
+    """The error is relative to a typical output, since a single one may happen to be near zero."""
+    weights = matrix.expand().double()
+    typical = x.double().norm() * weights.norm() / x.shape[1] ** 0.5
+    error = (out.double() - x.double() @ weights.T).norm() / typical
     assert error < tolerance, (matrix.format, x.shape, x.dtype, matrix.shape, float(error))
+
+
+def check_stack(kernel, format, tokens, rows, columns, device="cpu", dtype=torch.bfloat16, tolerance=0.01):
+    """One launch for matrices of so many rows each."""
+    x = (torch.randn(tokens, columns, generator=torch.Generator().manual_seed(0)) / 64).to(device, dtype)
+    stack = [
+        (random_matrix(format, (count, columns), seed).to(device), x.new_full((tokens, count), torch.nan))
+        for seed, count in enumerate(rows)
+    ]
+    kernel.bind(x, stack)()
+    for matrix, out in stack:
+        assert_output_close(out, x, matrix, tolerance)
+
+
+def all_tilings(format):
+    """Each with a class of token counts that it serves."""
+    return {one: tokens for tokens in TOKEN_CLASSES if tokens <= CAPTURED_TOKENS for one in tilings(format, tokens)}
 
 
 def check_tile_attention(attend, device, dtype, tolerance, codecs=CODECS):
@@ -103,29 +129,43 @@ def check_instruction_set():
     return vectors.instruction_set().name
 
 
-def check_triton(device, tolerances, shapes=SHAPES):
-    from quantized.kernels.gpu import kvarn
-    from quantized.kernels.gpu import packed as kernels
+def triton_kernel(format, columns, tokens, device, dtype):
+    """What a GPU uses in the absence of the tensor-core kernel."""
+    candidates = gpu_candidates(Operands(format, columns, dtype), torch.device(device), None, Scratch())
+    return next(kernel for kernel in candidates if kernel.supports(tokens))
 
-    for dtype, tolerance in tolerances.items():
-        for format in [*FORMATS, *VARIANTS, Dense(torch.float16)] if dtype != torch.float16 else FORMATS[:1]:
-            for matrix in list(matrices(format, shapes, device))[0 if format == NVFP4() else -2 :]:
-                matmul = kernels.product(format, matrix.shape[1], device)
-                for tokens in (1, 2, 17, 65):
-                    assert_close(
-                        matmul, (torch.randn(tokens, matrix.shape[1], device=device) / 64).to(dtype), matrix, tolerance
-                    )
-        matmul, values, identity = (
-            kernels.product(NVFP4(), 16, device),
-            every_value(device),
-            torch.eye(16, dtype=dtype, device=device),
-        )
-        expected = values.expand().T.to(dtype)
-        assert torch.equal(matmul(identity, values), expected)
-        assert torch.equal(matmul(identity.repeat(5, 1), values), expected.repeat(5, 1))
-        assert all(torch.equal(matmul(identity[[n]], values), expected[[n]]) for n in (3, 9, 15))
-    with mock.patch.object(kvarn, "split_count", return_value=2):  # so that a program takes several tiles
-        check_tile_attention(kvarn.attend, device, dtype, 3e-3)
+
+def check_triton(format, shapes, counts, device, dtype, tolerance):
+    for matrix in matrices(format, shapes, device):
+        for tokens in counts:
+            x = (torch.randn(tokens, matrix.shape[1], device=device) / 64).to(dtype)
+            assert_close(triton_kernel(format, matrix.shape[1], tokens, device, dtype), x, matrix, tolerance)
+
+
+def check_triton_stacks(device, dtype, tolerance):
+    for tokens, rows in [(1, (9, 16, 1, 20)), (5, (40, 8)), (17, (8, 70, 3)), (65, (40, 8)), (257, (8, 40))]:
+        kernel = triton_kernel(NVFP4(), 640, tokens, device, dtype)
+        check_stack(kernel, NVFP4(), tokens, rows, 640, device, dtype, tolerance)
+
+
+def check_triton_reads_every_value(device, dtype):
+    """NVFP4's values have few enough bits for any of the dtypes."""
+    values = every_value(device)
+    for columns in ([3], [9], [15], range(16), [*range(16)] * 5):
+        x = torch.eye(16, dtype=dtype, device=device)[list(columns)]
+        found = triton_kernel(NVFP4(), 16, len(x), device, dtype)(x, values)
+        assert torch.equal(found, values.expand().T[list(columns)].to(dtype)), (dtype, len(x))
+
+
+def check_interpreted():
+    """In the dtypes that the interpreter has unmended. The whole engine is run in bfloat16 elsewhere."""
+    counts = (1, 2, 17, 65)
+    for dtype, tolerance in {torch.float32: 1e-5, torch.float16: 2e-3}.items():
+        check_triton(NVFP4(), SHAPES, counts, "cpu", dtype, tolerance)
+        check_triton_reads_every_value("cpu", dtype)
+    check_triton_stacks("cpu", torch.float32, 1e-5)
+    for format in CUDA_FORMATS[1:]:
+        check_triton(format, SHAPES[-2:], counts, "cpu", torch.float32, 1e-5)
     return "matched"
 
 
@@ -133,6 +173,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     if sys.argv[1] == "cpu":
         print(check_instruction_set())
-    else:  # the interpreter's bfloat16 arithmetic is wrong, so that dtype is only compiled
-        with mock.patch("quantized.kernels.gpu.packed.TILE_VALUES", 16 * 1280):  # several tiles
-            print(check_triton("cpu", {torch.float32: 1e-5, torch.float16: 2e-3}))
+    else:
+        with mock.patch.multiple(expanded, TILE_VALUES=16 * 1280, SCRATCH_TILE_BYTES=4 * 16 * 1280):  # several tiles
+            print(check_interpreted())

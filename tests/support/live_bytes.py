@@ -1,9 +1,8 @@
-"""Runs the real engine on fake tensors, which have sizes and no contents, and counts the storages that are alive."""
+"""Runs the plain blocks on fake tensors, which have sizes and no contents, and counts the storages that are alive."""
 
 import itertools
 import weakref
 from contextlib import nullcontext
-from importlib import import_module
 from types import SimpleNamespace
 
 import torch
@@ -27,6 +26,8 @@ from glimmer_local.model.vit import Block
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.builder import PlacedImage, Prompt
 from quantized.kernels import select
+from quantized.kernels.cpu import kvarn
+from tests.support.meta_gpu import first_tiles
 
 
 class LiveBytes(TorchDispatchMode):
@@ -87,8 +88,8 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
     monkeypatch.setattr("offload.disk.File.read", Nothing())
     monkeypatch.setattr(placement, "_disk_bank", lambda recipe, _: recipe.stored)
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # the checks for finite weights
-    monkeypatch.setattr("quantized.int8.row_tiles", _first_tiles)
-    monkeypatch.setattr("quantized.nvfp4.row_tiles", _first_tiles)
+    monkeypatch.setattr("quantized.int8.row_tiles", first_tiles)
+    monkeypatch.setattr("quantized.nvfp4.row_tiles", first_tiles)
     device = Nothing()
     device.allocate, device.current = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8), nullcontext
 
@@ -101,9 +102,11 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
         monkeypatch.setattr(blueprint.vision.processor, "pixels", lambda _: pixels(1, 3, side, side))
         placed = placement.place(blueprint, plan.placement, device, kernels, Nothing())
         layout, end = blueprint.cache_layout(target.cache_dtype), blueprint.context - 16
-        tiles = import_module(f"quantized.kernels.{'gpu' if target.is_cuda else 'cpu'}.kvarn").attend
-        cache = layout.allocate("cpu", Attention(fused_run, tiles))
-        prefix = Prefix(cache, 0 if target.is_cuda else checkpoint_count(layout, target))
+        cache = layout.allocate("cpu", Attention(fused_run, None if target.is_cuda else kvarn.attend))
+        copies = [
+            torch.empty_like(cache.rings) for _ in range(0 if target.is_cuda else checkpoint_count(layout, target))
+        ]
+        prefix = Prefix(cache, copies, Nothing())
         prefix.wrote([0] * (end - pace.segment_rows))
         allocated, like = count.live, torch.empty(0, dtype=target.dtype)
         drafter = blueprint.drafter and Drafter(
@@ -129,16 +132,11 @@ def _skip_blocks_after(monkeypatch, layers):
     monkeypatch.setattr(Block, "__call__", lambda *arguments: next(calls) < layers and vision(*arguments))
 
 
-def _first_tiles(rows, columns, tile_values):
-    height = tile_values // columns
-    return [slice(start, min(start + height, rows)) for start in range(0, min(rows, 3 * height), height)]
-
-
 def _kernels_that_only_allocate(monkeypatch, target):
     monkeypatch.setattr(select, "verified", lambda name, build, twin, samples: build())
     monkeypatch.setattr(select.Kernels, "_samples", lambda *_: [])
     compiled = {
-        "cuda": ["gpu.packed.one_token", "gpu.packed.few_tokens", "gpu.packed.expand", "gpu.kvarn.tile_attention"],
+        "cuda": ["gpu.packed.one_token", "gpu.packed.few_tokens", "gpu.packed.expand", "gpu.packed.stacked"],
         "cpu": [f"cpu.{module}.launch" for module in ("packed", "blocked", "rounding", "dense", "kvarn")],
     }
     for name in compiled[target.where.type]:

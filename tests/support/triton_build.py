@@ -1,57 +1,88 @@
-"""Compiles a Triton kernel for a GPU that is not here, and reads what the compiler made of it."""
+"""Compiles a Triton launch for a GPU that is not here, and reads what the compiler made of it."""
 
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
 ARCHITECTURES = (86, 89, 90, 120)
-TYPES = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.uint8: "u8", torch.int32: "i32", torch.int64: "i64"}
+TURING = 75
 SHARED_MEMORY_LIMIT = 101_376  # of sm_86, sm_89 and sm_120
+TURING_SHARED_MEMORY_LIMIT = 65_536
 
 
-@dataclass
+@dataclass(frozen=True)
 class Build:
     stack_bytes: int  # where registers spill to
     shared_bytes: int
-    loop_instructions: int  # of the longest loop
 
 
-def build(kernel, architecture, pointers, launch, floats=()):
-    """`pointers` gives element types, and `launch` the constants and options. The rest are `floats` or integers."""
-    names = kernel.arg_names
-    constants = {name: value for name, value in launch.items() if name in names}
-    signature = {n: "constexpr" if n in constants else f"*{pointers[n]}" if n in pointers else "i32" for n in names}
-    signature |= dict.fromkeys(floats, "fp32")
-    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(names) if name in (*pointers, "rows")}
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, aligned),
-        target=GPUTarget("cuda", architecture, 32),
-        options={name: value for name, value in launch.items() if name not in names},
-    )
+@dataclass(frozen=True)
+class Variant:
+    """A kernel as Triton specializes it for a launch: by types, constants and alignment. Each is compiled once."""
+
+    name: str
+    specialization: str
+    kernel: triton.JITFunction = field(compare=False, repr=False)
+    binding: tuple = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, kernel, args, named):
+        values, specialization, options = _binder(kernel)(*args, **named)
+        values = {name: _without_tensors(value) for name, value in values.items()}  # or it would keep them alive
+        return cls(kernel.__name__, repr((specialization, options)), kernel, (named, values, specialization, options))
+
+    def build(self, architecture, **more_options):
+        target = GPUTarget("cuda", architecture, 32)
+        named, *rest = self.binding
+        options, *source = self.kernel._pack_args(make_backend(target), named | more_options, *rest)
+        compiled = triton.compile(ASTSource(self.kernel, *source), target=target, options=vars(options))
+        return Build(stack_bytes(compiled.asm["cubin"]), compiled.metadata.shared)
+
+    def assert_fits(self, architecture):
+        built = self.build(architecture)
+        assert built.stack_bytes == 0, self
+        assert built.shared_bytes <= SHARED_MEMORY_LIMIT, self
+
+
+def _without_tensors(value):
+    if isinstance(value, tuple):
+        return tuple(map(_without_tensors, value))
+    return None if isinstance(value, torch.Tensor) else value
+
+
+@cache
+def _binder(kernel):
+    backend = make_backend(GPUTarget("cuda", ARCHITECTURES[0], 32))
+    return create_function_from_signature(kernel.signature, kernel.params, backend)
+
+
+def stack_bytes(binary):
+    """The most of any kernel in a cubin."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder) / "kernel.cubin"
-        cubin.write_bytes(compiled.asm["cubin"])
+        cubin.write_bytes(binary)
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        code = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
-    jumps = re.findall(r"/\*([0-9a-f]+)\*/.*BRA.*0x([0-9a-f]+) ?;", code)
-    longest = max(((int(at, 16) - int(to, 16)) // 16 + 1 for at, to in jumps), default=0)
-    return Build(int(re.search(r"STACK:(\d+)", usage)[1]), compiled.metadata.shared, longest)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))
 
 
-def launched(launch):
-    """A bound launch's kernel, with the pointers and constants to `build` it from. Nothing is run."""
-    with mock.patch.object(triton.JITFunction, "run", lambda kernel, *args, **named: (kernel, args, named)):
-        kernel, args, named = launch()
-    values = dict(zip(kernel.arg_names, args, strict=False))
-    defaults = {one.name: one.default for one in kernel.params if one.has_default}
-    types = {name: TYPES[value.dtype] for name, value in values.items() if torch.is_tensor(value)}
-    floats = tuple(name for name, value in values.items() if isinstance(value, float))
-    return kernel, types, defaults | {name: named[name] for name in named.keys() - {"grid", "warmup"}}, floats
+def variants_of(*launches):
+    """Those that some launches would compile. None of them is run."""
+    found = {}
+
+    def note(kernel, *args, grid, warmup, **named):
+        found[Variant.of(kernel, args, named)] = None
+
+    with mock.patch.object(triton.JITFunction, "run", note):
+        for launch in launches:
+            launch()
+    return list(found)

@@ -34,7 +34,7 @@ def compiled(
 
 @cache
 def _sources_digest() -> int:
-    """Numba notices a change only to the file that a kernel is in, and ours are made from this folder and the formats."""
+    """Numba notices a change only to a kernel's own file, and ours are made from this folder and the formats."""
     here = Path(__file__).parent
     sources = sorted([*here.glob("*.py"), *here.parents[1].glob("*.py")])
     return zlib.crc32(b"".join(path.read_bytes() for path in sources))

@@ -1,3 +1,5 @@
-"""Triton kernels, and bitsandbytes for its own format."""
+"""Generated CUDA for products on tensor cores, and Triton for the rest."""
 
-TILE_VALUES = 1 << 24  # expanded at once for cuBLAS. It stands here so that planning needs no Triton.
+# Beyond this, cuBLAS on expanded tiles is faster than Triton's products.
+# It is defined here so that planning need not import Triton.
+TRITON_TOKENS = 64

@@ -1,76 +1,55 @@
-"""A decode step's attention in three launches, or with records four: store, exact rows, records, and merge.
+"""Attention where the keys lie, with no mask in memory, for one row or for thousands.
 
-Every grid is fixed. A program reads the position from memory, and loops for as long as its split has keys.
-A *query* is one head of one row, numbered row * heads + head.
+It takes three launches, or four with records: prepare the heads, attend to exact rows, attend to records, and merge.
+The keys are split among programs, each of which leaves a partial result. A program reads the position from memory, so
+one grid serves at any position. A *query* is one head of one row, numbered row * heads + head.
 """
 
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from quantized.kernels.fused import Attend, Launch, splits_for
-from quantized.kernels.gpu import kvarn
+from quantized.kernels.fused import Attend, Launch, record_splits_for, splits_for
+from quantized.kernels.gpu import kvarn, rings
+from quantized.kernels.gpu.kvarn import TILE, hadamard, unpack
+from quantized.kernels.gpu.mma import driver
+from quantized.kernels.splits import MAX_ROWS
 
-RUN_KEYS = 64
-
-
-@triton.jit
-def _hadamard(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Each round makes sums and differences of neighbours, and puts the sums first. That ends in Sylvester's order."""
-    for _ in tl.static_range(6 + (SIZE == 128)):
-        even, odd = x.reshape(SIZE // 2, 2).split()
-        x = tl.join(even + odd, even - odd).trans().reshape(SIZE)
-    return x * SIZE**-0.5
+HOPPER = 90
+# A hidden key's score, and the highest score before any key is seen. The first is so far below that it weighs nothing.
+HIDDEN, NO_SCORE = tl.constexpr(-1e30), tl.constexpr(-1e29)
 
 
-@triton.jit
-def _turned(
-    source: tl.tensor, rotation: tl.tensor, eps: float, SIZE: tl.constexpr, NORMS: tl.constexpr, TURNS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    channel = tl.arange(0, SIZE)
-    own, other = channel, channel ^ (SIZE // 2)
-    if INTERLEAVED:
-        own = channel % (SIZE // 2) * 2 + channel // (SIZE // 2)
-        other = own ^ 1
-    x = tl.load(source + own).to(tl.float32)
-    result = x
-    if TURNS:
-        partner = tl.load(source + other).to(tl.float32)
-        result = x * tl.load(rotation + channel) + partner * tl.load(rotation + SIZE + channel)
-    if NORMS:
-        result *= tl.rsqrt(tl.sum(x * x) / SIZE + eps)
-    return result
+class Tiling(NamedTuple):
+    """The queries that a program takes, and the keys that it takes at a time."""
+
+    QUERIES: int
+    KEYS: int
+    num_warps: int
+    num_stages: int
 
 
-@triton.jit(do_not_specialize=["sink", "capacity"])
-def store(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, rotation: tl.tensor, place: tl.tensor, rows: tl.tensor,
-    queries: tl.tensor, rotated: tl.tensor, eps: float, query_scale: float, sink: int, capacity: int,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, NORMS: tl.constexpr, TURNS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, PACKED: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program makes one query, or writes one head's key and value."""
-    row, head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, SIZE)
-    rotation += row * 2 * SIZE
-    if head < HEADS:
-        query_at = (row * HEADS + head) * SIZE
-        query = _turned(q + query_at, rotation, eps, SIZE, NORMS, TURNS, INTERLEAVED) * query_scale
-        tl.store(queries + query_at + channel, query)
-        if PACKED:
-            tl.store(rotated + query_at + channel, _hadamard(query, SIZE))
-    elif row < tl.load(place + 1):
-        key_at, position = (row * KV_HEADS + head - HEADS) * SIZE, tl.load(place) + row
-        key = _turned(k + key_at, rotation, eps, SIZE, NORMS, TURNS, INTERLEAVED)
-        value, to_values = tl.load(v + key_at + channel), KV_HEADS * (sink + capacity) * SIZE
-        keys = rows + (head - HEADS) * (sink + capacity) * SIZE + channel
-        tl.store(keys + (sink + position % capacity) * SIZE, key)
-        tl.store(keys + (sink + position % capacity) * SIZE + to_values, value)
-        if position < sink:
-            tl.store(keys + position * SIZE, key)
-            tl.store(keys + position * SIZE + to_values, value)
+class Tilings(NamedTuple):
+    rows: Tiling
+    records: Tiling
+    merged_queries: int
+    merged_splits: int  # at a time
+
+
+# The largest that build with no spills, in the shared memory of a consumer card.
+TOKEN = Tilings(Tiling(16, 64, 8, 1), Tiling(16, 128, 8, 1), merged_queries=1, merged_splits=64)
+DRAFTS = Tilings(Tiling(32, 64, 8, 1), Tiling(128, 64, 8, 1), merged_queries=1, merged_splits=16)
+CHUNK = Tilings(Tiling(128, 32, 8, 2), Tiling(128, 64, 8, 1), merged_queries=8, merged_splits=4)
+# The 30B's 16 rows are 256 queries for each key head. Only Hopper has the registers to take them all in one program.
+HOPPER_DRAFTS = DRAFTS._replace(records=Tiling(256, 32, 8, 1))
+# Cards before Ampere have 64 KiB of shared memory, and Triton does not use their tensor cores.
+TURING_TOKEN = TOKEN._replace(records=Tiling(16, 32, 8, 1))
+TURING_DRAFTS = DRAFTS._replace(records=Tiling(32, 32, 8, 1))
 
 
 @triton.jit
@@ -78,125 +57,224 @@ def _own_queries(
     queries: tl.tensor, place: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Some of those that share the program's key head: their numbers, values, positions, and which are in use."""
+    """Some of those that share the program's key head: their numbers, their values and their positions.
+
+    The grid is [runs of queries, key heads, splits]. A query that is not in use has the position -1.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     index = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
-    number, used = (
-        index // GROUP * HEADS + tl.program_id(1) * GROUP + index % GROUP,
-        index // GROUP < tl.load(place + 1),
-    )
+    row = index // GROUP
+    used = row < tl.load(place + 1)
+    number = row * HEADS + tl.program_id(1) * GROUP + index % GROUP
     x = tl.load(queries + number[:, None] * SIZE + tl.arange(0, SIZE)[None, :], mask=used[:, None], other=0)
-    return number, x, tl.where(used, tl.load(place) + index // GROUP, -1), used
+    return number, x, tl.where(used, tl.load(place) + row, -1)
+
+
+@triton.jit
+def _absorb(
+    scores: tl.tensor, values: tl.tensor, sums: tl.tensor, best: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """A step of the online softmax. `sums` and `total` are weighted as if the highest score so far were zero."""
+    highest = tl.maximum(best, tl.max(scores, 1))
+    weights = tl.exp(scores - highest[:, None])
+    fade = tl.exp(best - highest)
+    sums = tl.dot(weights.to(values.dtype), values, sums * fade[:, None])
+    return sums, highest, total * fade + tl.sum(weights, 1)
 
 
 @triton.jit
 def _keep(
-    splits: tl.tensor, number: tl.tensor, used: tl.tensor, sums: tl.tensor, best: tl.tensor, total: tl.tensor,
-    SIZE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Splits are [queries, splits, size + 2]."""
-    at = splits + (number * tl.num_programs(2) + tl.program_id(2)) * (SIZE + 2)
-    tl.store(at[:, None] + tl.arange(0, SIZE)[None, :], sums, mask=used[:, None])
+    partials: tl.tensor, number: tl.tensor, used: tl.tensor, sums: tl.tensor, best: tl.tensor, total: tl.tensor
+) -> None:
+    """Partials are [queries, splits, size + 2]. A split that saw no key writes no sums, which keeps it cheap."""
+    SIZE: tl.constexpr = sums.shape[1]
+    at = partials + (number * tl.num_programs(2) + tl.program_id(2)) * (SIZE + 2)
+    tl.store(at[:, None] + tl.arange(0, SIZE)[None, :], sums, mask=(used & (total != 0))[:, None])
     tl.store(at + SIZE, best, mask=used)
     tl.store(at + SIZE + 1, total, mask=used)
 
 
-@triton.jit(do_not_specialize=["sink", "capacity", "window"])
+@triton.jit(do_not_specialize=["sink", "capacity", "window", "ahead"])
 def over_rows(
-    queries: tl.tensor, place: tl.tensor, rows: tl.tensor, splits: tl.tensor, sink: int, capacity: int, window: int,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    queries: tl.tensor, place: tl.tensor, rows: tl.tensor, partials: tl.tensor, sink: int, capacity: int, window: int,
+    ahead: int, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    number, x, position, used = _own_queries(queries, place, HEADS, KV_HEADS, SIZE, QUERIES)
-    # The keys are counted through the part of the sink that has left the first row's window, and then from there on.
-    oldest = tl.maximum(tl.load(place) - window + 1, 0)
+    number, x, position = _own_queries(queries, place, HEADS, KV_HEADS, SIZE, QUERIES)
+    newest = tl.minimum(position + ahead, tl.load(place) + tl.load(place + 1) - 1)  # the last key that each sees
+    first_position = tl.load(place) + tl.program_id(0) * QUERIES // (HEADS // KV_HEADS)
+    # The keys are counted through the part of the sink that has left the first query's window, and then from there on.
+    oldest = tl.maximum(first_position - window + 1, 0)
     sunk = tl.minimum(sink, oldest)
-    count = sunk + tl.max(position) + 1 - oldest
+    count = sunk + tl.max(newest) + 1 - oldest
     keys = rows + tl.program_id(1) * (sink + capacity) * SIZE + tl.arange(0, SIZE)[None, :]
     sums = tl.zeros((QUERIES, SIZE), tl.float32)
-    best, total = tl.full((QUERIES,), -1e29, tl.float32), tl.zeros((QUERIES,), tl.float32)
-    first = tl.program_id(2) * KEYS
-    while first < count:
+    best = tl.full((QUERIES,), NO_SCORE, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    for first in range(tl.program_id(2) * KEYS, count, tl.num_programs(2) * KEYS):
         index = first + tl.arange(0, KEYS)
         at = tl.where(index < sunk, index, index - sunk + oldest)
-        stored = keys + (tl.where(index < sunk, at, sink + at % capacity) * SIZE)[:, None]
+        stored = keys + tl.where(index < sunk, at, sink + at % capacity)[:, None] * SIZE
         k = tl.load(stored, mask=(index < count)[:, None], other=0)
         v = tl.load(stored + KV_HEADS * (sink + capacity) * SIZE, mask=(index < count)[:, None], other=0)
-        age = position[:, None] - at[None, :]
-        seen = (age >= 0) & ((age < window) | (at < sink)[None, :])
-        scores = tl.where(seen, tl.dot(x.to(k.dtype), k.trans()) * SIZE**-0.5, -1e30)
-        highest = tl.maximum(best, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - highest[:, None]), tl.exp(best - highest)
-        sums = tl.dot(weights.to(v.dtype), v, sums * fade[:, None])
-        best, total = highest, total * fade + tl.sum(weights, 1)
-        first += tl.num_programs(2) * KEYS
-    _keep(splits, number, used, sums, best, total, SIZE)
+        in_reach = (at[None, :] > (position - window)[:, None]) | (at < sink)[None, :]
+        seen = in_reach & (at[None, :] <= newest[:, None])
+        scores = tl.where(seen, tl.dot(x, k.trans()) * SIZE**-0.5, HIDDEN)
+        sums, best, total = _absorb(scores, v, sums, best, total)
+    _keep(partials, number, position >= 0, sums, best, total)
 
 
-@triton.jit(do_not_specialize=["behind", "capacity"])
+@triton.jit(do_not_specialize=["behind", "tile_capacity"])
 def over_records(
-    rotated: tl.tensor, place: tl.tensor, records: tl.tensor, splits: tl.tensor, behind: int, capacity: int,
+    rotated: tl.tensor, place: tl.tensor, records: tl.tensor, partials: tl.tensor, behind: int, tile_capacity: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
-    VALUES_START: tl.constexpr, RECORD_BYTES: tl.constexpr, QUERIES: tl.constexpr,
+    VALUES_START: tl.constexpr, RECORD_BYTES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`behind` is the sink and the window: how many of a query's keys are not in records."""
-    number, x, position, used = _own_queries(rotated, place, HEADS, KV_HEADS, SIZE, QUERIES)
+    """A split takes whole tiles, and unpacks each once for all of its queries.
+
+    `behind` is the sink and the window: how many of a query's keys are not in records.
+    """
+    PARTS: tl.constexpr = TILE // KEYS
+    number, x, position = _own_queries(rotated, place, HEADS, KV_HEADS, SIZE, QUERIES)
     seen = position + 1 - behind
-    sums, best, total = kvarn.over_tiles(
-        x.to(tl.float16), seen, tl.max(seen), records, capacity, SIZE, KEY_BITS, VALUE_BITS, VALUES_START, RECORD_BYTES
-    )
-    _keep(splits, number, used, sums, best, total, SIZE)
+    tiles = tl.cdiv(tl.maximum(tl.max(seen), 0), TILE)
+    own_tiles = tl.cdiv(tl.maximum(tiles - tl.program_id(2), 0), tl.num_programs(2))
+    channel = tl.arange(0, SIZE)
+    sums = tl.zeros((QUERIES, SIZE), tl.float32)
+    best = tl.full((QUERIES,), NO_SCORE, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    for part in range(own_tiles * PARTS):
+        tile = tl.program_id(2) + tl.num_programs(2) * (part // PARTS)
+        token = (part * KEYS + tl.arange(0, KEYS)) % TILE
+        record = records + (tl.program_id(1) * tile_capacity + tile).to(tl.int64) * RECORD_BYTES
+        scores = tl.dot(x, unpack(record, channel, token, SIZE, TILE, KEY_BITS)) * SIZE**-0.5
+        scores = tl.where((tile * TILE + token)[None, :] < seen[:, None], scores, HIDDEN)
+        values = unpack(record + VALUES_START, token, channel, TILE, SIZE, VALUE_BITS)
+        sums, best, total = _absorb(scores, values, sums, best, total)
+    _keep(partials, number, position >= 0, sums, best, total)
 
 
 @triton.jit
-def _gathered(splits: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    at = splits + (tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)) * (SIZE + 2)
-    bests = tl.load(at + SIZE)
-    fade = tl.exp(bests - tl.max(bests))
-    sums = tl.sum(tl.load(at[:, None] + tl.arange(0, SIZE)[None, :]) * fade[:, None], 0)
-    return sums, tl.max(bests), tl.sum(tl.load(at + SIZE + 1) * fade)
+def _gathered(
+    partials: tl.tensor, splits: int, number: tl.tensor, used: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The sums [queries, size], the highest score and the total over all the splits."""
+    sums = tl.zeros((number.shape[0], SIZE), tl.float32)
+    best = tl.full(number.shape, NO_SCORE, tl.float32)
+    total = tl.zeros(number.shape, tl.float32)
+    for first in range(0, splits, SPLITS):
+        split = first + tl.arange(0, SPLITS)[None, :]
+        at = partials + (number[:, None] * splits + split) * (SIZE + 2)
+        inside = used[:, None] & (split < splits)
+        bests = tl.load(at + SIZE, mask=inside, other=NO_SCORE)
+        totals = tl.load(at + SIZE + 1, mask=inside, other=0)
+        more = tl.load(at[:, :, None] + tl.arange(0, SIZE)[None, None, :], mask=(totals != 0)[:, :, None], other=0)
+        highest = tl.maximum(best, tl.max(bests, 1))
+        weights = tl.exp(bests - highest[:, None])
+        fade = tl.exp(best - highest)
+        sums = sums * fade[:, None] + tl.sum(more * weights[:, :, None], 1)
+        total = total * fade + tl.sum(totals * weights, 1)
+        best = highest
+    return sums, best, total
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["exact_splits", "packed_splits"])
 def merge(
-    exact: tl.tensor, packed: tl.tensor, place: tl.tensor, gate: tl.tensor, out: tl.tensor, HEADS: tl.constexpr,
-    SIZE: tl.constexpr, SPLITS: tl.constexpr, PACKED: tl.constexpr, GATES: tl.constexpr,
+    exact: tl.tensor, packed: tl.tensor, place: tl.tensor, gate: tl.tensor, out: tl.tensor, exact_splits: int,
+    packed_splits: int, HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    if tl.program_id(0) < tl.load(place + 1) * HEADS:
-        sums, best, total = _gathered(exact, SIZE, SPLITS)
-        if PACKED:
-            more, their_best, their_total = _gathered(packed, SIZE, SPLITS)
-            highest = tl.maximum(best, their_best)
-            ours, theirs = tl.exp(best - highest), tl.exp(their_best - highest)
-            sums, total = sums * ours + _hadamard(more, SIZE) * theirs, total * ours + their_total * theirs
-        at = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
-        if GATES:
-            sums *= tl.sigmoid(tl.load(gate + at).to(tl.float32))
-        tl.store(out + at, sums / total)
+    """`packed` and `gate` may be None."""
+    number = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
+    used = number < tl.load(place + 1) * HEADS
+    sums, best, total = _gathered(exact, exact_splits, number, used, SIZE, SPLITS)
+    if packed is not None:
+        packed_sums, packed_best, packed_total = _gathered(packed, packed_splits, number, used, SIZE, SPLITS)
+        highest = tl.maximum(best, packed_best)
+        exact_share = tl.exp(best - highest)
+        packed_share = tl.exp(packed_best - highest)
+        sums = sums * exact_share[:, None] + hadamard(packed_sums) * packed_share[:, None]
+        total = total * exact_share + packed_total * packed_share
+    at = number[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+    if gate is not None:
+        sums *= tl.sigmoid(tl.load(gate + at, mask=used[:, None], other=0).to(tl.float32))
+    tl.store(out + at, sums / tl.where(used, total, 1)[:, None], mask=used[:, None])
+
+
+def tilings_for(q: Tensor) -> Tilings:
+    if q.dtype != torch.bfloat16:
+        return TURING_TOKEN if len(q) == 1 else TURING_DRAFTS
+    if len(q) == 1:
+        return TOKEN
+    if len(q) > MAX_ROWS:
+        return CHUNK
+    card = driver.find_card(q.device, None)
+    return HOPPER_DRAFTS if card and card.architecture == HOPPER else DRAFTS
 
 
 def attention(a: Attend) -> list[Launch]:
-    keys, rows, splits = a.keys, len(a.q), splits_for(len(a.q))
-    _, kv_heads, length, size = keys.rows.shape
-    heads, capacity, packs = a.q.shape[1] // size, length - keys.sink, keys.records is not None
-    sizes = [rows * heads * values for values in (size, size, splits * (size + 2), splits * (size + 2))]
-    queries, rotated, exact, packed = torch.split(a.scratch[: sum(sizes)], sizes)
-    shape = {"HEADS": heads, "KV_HEADS": kv_heads, "SIZE": size}
-    launch = kvarn.LAUNCHES[16 if rows * heads <= 16 * kv_heads else 32]
-    grid = triton.cdiv(rows * heads // kv_heads, launch["QUERIES"]), kv_heads, splits
+    """The first launch writes the cache, and the others read it."""
+    keys = a.keys
+    rows = len(a.q)
+    _, kv_heads, _, size = keys.rows.shape
+    heads = a.q.shape[1] // size
+    tilings = tilings_for(a.q)
+    exact_splits = splits_for(rows)
+    packed_splits = record_splits_for(rows)
+    queries, rotated, exact, packed = _carved(a, exact_splits, packed_splits)
+
+    def grid(tiling: Tiling, splits: int) -> tuple[int, int, int]:
+        return triton.cdiv(rows * heads // kv_heads, tiling.QUERIES), kv_heads, splits
+
     launches: list[Launch] = [
+        rings.prepare(a, queries, rotated if keys.codec else None),
         partial(
-            store[rows, heads + kv_heads], a.q, a.k, a.v, queries if a.rotation is None else a.rotation, a.place,
-            keys.rows, queries, rotated, a.eps or 0.0, a.query_scale, keys.sink, capacity, **shape,
-            NORMS=a.eps is not None, TURNS=a.rotation is not None, INTERLEAVED=a.interleaved, PACKED=packs, num_warps=1,
-        ),
-        partial(
-            over_rows[grid], queries, a.place, keys.rows, exact, keys.sink, capacity, keys.window, **shape, **launch,
-            KEYS=RUN_KEYS,
+            over_rows[grid(tilings.rows, exact_splits)], queries, a.place, keys.rows, exact, keys.sink, keys.capacity,
+            keys.window, a.ahead, HEADS=heads, KV_HEADS=kv_heads, SIZE=size, **tilings.rows._asdict(),
         ),
     ]  # fmt: skip
-    if keys.records is not None and keys.codec:
-        arguments = rotated, a.place, keys.records, packed, keys.sink + keys.window, keys.records.shape[1]
-        launches.append(partial(over_records[grid], *arguments, **shape | kvarn.constants(keys.codec), **launch))
-    merging = {"HEADS": heads, "SIZE": size, "SPLITS": splits, "PACKED": packs, "GATES": a.gate is not None}
-    gate = a.out if a.gate is None else a.gate
-    return [*launches, partial(merge[(rows * heads,)], exact, packed, a.place, gate, a.out, **merging, num_warps=8)]
+    if keys.codec:
+        assert keys.records is not None
+        launches.append(partial(
+            over_records[grid(tilings.records, packed_splits)], rotated, a.place, keys.records, packed,
+            keys.sink + keys.window, keys.records.shape[1], HEADS=heads, KV_HEADS=kv_heads,
+            **kvarn.constants(keys.codec), **tilings.records._asdict(),
+        ))  # fmt: skip
+    launches.append(partial(
+        merge[(triton.cdiv(rows * heads, tilings.merged_queries),)], exact, packed if keys.codec else None, a.place,
+        a.gate, a.out, exact_splits, packed_splits, HEADS=heads, SIZE=size, QUERIES=tilings.merged_queries,
+        SPLITS=tilings.merged_splits, num_warps=8,
+    ))  # fmt: skip
+    return launches
+
+
+def chunk_attention(a: Attend, start: int, due_tiles: range) -> list[Launch]:
+    """For a chunk of a prompt, whose position the host knows. It seals the tiles that the chunk is first to read.
+
+    A long chunk would overwrite rows of the ring that its own first queries need. It then works in a larger ring, which
+    lives as long as the launches, and the newest rows are copied back.
+    """
+    ring = a.keys
+    stop = start + len(a.q)
+    oldest = max(0, start - ring.window)
+    before: list[Launch] = []
+    after: list[Launch] = []
+    if stop - oldest > ring.capacity:
+        _, kv_heads, _, size = ring.rows.shape
+        a = replace(a, keys=replace(ring, rows=ring.rows.new_empty(2, kv_heads, ring.sink + stop - oldest, size)))
+        before.append(rings.copy(ring, a.keys, range(oldest, start)))
+        after.append(rings.copy(a.keys, ring, range(max(start, stop - ring.capacity), stop)))
+    write, *read = attention(a)
+    if ring.codec and due_tiles:
+        assert ring.records is not None
+        read.insert(0, kvarn.seal(a.keys.rows[None], ring.records[None], ring.sink, ring.codec, due_tiles))
+    return [*before, write, *read, *after]
+
+
+def _carved(a: Attend, exact_splits: int, packed_splits: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The scratch as queries in the cache's 16 bits, rotated queries in float16, and the two sets of partials."""
+    size = a.keys.rows.shape[-1]
+    count = a.q.numel() // size
+    sizes = [count * size // 2, count * size // 2]
+    sizes += (triton.cdiv(count * splits * (size + 2), 4) * 4 for splits in (exact_splits, packed_splits))  # aligned
+    queries, rotated, exact, packed = a.scratch[: sum(sizes)].split_with_sizes(sizes)
+    return queries.view(a.keys.rows.dtype), rotated.view(torch.float16), exact, packed

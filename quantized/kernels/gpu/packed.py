@@ -1,11 +1,10 @@
 """Any packed format times 16- or 32-bit activations, read straight from the checkpoint's layout.
 
+These are for what the tensor-core kernel does not take (Turing, float32 and odd widths), and they are its fallback.
 Each kernel takes the format's DECODE function, and up to five of its tensors.
 """
 
-from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,14 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantized.decoding import E2M1, GROUP, describe
+from quantized.decoding import E2M1, GROUP, PERIOD, describe
 from quantized.kernels.fused import Launch
-from quantized.kernels.gpu import TILE_VALUES
+from quantized.kernels.gpu import TRITON_TOKENS
 from quantized.kernels.gpu.reader import LIFT, TENSORS, decoder
-from quantized.kernels.twin import Matmul
-from quantized.matrix import Format, Matrix, row_tiles
-
-FUSED_TOKENS = 64  # beyond this the tensor cores are the limit, and cuBLAS on expanded tiles feeds them better
+from quantized.kernels.products import MOST_STACKED, BindableMatmul, Stack
+from quantized.matrix import Format, Matrix
 
 
 @triton.jit
@@ -134,27 +131,32 @@ def few_tokens(
 
 
 @triton.jit
-def _moved(first: tl.tensor, distance: tl.tensor) -> tl.tensor:
-    """Distances are in steps of 16 elements, so that the compiler knows the result to be aligned."""
-    return first + 16 * tl.load(distance)
+def _pick(part: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return tl.where(part < 2, tl.where(part == 0, first, second), tl.where(part == 2, third, fourth))
 
 
-@triton.jit(do_not_specialize=["tokens", "second", "third", "fourth"])
+@triton.jit(do_not_specialize=["tokens", "a_rows", "b_rows", "c_rows", "d_rows"])
 def stacked(
-    x: tl.tensor, out: tl.tensor, t0: tl.tensor, t1: tl.tensor, t2: tl.tensor, t3: tl.tensor, t4: tl.tensor,
-    table: tl.tensor, scales: tl.tensor, parts: tl.tensor, tokens: int, second: int, third: int, fourth: int,
-    DECODE: tl.constexpr, GROUPS: tl.constexpr, OFFSET: tl.constexpr, SCALING: tl.constexpr, TILE_ROWS: tl.constexpr,
-    TILE_GROUPS: tl.constexpr, TILE_TOKENS: tl.constexpr = 1, LIFT: tl.constexpr = 1,
+    x: tl.tensor, table: tl.tensor, a: tl.tuple, b: tl.tuple, c: tl.tuple, d: tl.tuple, a_rows: int, b_rows: int,
+    c_rows: int, d_rows: int, tokens: int, DECODE: tl.constexpr, GROUPS: tl.constexpr, OFFSET: tl.constexpr,
+    SCALING: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_GROUPS: tl.constexpr, TILE_TOKENS: tl.constexpr = 1,
+    LIFT: tl.constexpr = 1,
 ) -> None:  # fmt: skip
-    """Up to four matrices in one launch. `second` and the others are the tiles at which they begin.
-
-    The pointers are the first's. A row of `parts` has how far each of another's is from them, its rows, and its tile.
-    """
+    """Up to four matrices in one launch. Each is five tensors, a row scale and an output. A spare has no rows."""
+    b_start = (a_rows + TILE_ROWS - 1) // TILE_ROWS
+    c_start = b_start + (b_rows + TILE_ROWS - 1) // TILE_ROWS
+    d_start = c_start + (c_rows + TILE_ROWS - 1) // TILE_ROWS
     tile = tl.program_id(0)
-    part = parts + 9 * ((tile >= second).to(tl.int32) + (tile >= third).to(tl.int32) + (tile >= fourth).to(tl.int32))
-    t0, t1, t2 = _moved(t0, part), _moved(t1, part + 1), _moved(t2, part + 2)
-    t3, t4, scales, out = _moved(t3, part + 3), _moved(t4, part + 4), _moved(scales, part + 5), _moved(out, part + 6)
-    rows, tile = tl.load(part + 7).to(tl.int32), tile - tl.load(part + 8).to(tl.int32)
+    part = (tile >= b_start).to(tl.int32) + (tile >= c_start).to(tl.int32) + (tile >= d_start).to(tl.int32)
+    tile -= _pick(part, 0, b_start, c_start, d_start)
+    rows = _pick(part, a_rows, b_rows, c_rows, d_rows)
+    t0 = _pick(part, a[0], b[0], c[0], d[0])
+    t1 = _pick(part, a[1], b[1], c[1], d[1])
+    t2 = _pick(part, a[2], b[2], c[2], d[2])
+    t3 = _pick(part, a[3], b[3], c[3], d[3])
+    t4 = _pick(part, a[4], b[4], c[4], d[4])
+    scales = _pick(part, a[5], b[5], c[5], d[5])
+    out = _pick(part, a[6], b[6], c[6], d[6])
     if TILE_TOKENS == 1:
         _one_token(
             x, out, t0, t1, t2, t3, t4, table, scales, rows, tile, DECODE, GROUPS, OFFSET, SCALING, TILE_ROWS,
@@ -170,16 +172,19 @@ def stacked(
 @triton.jit(do_not_specialize=["start", "rows"])
 def expand(
     out: tl.tensor, t0: tl.tensor, t1: tl.tensor, t2: tl.tensor, t3: tl.tensor, t4: tl.tensor, table: tl.tensor,
-    start: int, rows: int, DECODE: tl.constexpr, GROUPS: tl.constexpr, OFFSET: tl.constexpr, TILE_ROWS: tl.constexpr,
-    TILE_GROUPS: tl.constexpr,
+    scales: tl.tensor, start: int, rows: int, DECODE: tl.constexpr, GROUPS: tl.constexpr, OFFSET: tl.constexpr,
+    SCALING: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_GROUPS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`rows` rows from `start` on, without their row scale: then even bfloat16 holds NVFP4, FP8 and int8 exactly."""
-    row, first = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.program_id(1) * TILE_GROUPS
-    group = first + tl.arange(0, TILE_GROUPS)
-    decoded = DECODE(t0, t1, t2, t3, t4, table, start + tl.minimum(row, rows - 1), group, False)
+    """The values of `rows` rows from `start` on, with their row scale."""
+    row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    source_row = start + tl.minimum(row, rows - 1)
+    first = tl.program_id(1) * TILE_GROUPS
+    values = _values(DECODE(t0, t1, t2, t3, t4, table, source_row, first + tl.arange(0, TILE_GROUPS), False), OFFSET)
+    if SCALING:  # a divisor is inverted once, and not applied to each value
+        values *= _scaled(tl.full((1, 1), 1.0, tl.float32), scales, source_row[:, None], SCALING)
     column = 16 * first + tl.arange(0, 16 * TILE_GROUPS)
     inside = (row[:, None] < rows) & (column[None, :] < 16 * GROUPS)
-    tl.store(out + row[:, None] * (16 * GROUPS) + column[None, :], _values(decoded, OFFSET), mask=inside)
+    tl.store(out + row[:, None] * (16 * GROUPS) + column[None, :], values, mask=inside)
 
 
 def launches(format: Format) -> dict[str, tuple[Any, dict[str, Any]]]:
@@ -188,60 +193,59 @@ def launches(format: Format) -> dict[str, tuple[Any, dict[str, Any]]]:
     return {
         "one": (one_token, {"TILE_ROWS": rows, "TILE_GROUPS": 32, "LIFT": lift, "num_warps": 1}),
         "few": (few_tokens, {"TILE_ROWS": 32, "TILE_GROUPS": 8, "TILE_TOKENS": 16, "num_warps": 4}),
-        "more": (few_tokens, {"TILE_ROWS": 64, "TILE_GROUPS": 4, "TILE_TOKENS": FUSED_TOKENS, "num_warps": 4}),
+        "more": (few_tokens, {"TILE_ROWS": 64, "TILE_GROUPS": 4, "TILE_TOKENS": TRITON_TOKENS, "num_warps": 4}),
         "many": (expand, {"TILE_ROWS": 8, "TILE_GROUPS": 32, "num_warps": 4}),
     }
 
 
 def constants(format: Format, columns: int) -> dict[str, Any]:
-    return {"DECODE": decoder(format, columns), "GROUPS": columns // GROUP, "OFFSET": describe(format.decode).offset}
+    return {
+        "DECODE": decoder(format, columns),
+        "GROUPS": columns // GROUP,
+        "OFFSET": describe(format.decode).offset,
+        "SCALING": _scaling(format),
+    }
 
 
-def scaling(format: Format) -> int:
+def _scaling(format: Format) -> int:
     if not format.row_scale:
         return 0
-    return 3 if format.divides else format.storage(2, 256)[format.row_scale].shape[0]
+    return 3 if format.divides else format.storage(2, PERIOD)[format.row_scale].shape[0]
 
 
-class Product:
+class Product(BindableMatmul):
+    """For up to TRITON_TOKENS tokens. For more, it expands rows of the matrix."""
+
     def __init__(self, format: Format, columns: int, device: torch.device) -> None:
-        levels, self._format, self._kernels = describe(format.decode).levels, format, launches(format)
+        levels = describe(format.decode).levels
+        self._format = format
+        self._kernels = launches(format)
+        self._constants = constants(format, columns)
+        self._names = list(format.period_bytes())
         self._table = torch.tensor(levels if isinstance(levels, tuple) else [0], dtype=torch.float32, device=device)
-        self._shared, self._names = constants(format, columns), list(format.period_bytes())
-        self._scaled = self._shared | {"SCALING": scaling(format)}
 
-    def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        x, (rows, columns) = x.contiguous(), matrix.shape
-        out = x.new_empty(len(x), rows)
-        if len(x) <= FUSED_TOKENS:
-            self.bind(x, [(matrix, out)])()
-            return out
-        (kernel, launch), (*tensors, scales) = self._kernels["many"], self._tensors(matrix)
-        tiles = list(row_tiles(rows, columns, TILE_VALUES))
-        values = x.new_empty(tiles[0].stop, columns)
-        for tile in tiles:
-            height = tile.stop - tile.start
-            grid = triton.cdiv(height, launch["TILE_ROWS"]), triton.cdiv(columns // GROUP, launch["TILE_GROUPS"])
-            kernel[grid](values, *tensors, self._table, tile.start, height, **self._shared, **launch)
-            torch.mm(x, values[:height].T, out=out[:, tile])
-        if self._format.row_scale:
-            (out.div_ if self._format.divides else out.mul_)(scales.view(-1))
-        return out
+    def bind(self, x: Tensor, stack: Stack) -> Launch:
+        tokens = len(x)
+        assert tokens <= TRITON_TOKENS
+        kernel, launch = self._kernels["one" if tokens == 1 else "few" if tokens <= 16 else "more"]
+        rows = [matrix.shape[0] for matrix, _ in stack]
+        grid = (sum(-(-count // launch["TILE_ROWS"]) for count in rows),)
+        parts = [(*self._tensors(matrix), out) for matrix, out in stack]
+        if len(stack) == 1:
+            *tensors, scales, out = parts[0]
+            counts = rows if tokens == 1 else [*rows, tokens]
+            return partial(kernel[grid], x, out, *tensors, self._table, scales, *counts, **self._constants, **launch)
+        spares = MOST_STACKED - len(stack)
+        parts += [parts[0]] * spares
+        rows += [0] * spares
+        return partial(stacked[grid], x, self._table, *parts, *rows, tokens, **self._constants, **launch)
 
-    def bind(self, x: Tensor, products: Sequence[tuple[Matrix, Tensor]]) -> Launch:
-        kernel, launch = self._kernels["one" if len(x) == 1 else "few" if len(x) <= 16 else "more"]
-        pointers = [[*self._tensors(matrix), out] for matrix, out in products]
-        rows, (*tensors, scales, out) = [matrix.shape[0] for matrix, _ in products], pointers[0]
-        tiles = list(accumulate((triton.cdiv(count, launch["TILE_ROWS"]) for count in rows), initial=0))
-        arguments = x, out, *tensors, self._table, scales
-        if len(products) == 1:
-            return partial(kernel[(tiles[1],)], *arguments, *rows, *[len(x)] * (len(x) > 1), **self._scaled, **launch)
-        distances = [list(map(_distance, pointers[0], own)) for own in pointers]
-        parts = torch.tensor(
-            [[*one, *more] for one, *more in zip(distances, rows, tiles, strict=False)], device=x.device
-        )
-        starts = [*tiles[1:], tiles[-1], tiles[-1]][:3]
-        return partial(stacked[(tiles[-1],)], *arguments, parts, len(x), *starts, **self._scaled, **launch)
+    def expand(self, matrix: Matrix, rows: slice, values: Tensor) -> None:
+        kernel, launch = self._kernels["many"]
+        *tensors, scales = self._tensors(matrix)
+        height, columns = values.shape
+        grid = -(-height // launch["TILE_ROWS"]), -(-columns // (GROUP * launch["TILE_GROUPS"]))
+        kernel[grid](values, *tensors, self._table, scales, rows.start, height, **self._constants, **launch)
 
     def _tensors(self, matrix: Matrix) -> list[Tensor]:
         """Those that DECODE takes, and then the row scale. The first stands in for those that a format lacks."""
@@ -250,11 +254,5 @@ class Product:
         return [*tensors, *[tensors[0]] * (TENSORS - len(tensors)), scales]
 
 
-def _distance(first: Tensor, other: Tensor) -> int:
-    steps, rest = divmod(other.data_ptr() - first.data_ptr(), 16 * first.itemsize)
-    assert not rest  # banks and torch's allocators align to 64 bytes or more
-    return steps
-
-
-def product(format: Format, columns: int, device: torch.device) -> Matmul:
+def product(format: Format, columns: int, device: torch.device) -> Product:
     return Product(format, columns, device)

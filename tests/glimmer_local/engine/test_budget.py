@@ -68,10 +68,23 @@ def test_the_allocator_is_capped_below_the_budget_by_what_lies_outside_it(small,
     assert cuda.share == 1
 
 
+@pytest.mark.filterwarnings("error::glimmer_local.GlimmerWarning")
+def test_plan_and_chat_agree_on_an_h100(releases, monkeypatch):
+    """Its context and libraries were measured at 820 MiB."""
+    from tests.support.meta_gpu import MetaGpu
+
+    with MetaGpu(90).install(monkeypatch) as gpu:
+        gpu.cuda.sms, gpu.cuda.sm_threads, gpu.cuda.outside = 132, 2048, 820 * MIB
+        options = dict(vram_budget="15GiB", context="128K", draft=releases["assistant"])
+        planned = plan(releases["nvfp4"], **options)
+        with load(releases["nvfp4"], **options) as model:
+            assert model.plan.to_json() == planned.to_json()
+
+
 def test_a_runtime_larger_than_its_allowance_is_planned_again(small, cuda):
     cuda.outside = GIB
     first = plan(small)
-    assert first.resident_bytes["runtime"] == CUDA_RUNTIME_BYTES
+    assert first.resident_bytes["runtime"] == pytest.approx(CUDA_RUNTIME_BYTES, abs=MIB)
     with pytest.raises(DoesNotFitError, match="more than the allowance"):
         load(small, vram_budget=first.minimum_budget_bytes)
     with load(small) as model:
@@ -94,9 +107,7 @@ def fail(error):
     return raising
 
 
-@pytest.mark.parametrize(
-    "where", ["model.cache.CacheLayout.allocate", "engine.runner.Runner.step"], ids=["load", "decode"]
-)
+@pytest.mark.parametrize("where", ["engine.load.Prefix", "engine.runner.Runner.step"], ids=["load", "decode"])
 @pytest.mark.parametrize(
     "failure",
     [

@@ -13,6 +13,7 @@ from benchmarks import synthetic
 from glimmer_local import load, plan
 from glimmer_local.engine import speculate
 from glimmer_local.engine.runner import Runner
+from glimmer_local.engine.sample import Sampler
 from tests.support.commands import ask, glimmer, refusal
 from tests.support.placement import force_streaming
 
@@ -114,10 +115,23 @@ def test_the_look_up(tokens, proposal):
     assert speculate.look_up(speculate.array("i", tokens))[:5] == proposal
 
 
-def generous(sampler, logits, position, draft):
+def accept_generously(monkeypatch):
     """A tempting rule: accept a draft that is at least a third as likely as the likeliest."""
-    ids, chances = sampler.candidates(logits)
-    return draft if draft in ids[chances > chances[0] / 3].tolist() else sampler.choose(logits, position)
+    step, choose_each, drafts = Runner.step, Sampler.choose_each, {}
+
+    def noting_step(runner, tokens, position):
+        drafts.clear()
+        drafts.update(enumerate(tokens[1:], position + 1))
+        return step(runner, tokens, position)
+
+    def generous(sampler, rows, position):
+        for row, token in enumerate(choose_each(sampler, rows, position)):
+            (ids,), (weights,) = sampler.candidates(rows[row : row + 1])
+            draft = drafts.get(position + row)
+            yield draft if draft in ids[weights > weights.max() / 3].tolist() else token
+
+    monkeypatch.setattr(Runner, "step", noting_step)
+    monkeypatch.setattr(Sampler, "choose_each", generous)
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -147,7 +161,7 @@ def test_sampling_keeps_the_targets_distribution(tmp_path, monkeypatch, biased):
         lambda tokens: [max(likely := seconds[tokens[-1]], key=likely.get)] if len(tokens) == len(prompt) + 1 else [],
     )
     if biased:
-        monkeypatch.setattr(speculate, "verdict", generous)
+        accept_generously(monkeypatch)
     monkeypatch.setattr("offload.meter.RssMeter.trim", lambda _: None)  # slow in a process as large as this one
     with load(folder, dtype="float32", draft="ngram", draft_depth=1) as model:
         replies = [model.chat(ask("Hi"), max_tokens=3, seed=seed, **settings) for seed in range(500)]

@@ -25,7 +25,7 @@ def test_it_agrees_from_the_sink_past_the_window_and_into_the_records(tmp_path, 
     monkeypatch.setattr("glimmer_local.engine.load.look_up", lambda tokens: [tokens[-1]] * (len(tokens) % 16))
     options = dict(kv_cache=cache, draft="ngram", draft_depth=15, context=1400)
     fuses, reply, found = every_logprob(folder, "x" * length, 170, **options)
-    monkeypatch.setattr("glimmer_local.engine.load._fused_step", lambda *_: None)
+    monkeypatch.setattr("glimmer_local.engine.fast_paths._Checks.step", lambda *_: None)
     _, plain, expected = every_logprob(folder, "x" * length, 170, **options)
     assert (fuses, reply.token_ids, reply.draft.proposed > 15) == (True, plain.token_ids, True)
     assert 0 < (found - expected).abs().max() < 0.05

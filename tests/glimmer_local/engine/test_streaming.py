@@ -64,11 +64,12 @@ def test_banks_are_pinned_at_their_exact_size(small, monkeypatch):
     force_streaming(monkeypatch, [1, 3])
     cuda = FakeCuda(eager=True).install(monkeypatch)
     with load(small) as model:
-        needs, (_, _, *banks) = (
-            model.plan.placement.footprint,
-            cuda.pinned.values(),
-        )  # the first two are the bounce buffers
-        assert banks == [needs.decoder_banks[1], needs.decoder_banks[3], *needs.vision_banks]
+        needs = model.plan.placement.footprint
+        banks = [needs.decoder_banks[1], needs.decoder_banks[3], *needs.vision_banks]
+        pinned = list(cuda.pinned.values())[2:]  # the first two are the bounce buffers
+        assert pinned[: len(banks)] == banks
+        assert sum(pinned[len(banks) :]) == needs.pageable_bytes > 0  # the cache's checkpoints
+        assert model.memory_profile()["measured"]["host_bytes"] == model.plan.host_bytes
 
 
 @pytest.mark.parametrize("limit", [0, 2 * 4096 + 50_000], ids=["wholly", "partway"])

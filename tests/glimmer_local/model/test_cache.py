@@ -38,7 +38,7 @@ def expected():
 
 @pytest.fixture
 def cache():
-    attention = checked_attention(4, 2, 64, CODEC, torch.empty(0), exact=True)
+    attention = checked_attention(4, 2, 64, CODEC, torch.empty(0))
     assert attention.tile_kernel.__module__ == "quantized.kernels.cpu.kvarn"
     return CacheLayout(CONFIG, LENGTH, torch.float32, CODEC).allocate("cpu", attention)
 

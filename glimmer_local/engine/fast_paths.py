@@ -1,0 +1,249 @@
+"""Chooses the fused kernels at load. Each is run beside its twin, and is kept only if the two agree.
+
+The checks use the model's real widths with made-up weights, since they come before any weight is read.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glimmer_local.engine.blueprint import Blueprint, Drafting, Vision
+from glimmer_local.engine.recipe import Recipe
+from glimmer_local.engine.target import Target
+from glimmer_local.model.attention import Attention, checked_attention
+from glimmer_local.model.cache import SINK, SLACK, TAIL, Cache, CacheLayout, PackedLayer, Ring, Seal
+from glimmer_local.model.config import GlimmerVisionConfig, Layer
+from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.drafter import Drafter
+from glimmer_local.model.fused_drafter import DrafterLayout, DrafterStep
+from glimmer_local.model.fused_vit import FusedVitBlock
+from glimmer_local.model.layers import Rotation
+from glimmer_local.model.prefill import FusedSegment, PlainSegment, Prefill
+from glimmer_local.model.step import Step, StepLayout
+from glimmer_local.model.vit import Advance
+from glimmer_local.model.weights import Product, Weights
+from quantized.dense import Dense
+from quantized.kernels import select
+from quantized.kernels.fused import in_turn
+from quantized.kernels.splits import MAX_ROWS
+from quantized.kernels.verify import verified
+from quantized.kvarn import TILE, Codec, hadamard
+from quantized.matrix import Matrix
+
+GPU_HEAD_SIZES = (16, 32, 64, 128)
+SAMPLE_WINDOW = 100
+SAMPLE_START = SINK + TAIL + 2 * TILE - 3  # two tiles have been sealed, and a few rows more will need a third
+SAMPLE_CHUNK_ROWS = SLACK + 32  # more than a ring has room for
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """Where one is None, its twin runs."""
+
+    attention: Attention
+    step: Step | None = None
+    seal: Seal | None = None
+    prefill: Prefill = PlainSegment
+    drafter: DrafterStep | None = None
+    tower: Advance | None = None
+
+
+def checked_fast_paths(blueprint: Blueprint, target: Target, layout: StepLayout) -> FastPaths:
+    """Exact arithmetic is left to the plain blocks. If the step fails, the rest is not tried: one warning is enough."""
+    checks = _Checks(blueprint, target)
+    on_gpu = select.family(target.where) == "gpu"
+    if target.exact or (on_gpu and layout.config.head_size not in GPU_HEAD_SIZES):
+        return FastPaths(checks.attention)
+    paths = FastPaths(checks.attention, checks.step(layout))
+    if not (on_gpu and paths.step):
+        return paths
+    if blueprint.drafter and blueprint.drafter.config.head_size in GPU_HEAD_SIZES:
+        paths = replace(paths, drafter=checks.drafter(blueprint.drafter, layout.rows))
+    if target.dtype != torch.bfloat16:  # before Ampere, Triton has no tensor cores, and torch's attention is faster
+        return paths
+    if checks.codec:
+        paths = replace(paths, seal=checks.seal(checks.codec))
+    if paths.seal or not checks.codec:
+        paths = replace(paths, prefill=checks.prefill())
+    return replace(paths, tower=checks.tower(blueprint.vision) if blueprint.vision else None)
+
+
+class _Checks:
+    """Kernels are imported and built inside each check, where a missing compiler is a warning like any failure."""
+
+    def __init__(self, blueprint: Blueprint, target: Target) -> None:
+        text = blueprint.decoder.config
+        self._blueprint = blueprint
+        self._target = target
+        self._generator = torch.Generator().manual_seed(0)
+        self.codec = blueprint.codec if blueprint.cache_layout(target.cache_dtype).packs else None
+        like = torch.empty(0, dtype=target.dtype, device=target.where)
+        self.attention = checked_attention(text.heads, text.kv_heads, text.head_size, self.codec, like)
+
+    def step(self, layout: StepLayout) -> Step | None:
+        decoder = self._decoder
+        weights = self._weights(self._blueprint.blocks[0])
+
+        def fused(x: Tensor, layer: int) -> tuple[Tensor, ...]:
+            step = Step(replace(layout, config=replace(decoder.config, vocabulary=1)), self._kernels(), self._device)
+            cache = self._fresh_cache()
+            step.inputs.send(SAMPLE_START, len(x), x)
+            cache.seal_ahead(SAMPLE_START, SAMPLE_START + len(x))
+            in_turn(step.block(weights, layer, cache.layers[layer], len(x)))
+            return step.inputs.first(len(x)).x.cpu() - x, cache.layers[layer].keys.rows.clone()
+
+        plain = partial(self._advanced, PlainSegment, torch.float32, weights)
+        if _agree("fused step", fused, plain, self._block_samples({1, layout.rows})):
+            return Step(layout, self._kernels(), self._device)
+        return None
+
+    def prefill(self) -> Prefill:
+        weights = self._weights(self._blueprint.blocks[0])
+        segment = partial(FusedSegment, self._kernels())
+        fused = partial(self._advanced, segment, self._target.dtype, weights)
+        plain = partial(self._advanced, PlainSegment, torch.float32, weights)
+        agrees = _agree("fused prefill", fused, plain, self._block_samples([MAX_ROWS, SAMPLE_CHUNK_ROWS]))
+        return segment if agrees else PlainSegment
+
+    def seal(self, codec: Codec) -> Seal | None:
+        """A value on the edge between two codes may get either. So the two are compared by how much they lose."""
+        kv_heads = self._decoder.config.kv_heads
+        rows = self._noise(2, kv_heads, TILE, codec.size) * (1 + self._noise(TILE, 1).abs())
+        rows = rows.to(self._device, self._target.cache_dtype)
+        rotated = rows.float() @ hadamard(codec.size, self._device)
+        seal: Seal = self._kernels().seal
+
+        def losses(pack: Callable[[Tensor], object]) -> tuple[Tensor, ...]:
+            records = torch.zeros(kv_heads, 1, codec.record_bytes, dtype=torch.uint8, device=self._device)
+            pack(records)
+            kept = codec.expand(records, slice(0, TILE), torch.float32)
+            return tuple((after - before).norm() for after, before in zip(kept, rotated, strict=True))
+
+        fused = partial(losses, lambda records: seal(rows[None], records[None], 0, codec, range(1))())
+        plain = partial(losses, partial(codec.seal, rotated[0], rotated[1]))
+        return seal if _agree("sealing", fused, plain, [()]) else None
+
+    def drafter(self, drafting: Drafting, rows: int) -> DrafterStep | None:
+        config = replace(drafting.config, layers=1, window=min(drafting.config.window, SAMPLE_WINDOW))
+        units = [self._weights(recipe) for recipe in drafting.recipes[:2]]
+        step = DrafterStep(DrafterLayout(config, rows, self._target.dtype), self._kernels(), self._device)
+        prompt_rows = config.window + SLACK - 5  # so that the ring wraps
+
+        def drafter() -> Drafter:
+            shape = 2, config.kv_heads, config.window + SLACK, config.head_size
+            ring = Ring(torch.zeros(shape, dtype=self._target.cache_dtype, device=self._device))
+            return Drafter(config, units, [ring], self.attention)
+
+        def fused(taps: Tensor, x: Tensor) -> Tensor:
+            one = drafter()
+            taps = taps.to(self._device, self._target.dtype)
+            step.observe(one, taps[:prompt_rows], 0)
+            step.inputs.send(prompt_rows, rows)
+            in_turn(step.intake(one, taps[prompt_rows:].chunk(len(config.taps), 1)))
+            step.inputs.send(len(taps), len(x), x)
+            in_turn(step.block(one))
+            return step.states[1:]
+
+        def plain(taps: Tensor, x: Tensor) -> Tensor:
+            one = drafter()
+            one.observe(taps.to(self._device), 0)
+            return one(x.to(self._device), len(taps))
+
+        sample = (
+            self._noise(prompt_rows + rows, len(config.taps) * config.width),
+            self._noise(config.block, config.width),
+        )
+        return step if _agree("fused drafter", fused, plain, [sample]) else None
+
+    def tower(self, vision: Vision) -> Advance | None:
+        config = vision.config
+        weights = self._weights(vision.recipes[1])
+        spans = [slice(0, 24), slice(24, 48), slice(48, 64)]
+        rotation = None
+        if isinstance(config, GlimmerVisionConfig):
+            rotation = Rotation.by(self._noise(64, config.width // config.heads // 2).to(self._device))
+
+        def advanced(advance: Advance, dtype: torch.dtype, x: Tensor) -> Tensor:
+            state = x.to(self._device, dtype, copy=True)
+            advance(weights, state, spans, rotation)
+            return state.cpu() - x
+
+        block = FusedVitBlock(vision.tower.block, import_module("quantized.kernels.gpu.tower"))
+        fused = partial(advanced, block, self._target.dtype)
+        plain = partial(advanced, vision.tower.block, torch.float32)
+        return block if _agree("fused vision", fused, plain, [(self._noise(64, config.width),)]) else None
+
+    @property
+    def _device(self) -> torch.device:
+        return self._target.where
+
+    def _kernels(self) -> Any:
+        return import_module(f"quantized.kernels.{select.family(self._device)}.fused")
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        """With one layer of each kind."""
+        c = self._blueprint.decoder.config
+        kinds = dict.fromkeys(Layer(one.window and min(one.window, SAMPLE_WINDOW), one.rotary) for one in c.layers)
+        glimmer = c.glimmer and replace(c.glimmer, query_scale=1.25)  # a sharper softmax would magnify mere rounding
+        return Decoder(replace(c, layers=tuple(kinds), glimmer=glimmer))
+
+    @cached_property
+    def _noisy_cache(self) -> tuple[Cache, list[Tensor]]:
+        """A cache that is filled up to SAMPLE_START, and a copy of each layer's rows."""
+        context = SAMPLE_START + SAMPLE_CHUNK_ROWS
+        layout = CacheLayout(self._decoder.config, context, self._target.cache_dtype, self.codec)
+        cache = layout.allocate(self._device, self.attention)
+        for layer in cache.layers:
+            layer.keys.rows.copy_(self._noise(*layer.keys.rows.shape))
+            if isinstance(layer, PackedLayer):
+                layer.seal_ahead(SINK + TAIL, SAMPLE_START)
+        return cache, [layer.keys.rows.clone() for layer in cache.layers]
+
+    def _fresh_cache(self) -> Cache:
+        cache, saved = self._noisy_cache
+        for layer, rows in zip(cache.layers, saved, strict=True):
+            layer.keys.rows.copy_(rows)
+            if layer.keys.records is not None:
+                layer.keys.records[:, 2:] = 0
+        return cache
+
+    def _advanced(
+        self, prefill: Prefill, dtype: torch.dtype, weights: Weights, x: Tensor, layer: int
+    ) -> tuple[Tensor, ...]:
+        """What a block adds to x, and the rows that it leaves in its cache."""
+        state = x.to(self._device, dtype, copy=True)
+        cache = self._fresh_cache().layers[layer]
+        prefill(self._decoder, state, SAMPLE_START, len(x)).advance(weights, layer, cache, slice(0, len(x)), 0)
+        return state.cpu() - x, cache.keys.rows.clone()
+
+    def _block_samples(self, row_counts: Iterable[int]) -> list[tuple[Tensor, int]]:
+        c = self._decoder.config
+        return [(self._noise(rows, c.width), layer) for rows in row_counts for layer in range(len(c.layers))]
+
+    def _weights(self, recipe: Recipe) -> Weights:
+        """Each product only picks some of its input's columns, which takes no memory and rounds nothing."""
+
+        def picking(module: str, shape: tuple[int, int]) -> Product:
+            picked = torch.randint(shape[1], shape[:1], generator=self._generator).to(self._device)
+            return Product(lambda x, _: x[:, picked], Matrix(Dense(), shape, {}), recipe.interleaved_heads[module])
+
+        products = {module: picking(module, shape) for module, shape in recipe.unit.matrices.items()}
+        tensors = {
+            name: torch.rand(shape, generator=self._generator).to(self._device, recipe.layout.fields[name].dtype)
+            for name, shape in recipe.unit.tensors.items()
+        }
+        return Weights(products, tensors)
+
+    def _noise(self, *shape: int) -> Tensor:
+        """In float32 on the host, with values that bfloat16 holds."""
+        return torch.randn(shape, generator=self._generator).bfloat16().float()
+
+
+def _agree(name: str, fused: Callable[..., Any], plain: Callable[..., Any], samples: Iterable[tuple[Any, ...]]) -> bool:
+    return verified(name, lambda: fused, plain, samples) is fused

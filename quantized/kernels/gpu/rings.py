@@ -1,0 +1,157 @@
+"""All that comes between a block's projections and its attention: the heads' norms, rope, and the cache's write.
+
+A *vector* is one head of one row, numbered row * heads + head. A program takes a few successive ones.
+"""
+
+from functools import partial
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantized.kernels.fused import Attend, Keys, Launch, Norm
+from quantized.kernels.gpu.kvarn import hadamard
+
+VECTORS = 8
+COPIED_ROWS = 64
+
+
+@triton.jit
+def _normed_and_rotated(
+    source: tl.tensor, weight: tl.tensor, rotation: tl.tensor, eps: float, vector: tl.tensor, used: tl.tensor,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, INTERLEAVED: tl.constexpr, NORMS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """[vectors, size] in float32. `weight` and `rotation` may be None. Rope turns a channel with its partner."""
+    channel = tl.arange(0, SIZE)[None, :]
+    partner_channel = channel ^ (SIZE // 2)
+    own_at = channel
+    partner_at = partner_channel
+    if INTERLEAVED:
+        own_at = channel % (SIZE // 2) * 2 + channel // (SIZE // 2)
+        partner_at = own_at ^ 1
+    source += vector[:, None] * SIZE
+    x = tl.load(source + own_at, mask=used[:, None], other=0).to(tl.float32)
+    result = x
+    if weight is not None:
+        result *= tl.load(weight + channel).to(tl.float32)
+    if rotation is not None:
+        partner = tl.load(source + partner_at, mask=used[:, None], other=0).to(tl.float32)
+        if weight is not None:
+            partner *= tl.load(weight + partner_channel).to(tl.float32)
+        angles = rotation + (vector // HEADS)[:, None] * 2 * SIZE + channel
+        cos = tl.load(angles, mask=used[:, None], other=0)
+        sin = tl.load(angles + SIZE, mask=used[:, None], other=0)
+        result = result * cos + partner * sin
+    if NORMS:
+        result *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + eps)[:, None]
+    return result
+
+
+@triton.jit
+def _write_keys(
+    program: int, k: tl.tensor, v: tl.tensor, weight: tl.tensor, rotation: tl.tensor, place: tl.tensor,
+    rows: tl.tensor, eps: float, sink: int, capacity: int, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, NORMS: tl.constexpr, VECTORS: tl.constexpr,
+) -> None:  # fmt: skip
+    vector = program * VECTORS + tl.arange(0, VECTORS)
+    channel = tl.arange(0, SIZE)[None, :]
+    row = vector // KV_HEADS
+    count = tl.load(place + 1)
+    used = (row < count) & (row >= count - capacity)  # of two rows for one place in the ring, the later stays
+    key = _normed_and_rotated(k, weight, rotation, eps, vector, used, KV_HEADS, SIZE, INTERLEAVED, NORMS)
+    value = tl.load(v + vector[:, None] * SIZE + channel, mask=used[:, None], other=0)
+    position = tl.load(place) + row
+    keys = rows + (vector % KV_HEADS * (sink + capacity))[:, None] * SIZE + channel
+    values = keys + KV_HEADS * (sink + capacity) * SIZE
+    in_ring = (sink + position % capacity)[:, None] * SIZE
+    tl.store(keys + in_ring, key, mask=used[:, None])
+    tl.store(values + in_ring, value, mask=used[:, None])
+    sunk = (used & (position < sink))[:, None]
+    tl.store(keys + position[:, None] * SIZE, key, mask=sunk)
+    tl.store(values + position[:, None] * SIZE, value, mask=sunk)
+
+
+@triton.jit(do_not_specialize=["sink", "capacity", "key_programs"])
+def prepare_heads(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, rotation: tl.tensor,
+    place: tl.tensor, rows: tl.tensor, queries: tl.tensor, rotated: tl.tensor, eps: float, query_scale: float,
+    sink: int, capacity: int, key_programs: int, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
+    INTERLEAVED: tl.constexpr, NORMS: tl.constexpr, VECTORS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first programs write keys and values. The rest make queries, and for records, rotated ones."""
+    if tl.program_id(0) < key_programs:
+        _write_keys(
+            tl.program_id(0), k, v, k_weight, rotation, place, rows, eps, sink, capacity, KV_HEADS, SIZE, INTERLEAVED,
+            NORMS, VECTORS,
+        )  # fmt: skip
+    else:
+        vector = (tl.program_id(0) - key_programs) * VECTORS + tl.arange(0, VECTORS)
+        used = vector < tl.load(place + 1) * HEADS
+        query = _normed_and_rotated(q, q_weight, rotation, eps, vector, used, HEADS, SIZE, INTERLEAVED, NORMS)
+        query *= query_scale
+        at = vector[:, None] * SIZE + tl.arange(0, SIZE)[None, :]
+        tl.store(queries + at, query, mask=used[:, None])
+        if rotated is not None:
+            tl.store(rotated + at, hadamard(query), mask=used[:, None])
+
+
+@triton.jit(do_not_specialize=["capacity"])
+def write_keys(
+    k: tl.tensor, v: tl.tensor, weight: tl.tensor, rotation: tl.tensor, place: tl.tensor, rows: tl.tensor, eps: float,
+    capacity: int, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, VECTORS: tl.constexpr,
+) -> None:  # fmt: skip
+    _write_keys(
+        tl.program_id(0), k, v, weight, rotation, place, rows, eps, 0, capacity, KV_HEADS, SIZE, INTERLEAVED=False,
+        NORMS=True, VECTORS=VECTORS,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["first", "stop", "sink", "source_capacity", "target_capacity"])
+def copy_rows(
+    source: tl.tensor, target: tl.tensor, first: int, stop: int, sink: int, source_capacity: int, target_capacity: int,
+    SIZE: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The grid is [runs of rows, keys or values of each head]. The rows are the sink's, and then the positions'."""
+    index = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    position = first + tl.maximum(index - sink, 0)
+    wanted = ((index < sink) | (position < stop))[:, None]
+    source_row = tl.where(index < sink, index, sink + position % source_capacity)
+    target_row = tl.where(index < sink, index, sink + position % target_capacity)
+    source_row += tl.program_id(1) * (sink + source_capacity)
+    target_row += tl.program_id(1) * (sink + target_capacity)
+    channel = tl.arange(0, SIZE)[None, :]
+    values = tl.load(source + source_row[:, None] * SIZE + channel, mask=wanted)
+    tl.store(target + target_row[:, None] * SIZE + channel, values, mask=wanted)
+
+
+def prepare(a: Attend, queries: Tensor, rotated: Tensor | None) -> Launch:
+    _, kv_heads, _, size = a.keys.rows.shape
+    key_programs = triton.cdiv(a.k.numel() // size, VECTORS)
+    query_programs = triton.cdiv(a.q.numel() // size, VECTORS)
+    q_weight, k_weight = a.norm_weights or (None, None)
+    return partial(
+        prepare_heads[(key_programs + query_programs,)], a.q, a.k, a.v, q_weight, k_weight, a.rotation, a.place,
+        a.keys.rows, queries, rotated, a.eps or 0.0, a.query_scale, a.keys.sink, a.keys.capacity, key_programs,
+        HEADS=a.q.shape[1] // size, KV_HEADS=kv_heads, SIZE=size, INTERLEAVED=a.interleaved, NORMS=a.eps is not None,
+        VECTORS=VECTORS,
+    )  # fmt: skip
+
+
+def store(k: Tensor, v: Tensor, norm: Norm, rotation: Tensor, place: Tensor, keys: Keys) -> Launch:
+    """Keys and values that have no queries, as a drafter's context has none, into a ring that has no sink."""
+    _, kv_heads, _, size = keys.rows.shape
+    programs = triton.cdiv(k.numel() // size, VECTORS)
+    return partial(
+        write_keys[(programs,)], k, v, norm.weight, rotation, place, keys.rows, norm.eps, keys.capacity,
+        KV_HEADS=kv_heads, SIZE=size, VECTORS=VECTORS,
+    )  # fmt: skip
+
+
+def copy(source: Keys, target: Keys, positions: range) -> Launch:
+    """The sink and these positions, between rings of different sizes."""
+    _, kv_heads, _, size = source.rows.shape
+    programs = triton.cdiv(max(1, source.sink + len(positions)), COPIED_ROWS)
+    return partial(
+        copy_rows[programs, 2 * kv_heads], source.rows, target.rows, positions.start, positions.stop, source.sink,
+        source.capacity, target.capacity, SIZE=size, ROWS=COPIED_ROWS,
+    )  # fmt: skip

@@ -1,0 +1,123 @@
+"""What the 30B asks of a GPU, counted on one whose tensors have no contents."""
+
+import pytest
+import torch
+from PIL import Image
+
+from glimmer_local.events import Progress
+from glimmer_local.model.cache import SINK, TAIL
+from tests.support.commands import ask
+
+pytest.importorskip("triton")
+
+from tests.support.meta_gpu import LARGEST_IMAGE, assert_within_the_plan, on_meta_gpu
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::glimmer_local.GlimmerWarning")
+
+BLOCKS = 52
+STRING = {"type": "json_schema", "json_schema": {"name": "word", "schema": {"type": "string"}}}
+
+
+def words(count):
+    return ask("word " * count)
+
+
+@pytest.fixture(scope="module")
+def loaded(releases):
+    with on_meta_gpu(releases["nvfp4"], vram_budget="22GB", draft=releases["assistant"], draft_depth=15) as found:
+        yield found
+
+
+def test_a_drafted_round_is_three_graphs(loaded):
+    with loaded.gpu.counting() as work:
+        reply = loaded.model.chat(words(3), max_tokens=33, temperature=0)
+    assert reply.draft.passes == 2
+    assert work.launches["replay"] == 3 * reply.draft.passes
+
+
+@torch.inference_mode()
+def test_the_drafters_turn_is_two_replays_and_three_copies(loaded):
+    loaded.runner.target_pass([0] * 16, 3000)
+    with loaded.gpu.counting() as work:
+        loaded.runner.observe_pass(16, 3000)
+        drafts = loaded.runner.draft([0] * 3017)
+    assert len(drafts) == 15
+    assert work.launches == {"replay": 2, "copy_": 2, "_to_copy": 1}
+
+
+@torch.inference_mode()
+def test_sealing_is_one_launch_for_the_whole_model(loaded):
+    with loaded.gpu.counting() as usual:
+        loaded.runner.step([0], SINK + TAIL - 1)
+    with loaded.gpu.counting() as sealing:
+        loaded.runner.step([0], SINK + TAIL)
+    assert sealing.launches - usual.launches == {"seal_tiles": 1}
+
+
+@pytest.mark.parametrize("tokens", [20, 100, 256, 4096])
+@torch.inference_mode()
+def test_a_prefill_chunk_is_at_most_50_launches_a_block(loaded, tokens):
+    """It is counted beyond the window, where a chunk also seals tiles and attends to records."""
+    runner = loaded.runner
+    x = runner.like.new_empty(tokens, 6656)
+    segment = runner.new_segment(runner.blueprint.decoder, x, 8192, runner.pace.chunk_rows)
+    assert runner.pace.chunk_rows == 4096
+    for layer in (0, 3):  # a sliding layer and a packed one
+        with loaded.gpu.counting() as work:
+            segment.advance(runner.placed.blocks.units[layer], layer, runner.cache[layer], slice(0, tokens), 0)
+        assert 10 < work.launches.total() <= 50, work.launches
+
+
+def test_a_prompt_of_4096_tokens_is_at_most_50_launches_a_block_with_all_around_them(loaded):
+    with loaded.gpu.counting() as work:
+        reply = loaded.model.chat([{"role": "system", "content": "word " * 4000}, *words(1)], max_tokens=1)
+    assert reply.usage.prompt_tokens - reply.usage.cached_tokens > 4000
+    assert work.launches.total() <= 50 * BLOCKS
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"temperature": 0},
+        {},
+        {"top_k": 0, "top_p": 0.95},
+        {"top_k": 5000},
+        {"logprobs": 20},
+        {"response_format": STRING},
+    ],
+    ids=str,
+)
+def test_a_token_moves_under_4_kb_to_the_host(loaded, sampling):
+    events = loaded.model.stream(words(5), max_tokens=17, each_token=True, **sampling)
+    while isinstance(next(events), Progress):
+        pass
+    with loaded.gpu.counting() as work:
+        *_, finished = events
+    assert len(finished.reply.token_ids) == 17
+    assert 0 < work.bytes_to_host < 4000 * 17
+
+
+def test_the_largest_image_with_its_prefill_is_under_7000_launches(loaded):
+    with loaded.gpu.counting() as work:
+        reply = loaded.model.chat(ask("What is this?", LARGEST_IMAGE), max_tokens=2)
+    assert reply.usage.image_tokens == 4096
+    assert work.launches.total() < 7000, work.launches
+
+
+def test_the_plan_holds_and_no_request_compiles_a_kernel(loaded):
+    loaded.model.chat(ask("word " * 4500, LARGEST_IMAGE.rotate(1, fillcolor="red")), max_tokens=20)
+    loaded.model.chat(ask("word " * 333, Image.new("RGB", (333, 777))), max_tokens=20)
+    assert_within_the_plan(loaded.model)
+    assert list(loaded.gpu.variants) == loaded.at_load
+
+
+def test_bench_takes_every_latency_within_the_budget(loaded):
+    found = loaded.model.bench(prompt_tokens=16, new_tokens=2, rounds=1)
+    assert None not in (*found.pass_ms.values(), found.draft_ms, found.short_prompt_ms, found.worst_token_ms)
+    assert found.peak_bytes <= loaded.model.plan.peak_bytes
+
+
+def test_the_caches_checkpoints_are_pinned(loaded):
+    assert loaded.model.plan.host_bytes["pageable"] == 0
+    ring_bytes = loaded.runner.blueprint.cache_layout(torch.bfloat16).ring_bytes
+    assert list(loaded.gpu.cuda.pinned.values()).count(ring_bytes) >= 4

@@ -1,0 +1,94 @@
+"""The whole GPU path with no GPU: run in simulation, and compiled at the 30B's shapes."""
+
+import json
+
+import pytest
+
+from benchmarks import synthetic
+from tests.support.commands import script
+
+pytest.importorskip("triton")
+
+from tests.support.meta_gpu import on_meta_gpu
+from tests.support.triton_build import ARCHITECTURES, TURING, TURING_SHARED_MEMORY_LIMIT
+
+MOST_ERROR = 0.06  # the mean error of a log probability. Rounding to bfloat16 gives 0.03.
+
+
+def simulated(*arguments):
+    return json.loads(script("tests.support.simulated_runs", *arguments, TRITON_INTERPRET=1, OMP_NUM_THREADS=1))
+
+
+def ask_about_the_image(toy, *flags, broken=""):
+    question = "What is in this image?", "--image", toy / "red-blue.png", "--draft-depth", 15, "--context", 2048
+    found = simulated("chat", broken, *question, *flags)
+    expected = json.loads((toy / "expected.json").read_text())["cases"]["image"]
+    assert found["reply"]["token_ids"] == expected["token_ids"]
+    assert found["reply"]["draft"]["passes"] <= 3
+    return found
+
+
+def test_the_toy_reads_an_image_and_drafts_its_answer_around_a_streamed_block(toy):
+    found = ask_about_the_image(toy, "-m", toy / "nvfp4", "--draft", toy / "assistant")
+    assert "Warning" not in found["stderr"]
+    assert set(found["launches"]) >= {"product", "replay", "write_keys", "rotate_pairs", "copy_rows", "seal_tiles"}
+
+
+@pytest.mark.slow
+def test_the_toy_does_the_same_from_gguf_files(toy):
+    files = toy / "gguf"
+    flags = "--mmproj", files / "mmproj-toy-F16.gguf", "--draft", files / "dflash-toy-Q8_0.gguf"
+    assert "Warning" not in ask_about_the_image(toy, "-m", files / "toy-Q4_K_M.gguf", *flags)["stderr"]
+
+
+@pytest.mark.slow
+def test_each_broken_fast_path_gives_one_warning_and_the_answer_stays_right(toy):
+    broken = "product write_keys copy_rows rotate_pairs"
+    stderr = ask_about_the_image(toy, "-m", toy / "nvfp4", "--draft", toy / "assistant", broken=broken)["stderr"]
+    for name in ("CUDA product", "fused drafter", "fused prefill", "fused vision"):
+        assert stderr.count(f"The {name} kernel failed its check") == 1
+    assert stderr.count("Warning") == 4
+
+
+@pytest.fixture(scope="module")
+def windowed_and_packed(tmp_path_factory):
+    text = dict(head_dim=64, sliding_window=40, layer_types=["sliding_attention", "full_attention"])
+    settings = synthetic.small_config(2, layer_rope_theta=[1, 0], num_attention_heads=3, num_key_value_heads=1, **text)
+    return synthetic.write_checkpoint(tmp_path_factory.mktemp("windowed-and-packed"), settings)
+
+
+def test_long_chunks_and_steps_match_exact_arithmetic_as_tiles_are_sealed(windowed_and_packed):
+    found = simulated("long", windowed_and_packed, "", "")
+    assert found["positions"][0] < 1281 < found["positions"][1]
+    assert found["warnings"] == []
+    assert found["launches"]["seal_tiles"] >= 2
+    assert found["error"] < MOST_ERROR
+
+
+@pytest.mark.slow
+def test_a_broken_seal_and_a_wrong_replay_are_caught_at_load(windowed_and_packed):
+    found = simulated("long", windowed_and_packed, "seal_tiles", "gated")
+    sealing, graphs = found["warnings"]
+    assert "sealing kernel failed" in sealing
+    assert "CUDA graphs failed" in graphs
+    assert "replay" not in found["launches"]
+    assert found["error"] < MOST_ERROR
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_triton_kernel_that_it_launches_builds_with_no_spills(releases, architecture):
+    with on_meta_gpu(releases["nvfp4"], architecture, vram_budget="22GB", draft=releases["assistant"]) as loaded:
+        variants = loaded.at_load
+    assert {"over_records", "seal_tiles", "write_keys", "expand", "rotate_pairs"} < {one.name for one in variants}
+    for variant in variants:
+        variant.assert_fits(architecture)
+
+
+@pytest.mark.slow
+def test_attention_fits_the_shared_memory_of_a_card_before_ampere(releases):
+    with on_meta_gpu(releases["nvfp4"], TURING, vram_budget="22GB", draft="ngram", text_only=True) as loaded:
+        attention = [one for one in loaded.at_load if one.name in ("over_rows", "over_records", "seal_tiles")]
+    assert len(attention) >= 4
+    for variant in attention:
+        assert variant.build(TURING).shared_bytes <= TURING_SHARED_MEMORY_LIMIT, variant
