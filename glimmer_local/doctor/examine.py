@@ -12,6 +12,7 @@ from PIL import Image
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.doctor import REPORT, Check, kernels, machine, published
+from glimmer_local.doctor.tilings import tilings
 from glimmer_local.engine.blueprint import Blueprint, read_blueprint
 from glimmer_local.engine.load import load_path
 from glimmer_local.engine.model import Model
@@ -20,6 +21,7 @@ from glimmer_local.errors import GlimmerError
 from glimmer_local.events import Progress
 from glimmer_local.options import LoadOptions
 from glimmer_local.units import format_bytes
+from quantized.kernels import select
 from quantized.kernels.verify import KernelWarning, reason_of
 
 CPU_IMAGE_TOKENS = 256  # the largest image would take a CPU a quarter of an hour
@@ -52,6 +54,8 @@ def examine(
     yield from _tried("model", lambda: loads.checks(checkpoint, blueprint))
     with torch.cuda.device(target.where.index if target.where.type == "cuda" else -1):
         products = list(_tried("products", lambda: kernels.products(blueprint, target)))
+        if select.family(target.where) == "gpu":
+            products += _tried("tiling", lambda: tilings(blueprint, target))
     yield from products
     if not target.is_cuda:
         yield from _tried("threads", lambda: [machine.threads()])
@@ -122,7 +126,7 @@ class _Loads:
     def _fast_paths(self, model: Model, fallbacks: list[str]) -> Iterator[Check]:
         of_graphs = [text for text in fallbacks if "graphs" in text]
         others = [text for text in fallbacks if text not in of_graphs]
-        fine = f"attention, products{' and the fused step' * model.fuses} match their twins"
+        fine = f"attention, products{' and the fused kernels' * model.fuses} match their twins"
         yield Check.of("kernels at load", not others, " ".join(others) or fine, kernels.remedy(self.target))
         if of_graphs or model.graphs:
             detail = " ".join(of_graphs) or f"{model.graphs} captured, and a replay gives what the step does"

@@ -8,16 +8,18 @@ import torch
 from glimmer_local.doctor import REPORT, Check
 from glimmer_local.engine.blueprint import Blueprint
 from glimmer_local.engine.target import Target
+from glimmer_local.engine.warm_up import open_kernels
 from quantized.kernels import twin
-from quantized.kernels.select import Kernels
+from quantized.kernels.select import Kernels, family
 from quantized.kernels.verify import TOLERANCE, KernelWarning, reason_of
 from quantized.matrix import Format, Matrix, random_matrix
 
-TOKENS = (1, 16, 65)  # a step, a step with drafts, and prefill
+TOKENS = {"cpu": (1, 16, 65), "gpu": (1, 16, 65, 257)}  # a step, a step with drafts, and each kind of prefill
 MOST_VALUES = 20_000 * 6656  # a block's largest matrix. The head, at ten times that, is cut.
 CPU_REMEDY = f"Upgrade numba, and delete its cache (NUMBA_CACHE_DIR, or __pycache__). If it persists: {REPORT}"
 GPU_REMEDY = (
-    f"Install the Triton that your torch requires, a C compiler, and a current driver. If it persists: {REPORT}"
+    "Install the Triton that your torch requires, a C compiler, a current driver, and the cuda-bindings whose major "
+    f"version is that of torch's CUDA. If it persists: {REPORT}"
 )
 
 
@@ -31,7 +33,7 @@ def products(blueprint: Blueprint, target: Target) -> Iterator[Check]:
         for module, (rows, columns) in recipe.unit.matrices.items():
             case = min(rows, MOST_VALUES // columns), columns, module in recipe.unit.sensitive
             cases.setdefault(recipe.formats[module], set()).add(case)
-    kernels = Kernels(target.where, target.dtype, target.exact)
+    kernels = open_kernels(target)
     for format, shapes in cases.items():
         name = f"{str(getattr(format, 'dtype', type(format).__name__)).removeprefix('torch.')} products"
         try:
@@ -48,8 +50,9 @@ def products(blueprint: Blueprint, target: Target) -> Iterator[Check]:
 
 
 def _error(kernels: Kernels, matrix: Matrix, careful: bool) -> float:
-    x = torch.randn(max(TOKENS), matrix.shape[1], generator=torch.Generator().manual_seed(0))
+    counts = TOKENS[family(kernels.device)]
+    x = torch.randn(max(counts), matrix.shape[1], generator=torch.Generator().manual_seed(0))
     x = x.to(kernels.device, kernels.dtype)
     matmul, expected = kernels.matmul_for(matrix.format, matrix.shape[1], careful), twin.matmul(x.float(), matrix)
-    errors = [(matmul(x[:count], matrix) - expected[:count]).norm() / expected[:count].norm() for count in TOKENS]
+    errors = [(matmul(x[:count], matrix) - expected[:count]).norm() / expected[:count].norm() for count in counts]
     return float(torch.stack(errors).max())

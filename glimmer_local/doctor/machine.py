@@ -18,7 +18,7 @@ from glimmer_local.units import MIB, format_bytes
 from offload import ram
 from offload.bank import HostBank
 
-PACKAGES = ("glimmer-local", "torch", "triton", "triton-windows", "numba", "bitsandbytes", "tokenizers", "llguidance")
+PACKAGES = ("glimmer-local", "torch", "triton", "triton-windows", "numba", "cuda-bindings", "tokenizers", "llguidance")
 BLOCK_BYTES = 260 * MIB  # one of the 30B's
 SLOW_LINK, SLOW_DISK = 5e9, 0.4e9  # below PCIe 3.0 with 8 lanes, and below any SSD
 
