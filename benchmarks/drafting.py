@@ -55,7 +55,7 @@ def main(folder):
     for right in (1, 3, 7, 15):
         with (
             mock.patch.object(Runner, "draft", lambda runner, tokens: [1] * len(draft(runner, tokens))),
-            mock.patch.object(Sampler, "choose", return_value=1),
+            mock.patch.object(Sampler, "choose_each", lambda sampler, rows, position: iter([1] * len(rows))),
             half_streamed(model, draft=drafter, draft_depth=right) as loaded,
         ):
             rows[str(right)] = decode(loaded, TOKENS)[1:]

@@ -1,6 +1,7 @@
 """glimmer and llama.cpp in alternation, on random weights at the real layer shapes.
 
 python -m benchmarks.llama_cpp PATH/TO/llama-bench [--folder KEEP_THE_MODELS_HERE]
+python -m benchmarks.llama_cpp PATH/TO/llama-bench --device cuda --blocks 52 --vocabulary 202048    # 50 GB of VRAM
 """
 
 import argparse
@@ -15,62 +16,101 @@ from statistics import median
 
 import torch
 
-from benchmarks import synthetic
-from benchmarks.cpu_kernels import read_rate
+from benchmarks import cpu_kernels, synthetic
 from benchmarks.synthetic_gguf import write_gguf
 from glimmer_local import load
+from glimmer_local.engine.speed import Bandwidths
+from glimmer_local.engine.target import Target
+from glimmer_local.options import LoadOptions
 from offload.bank import HostBank
 
-PROMPT_TOKENS, NEW_TOKENS = 256, 32
+DECODE, PASS, SHORT_PROMPT = 0, 16, 100  # a test is named by its prompt's length, as in llama-bench
+TESTS = {"cpu": (256, DECODE), "cuda": (4096, SHORT_PROMPT, PASS, DECODE)}
+PEER_SETTINGS = {
+    "cpu": {"default": [], "`--repack 0`": ["--repack", 0]},
+    "cuda": {"`-fa 1`": ["-ngl", 99, "-fa", 1]},
+}
+DECODE_FROM, NEW_TOKENS = 256, 32
 
 
-def theirs(program, path, *flags):
-    """Its decode starts from an empty cache, and ours follows the prompt, which if anything favours it."""
-    command = [program, "-m", path, "-p", PROMPT_TOKENS, "-n", NEW_TOKENS, "-r", 1, "-t", torch.get_num_threads()]
-    output = subprocess.run([*map(str, [*command, *flags]), "-o", "json"], capture_output=True, check=True).stdout
-    return [test["avg_ts"] for test in json.loads(output)]
+def theirs(program, path, tests, flags):
+    """Tokens a second in each test. Its decode and its pass start from an empty cache, which favours it."""
+    prompts = ",".join(str(test) for test in tests if test != DECODE)
+    command = [program, "-m", path, "-p", prompts, "-n", NEW_TOKENS, "-r", 1, "-t", torch.get_num_threads(), *flags]
+    output = subprocess.run([*map(str, command), "-o", "json"], capture_output=True, check=True).stdout
+    return {test["n_prompt"]: test["avg_ts"] for test in json.loads(output)}
 
 
-def ours(model):
-    found = model.bench(PROMPT_TOKENS, NEW_TOKENS, rounds=1)
-    return [found.prefill_tokens_s, found.decode_tokens_s]
+def ours(model, tests):
+    found = model.bench(DECODE_FROM, NEW_TOKENS, rounds=1, latencies=PASS in tests)
+    rates = {DECODE_FROM: found.prefill_tokens_s, DECODE: found.decode_tokens_s}
+    if PASS in tests:
+        rates[PASS] = 1000 * PASS / found.pass_ms[str(PASS)]
+        rates[SHORT_PROMPT] = 1000 * SHORT_PROMPT / found.short_prompt_ms
+    for test in set(tests) - set(rates):
+        rates[test] = model.bench(test, 1, rounds=1, latencies=False).prefill_tokens_s
+    return rates
+
+
+def read_rate(device):
+    """In bytes a second, of a loop that only reads."""
+    if device == "cuda":
+        return Bandwidths.here(Target.choose(LoadOptions(device=device)), None, None).device.bytes_a_second
+    return cpu_kernels.read_rate(HostBank(1 << 30).bytes.fill_(1))
+
+
+def report(rounds, tests, peers, weight_bytes):
+    titles = {DECODE: "Decode", PASS: f"A pass of {PASS}"}
+    header = [f"{titles.get(test, f'Prompt of {test}')}, tok/s | x default | x best" for test in tests]
+    print(f"| | {' | '.join(header)} | Of bandwidth |\n|---|{'---:|' * (3 * len(tests) + 1)}")
+    for name in rounds[0]:
+        cells = []
+        for test in tests:
+            best = max(peers, key=lambda peer: median(one[peer][test] for one in rounds))
+            cells.append(f"{median(one[name][test] for one in rounds):.1f}")
+            cells += (f"{median(one[name][test] / one[peer][test] for one in rounds):.2f}" for peer in (peers[0], best))
+        share = median(one[name][DECODE] * weight_bytes / one[name]["read"] for one in rounds)
+        print(f"| {name} | {' | '.join(cells)} | {share:.0%} |")
 
 
 def main(arguments, folder):
-    settings, nvfp4, q4_k = synthetic.config(arguments.blocks, 1), folder / "nvfp4", folder / "q4_k.gguf"
+    device = arguments.device
+    tests = TESTS[device]
+    settings = synthetic.config(arguments.blocks, 1, {"vocab_size": arguments.vocabulary})
+    nvfp4, q4_k = folder / "nvfp4", folder / "q4_k.gguf"
     if not q4_k.exists():
         synthetic.write_checkpoint(nvfp4, settings)
         write_gguf(q4_k, settings)
+    peers = {
+        f"llama.cpp, Q4_K, {name}": partial(theirs, arguments.program, q4_k, tests, flags)
+        for name, flags in PEER_SETTINGS[device].items()
+    }
+    draft = "ngram" if PASS in tests else "none"  # with drafts, a pass of 16 rows is a step
     with ExitStack() as stack:
-        models = [stack.enter_context(load(path, text_only=True, device="cpu")) for path in (nvfp4, q4_k)]
-        runs = {
-            "llama.cpp, Q4_K, default": partial(theirs, arguments.program, q4_k),
-            "glimmer, NVFP4": partial(ours, models[0]),
-            "glimmer, Q4_K": partial(ours, models[1]),
-            "llama.cpp, Q4_K, `--repack 0`": partial(theirs, arguments.program, q4_k, "--repack", 0),
+        models = {
+            f"glimmer, {name}": stack.enter_context(load(path, text_only=True, device=device, draft=draft))
+            for name, path in (("NVFP4", nvfp4), ("Q4_K", q4_k))
         }
-        bank, rounds = HostBank(1 << 30).bytes.fill_(1), []
+        if any(model.plan.blocks["decoder"]["streamed"] for model in models.values()):
+            raise SystemExit("The models do not fit side by side. Lower --blocks.")
+        runs = peers | {name: partial(ours, model, tests) for name, model in models.items()}
+        rounds = []
         for _ in range(arguments.rounds):
-            rounds.append([[*run(), read_rate(bank)] for run in runs.values()])
-            print(*(f"{prefill:.1f} {decode:.2f} |" for prefill, decode, _ in rounds[-1]), file=sys.stderr)
-        nbytes = models[0].bench(1, 1, 1).read_bytes  # Q4_K has the same 4.5 bits a weight
-    print(f"{arguments.blocks} blocks, {torch.get_num_threads()} threads, medians of {arguments.rounds} rounds\n")
-    print("| | Prefill, tok/s | x default | x best | Decode, tok/s | x default | x best | Of bandwidth |")
-    print("|---|---:|---:|---:|---:|---:|---:|---:|")
-    for row, name in enumerate(runs):
-        cells = []
-        for test in (0, 1):
-            best = max((0, -1), key=lambda peer: median(one[peer][test] for one in rounds))
-            cells.append(f"{median(one[row][test] for one in rounds):.1f}")
-            cells += (f"{median(one[row][test] / one[peer][test] for one in rounds):.2f}" for peer in (0, best))
-        print(f"| {name} | {' | '.join(cells)} | {median(one[row][1] * nbytes / one[row][2] for one in rounds):.0%} |")
+            rounds.append({name: run() | {"read": read_rate(device)} for name, run in runs.items()})
+            print(rounds[-1], file=sys.stderr)
+        weight_bytes = models["glimmer, Q4_K"].bench(1, 1, 1, latencies=False).read_bytes  # NVFP4 has its 4.5 bits
+    where = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} threads"
+    print(f"{arguments.blocks} blocks, {where}, medians of {arguments.rounds} rounds\n")
+    report(rounds, tests, list(peers), weight_bytes)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("program", type=Path)
     parser.add_argument("--folder", type=Path)
+    parser.add_argument("--device", choices=list(TESTS), default="cpu")
     parser.add_argument("--blocks", type=int, default=8)
+    parser.add_argument("--vocabulary", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
