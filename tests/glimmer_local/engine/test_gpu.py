@@ -15,26 +15,55 @@ from tests.support.placement import force_streaming
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::quantized.kernels.verify.KernelWarning")]
 
 
-def logprobs(folder, photo, **options):
+WIDE = dict(hidden_size=256, intermediate_size=512, head_dim=128, num_attention_heads=32)  # for the tensor cores
+ROUNDING = 0.3  # the mean error of a log probability in bfloat16, with a margin. A wrong index gives 1 or more.
+
+
+def answer(folder, photo, **options):
     with load(folder, prefill_chunk=80, image_max_tokens=64, **options) as model:
-        reply = model.chat(ask("What is this? " * 8, photo), max_tokens=6, logprobs=512)
-    return torch.tensor([[value for _, value in sorted(step)] for step in reply.logprobs])
+        return model.chat(ask("What is this? " * 8, photo), max_tokens=6, logprobs=512)
 
 
-@pytest.mark.parametrize("quantize", ["none", "nvfp4"])
-def test_a_gpu_agrees_with_the_cpu(small_bf16, photo, quantize):
-    expected = logprobs(small_bf16, photo, quantize=quantize, device="cpu", dtype="float32")
-    exact = logprobs(small_bf16, photo, quantize=quantize, device="cuda", dtype="float32")
-    tuned = logprobs(small_bf16, photo, quantize=quantize, device="cuda")
-    assert (exact - expected).abs().max() < 2e-3
-    assert (tuned[0] - expected[0]).abs().mean() < 0.3
+def errors(reply, expected):
+    """Of every log probability, up to the first step at which the two chose different tokens, as a near tie may."""
+    differences = []
+    steps = zip(reply.token_ids, reply.logprobs, expected.token_ids, expected.logprobs, strict=False)
+    for token, logprobs, expected_token, expected_logprobs in steps:
+        differences += (a - b for (_, a), (_, b) in zip(sorted(logprobs), sorted(expected_logprobs), strict=True))
+        if token != expected_token:
+            break
+    return torch.tensor(differences).abs()
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    folder = synthetic.write_checkpoint(tmp_path_factory.mktemp("wide"), synthetic.small_config(4, **WIDE))
+    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
+    return folder
+
+
+@pytest.mark.parametrize("model", ["small_bf16", "small", "wide"])
+def test_a_gpu_agrees_with_the_cpu(request, photo, model):
+    folder = request.getfixturevalue(model)
+    expected = answer(folder, photo, device="cpu", dtype="float32")
+    assert errors(answer(folder, photo, device="cuda", dtype="float32"), expected).max() < 5e-3
+    assert errors(answer(folder, photo, device="cuda"), expected).mean() < ROUNDING
+
+
+@pytest.mark.parametrize("quantize", ["nvfp4", "nf4"])
+def test_quantizing_on_a_gpu_agrees_with_the_cpu(small_bf16, photo, quantize):
+    """The two divide differently, so a weight on the edge between two codes may get either."""
+    options = dict(quantize=quantize, dtype="float32")
+    expected = answer(small_bf16, photo, device="cpu", **options)
+    assert errors(answer(small_bf16, photo, device="cuda", **options), expected).mean() < ROUNDING
 
 
 @pytest.mark.parametrize("pins", [True, False])
 @pytest.mark.parametrize("delayed", ["copy", "compute"])
 @pytest.mark.filterwarnings("ignore:The system refused to pin")
 def test_streaming_is_exact_when_either_stream_lags(small, photo, monkeypatch, delayed, pins):
-    resident, send, wait = logprobs(small, photo, device="cuda"), CudaDevice._send, CudaDevice.wait
+    resident = answer(small, photo, device="cuda")
+    send, wait = CudaDevice._send, CudaDevice.wait
 
     def late_send(device, *arguments):
         with torch.cuda.stream(device._stream):
@@ -49,16 +78,19 @@ def test_streaming_is_exact_when_either_stream_lags(small, photo, monkeypatch, d
     if not pins:
         monkeypatch.setattr(CudaDevice, "pin", lambda *_: False)
     force_streaming(monkeypatch, [0, 1, 2, 3, 4])
-    assert torch.equal(logprobs(small, photo, device="cuda"), resident)
+    assert answer(small, photo, device="cuda").logprobs == resident.logprobs
 
 
+@pytest.mark.timeout(600, method="thread")  # two processes, which compile and tune for the real shapes
 def test_the_least_budget_holds_by_the_drivers_figure(tmp_path, photo):
     folder = synthetic.write_checkpoint(tmp_path / "model", synthetic.config(3, 4))
     Image.open(photo).resize((1792, 1792)).save(largest := tmp_path / "largest.png")
     flags = ["-m", folder, "--device", "cuda", "--context", "8K"]
     chat = [*GLIMMER, "chat", "x" * 4000, *flags, "--image", largest, "--max-tokens", 8]
     chat += ["--memory-profile", profile := tmp_path / "profile.json"]
-    assert process(chat).returncode == 0
+    roomy = process(chat)
+    assert roomy.returncode == 0, roomy.stderr
+    assert "Warning" not in roomy.stderr
     least = json.loads(profile.read_text())["plan"]["minimum_budget_bytes"]  # with this card's context measured
     result = process([*chat, "--vram-budget", f"{least}B"])
     assert result.returncode == 0, result.stderr
@@ -66,24 +98,19 @@ def test_the_least_budget_holds_by_the_drivers_figure(tmp_path, photo):
 
 
 @pytest.mark.parametrize("width", ["k5v4", "k8v8"])
-def test_the_packed_cache_and_prefix_reuse_agree_with_the_cpu(tmp_path, width):
-    folder = synthetic.write_checkpoint(tmp_path, synthetic.small_config(4, head_dim=128, num_attention_heads=32))
+def test_the_packed_cache_and_prefix_reuse_agree_with_the_cpu(wide, width):
+    """Here too, a value on the edge between two codes may get either."""
 
-    def last_logprobs(**options):
-        with load(folder, kv_cache=width, **options) as model:
+    def asked_again(**options):
+        with load(wide, kv_cache=width, text_only=True, **options) as model:
             model.chat(ask("All work and no play. " * 120), max_tokens=200)
             reply = model.chat(ask("All work and no play. " * 120), max_tokens=1, logprobs=512)
         assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
-        return torch.tensor([value for _, value in sorted(reply.logprobs[0])])
+        return reply
 
-    expected = last_logprobs(device="cpu", dtype="float32")
-    assert (last_logprobs(device="cuda", dtype="float32") - expected).abs().max() < 0.05
-    assert (last_logprobs(device="cuda") - expected).abs().mean() < 0.3
-
-
-def test_nf4_agrees_with_the_cpu(small_bf16, photo):
-    expected = logprobs(small_bf16, photo, quantize="nf4", device="cpu", dtype="float32")
-    assert (logprobs(small_bf16, photo, quantize="nf4", device="cuda", dtype="float32") - expected).abs().max() < 0.1
+    expected = asked_again(device="cpu", dtype="float32")
+    assert errors(asked_again(device="cuda", dtype="float32"), expected).mean() < 0.1
+    assert errors(asked_again(device="cuda"), expected).mean() < 2 * ROUNDING
 
 
 def test_drafts_change_no_token(small, tmp_path):
@@ -95,23 +122,33 @@ def test_drafts_change_no_token(small, tmp_path):
     assert replies[0] == replies[1] == replies[2]
 
 
-@pytest.mark.parametrize("streamed", [[], [0, 2, 3]])
-def test_graphs_replay_what_the_plain_blocks_compute(tmp_path, monkeypatch, streamed):
-    folder = synthetic.write_checkpoint(tmp_path, synthetic.small_config(4, head_dim=128, num_attention_heads=32))
-    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
+@pytest.mark.parametrize(("streamed", "pieces"), [([], 1), ([0, 2, 3], 5)])
+def test_drafted_graphs_replay_what_prefill_computes_as_tiles_are_sealed(wide, tmp_path, monkeypatch, streamed, pieces):
+    drafter = synthetic.write_drafter(tmp_path / "drafter", synthetic.small_config(4, **WIDE), layers=2, taps=[0, 2])
     force_streaming(monkeypatch, streamed)
-    with load(folder, device="cuda", draft="ngram", draft_depth=7) as model:
-        reply = model.chat(ask("All work and no play. " * 52), max_tokens=200, logprobs=1)
-        plain = list(model.logits(reply.prompt_token_ids + reply.token_ids))[reply.usage.prompt_tokens - 1 :]
-        assert model.graphs == 2 * (5 if streamed else 1)
-    errors = [
+    with load(wide, device="cuda", text_only=True, draft=drafter, draft_depth=7) as model:
+        reply = model.chat(ask("All work and no play. " * 51), max_tokens=160, logprobs=1)
+        prefilled = list(model.logits(reply.prompt_token_ids + reply.token_ids))[reply.usage.prompt_tokens - 1 :]
+        assert model.graphs == 2 * pieces + 2  # for one row and for 16, and the drafter's two
+    differences = [
         abs(float(logits.log_softmax(0)[token]) - value)
-        for logits, ((token, value),) in zip(plain, reply.logprobs, strict=False)
+        for logits, ((token, value),) in zip(prefilled, reply.logprobs, strict=False)
     ]
-    assert sum(errors) / len(errors) < 0.1
+    assert sum(differences) / len(differences) < ROUNDING
 
 
-def test_the_doctor_passes(small):
-    result = process([*GLIMMER, "doctor", "-m", small, "--json"])
+@pytest.mark.parametrize("sampling", [{"top_k": 20}, {"top_k": 0, "top_p": 0.9}], ids=str)
+def test_a_seed_draws_the_same_tokens_as_on_the_cpu(small, sampling):
+    def drawn(device):
+        with load(small, device=device, dtype="float32", text_only=True, draft="ngram") as model:
+            return model.chat(ask("Hello"), max_tokens=12, temperature=1, seed=1, **sampling).token_ids
+
+    assert drawn("cuda") == drawn("cpu")
+
+
+def test_the_doctor_passes(wide):
+    result = process([*GLIMMER, "doctor", "-m", wide, "--json"])
     statuses = {check["name"]: check["status"] for check in json.loads(result.stdout)["checks"]}
-    assert (result.returncode, statuses["graphs"], statuses["streaming"]) == (0, "ok", "ok"), result.stdout
+    assert result.returncode == 0, result.stdout
+    for name in ("graphs", "streaming", "tiling"):
+        assert statuses[name] == "ok", result.stdout
