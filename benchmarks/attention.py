@@ -11,13 +11,13 @@ from statistics import median
 import torch
 
 from benchmarks import synthetic
-from glimmer_local.engine.target import Target
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.model.attention import checked_attention
 from glimmer_local.model.buffers import ActivationLayout
 from glimmer_local.model.cache import CacheLayout
 from glimmer_local.model.config import read_config
 from glimmer_local.options import LoadOptions
-from glimmer_local.settings import Settings
+from glimmer_local.planning.target import Target
 from quantized.kernels.fused import Attend, in_turn
 from quantized.kvarn import TILE, Codec
 

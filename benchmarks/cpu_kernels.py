@@ -15,20 +15,20 @@ import numba
 import torch
 
 from benchmarks import synthetic
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.settings import Settings
 from offload.bank import HostBank, Layout
-from quantized import ggml
-from quantized.dense import Dense
-from quantized.fp8 import FP8
-from quantized.int4 import Int4
-from quantized.int8 import Int8
+from quantized.formats import ggml
+from quantized.formats.dense import Dense
+from quantized.formats.fp8 import FP8
+from quantized.formats.int4 import Int4
+from quantized.formats.int8 import Int8
+from quantized.formats.matrix import Matrix, random_matrix
+from quantized.formats.nf4 import NF4
+from quantized.formats.nvfp4 import NVFP4
 from quantized.kernels.cpu.vectors import instruction_set
 from quantized.kernels.select import Kernels
-from quantized.matrix import Matrix, random_matrix
-from quantized.nf4 import NF4
-from quantized.nvfp4 import NVFP4
 
 FORMATS = {"NVFP4": NVFP4(), "INT4": Int4(), "NF4": NF4(), "FP4": NF4("fp4"), "FP8": FP8(), "int8": Int8()}
 FORMATS |= {type(format).__name__: format for format in ggml.FORMATS.values()}

@@ -15,7 +15,7 @@ from unittest import mock
 from benchmarks import synthetic
 from glimmer_local import load, plan
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.sample import Sampler
+from glimmer_local.sampling.sample import Sampler
 
 BLOCKS, TOKENS, PARKED_TOKENS, ROUNDS = 8, 49, 96, 3
 MIB = 2**20

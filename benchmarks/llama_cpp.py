@@ -19,9 +19,9 @@ import torch
 from benchmarks import cpu_kernels, synthetic
 from benchmarks.synthetic_gguf import write_gguf
 from glimmer_local import load
-from glimmer_local.engine.speed import Bandwidths
-from glimmer_local.engine.target import Target
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.speed import Bandwidths
+from glimmer_local.planning.target import Target
 from offload.bank import HostBank
 
 DECODE, PASS, SHORT_PROMPT = 0, 16, 100  # a test is named by its prompt's length, as in llama-bench

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks import synthetic
 from glimmer_local import load
-from glimmer_local.engine.sample import Sampler
+from glimmer_local.sampling.sample import Sampler
 
 VOCABULARY, TOKENS, ROUNDS = 202_048, 24, 7
 SETTINGS = {

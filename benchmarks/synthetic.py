@@ -11,15 +11,15 @@ from pathlib import Path
 import tokenizers
 import torch
 
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.checkpoint.safetensors import header
 from glimmer_local.model.config import read_config, read_drafter_config
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.drafter import drafter_units
-from glimmer_local.model.glimmer_tower import GlimmerTower
-from glimmer_local.settings import Settings
-from quantized.dense import Dense
-from quantized.matrix import Stored
-from quantized.nvfp4 import NVFP4
+from glimmer_local.model.towers.glimmer import GlimmerTower
+from quantized.formats.dense import Dense
+from quantized.formats.matrix import Stored
+from quantized.formats.nvfp4 import NVFP4
 
 SPECIAL = [f"<|{name}|>" for name in ("begin_of_text", "eom", "eot", "start", "message", "image_start", "image_end")]
 SPECIAL += ["<|patch|>", "<|video|>"]

@@ -6,12 +6,12 @@ import tokenizers
 import torch
 
 from benchmarks.synthetic import IDS, SPECIAL, TEMPLATE
-from glimmer_local.checkpoint.gguf_tensors import TEXT_BLOCK
+from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.gguf.tensors import TEXT_BLOCK
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.settings import Settings
-from quantized.ggml import Q4_K
-from quantized.matrix import random_matrix
+from quantized.formats.ggml import Q4_K
+from quantized.formats.matrix import random_matrix
 
 
 def write_gguf(path, settings):

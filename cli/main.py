@@ -10,14 +10,14 @@ from typing import Annotated
 
 import typer
 
-from cli.bench import bench
-from cli.chat import ChatCommand, chat
-from cli.doctor import doctor
-from cli.eval import eval_command
-from cli.plan import plan
-from cli.profile import profile
-from cli.quantize import quantize
-from cli.serve import serve
+from cli.commands.bench import bench
+from cli.commands.chat import ChatCommand, chat
+from cli.commands.doctor import doctor
+from cli.commands.eval import eval_command
+from cli.commands.plan import plan
+from cli.commands.profile import profile
+from cli.commands.quantize import quantize
+from cli.commands.serve import serve
 
 app = typer.Typer(
     help="Run Muse Glimmer 30B on your own machine, inside a memory budget that holds.",

@@ -18,16 +18,16 @@ from glimmer_local.errors import (
     InputError,
 )
 from glimmer_local.events import Content, Event, Finished, Progress, Reasoning, Reply, Token, ToolCall
-from glimmer_local.folders import writable
+from glimmer_local.files import writable
 from glimmer_local.options import LoadOptions, PackedFormat, RequestOptions, default_model
 
 if TYPE_CHECKING:
-    from glimmer_local.doctor import Check
-    from glimmer_local.engine.bench import Benchmark
-    from glimmer_local.engine.evaluate import Evaluation
     from glimmer_local.engine.model import Model
-    from glimmer_local.engine.planning import MemoryPlan
-    from glimmer_local.engine.quantize import Quantized
+    from glimmer_local.engine.timing.throughput import Benchmark
+    from glimmer_local.planning.planner import MemoryPlan
+    from glimmer_local.tasks.doctor import Check
+    from glimmer_local.tasks.evaluate import Evaluation
+    from glimmer_local.tasks.quantize import Quantized
 
 __all__ = [
     "CheckpointError",
@@ -105,7 +105,7 @@ def plan(
         raise InputError("A bandwidth is a number of GB/s above zero, such as 936.")
     name, checked = _checked(model, options)
     from glimmer_local.checkpoint.locate import open_headers
-    from glimmer_local.engine.planning import plan_from_headers
+    from glimmer_local.planning.planner import plan_from_headers
 
     return plan_from_headers(name, open_headers(name, checked), checked, device_bandwidth, link_bandwidth)
 
@@ -128,7 +128,7 @@ def evaluate(
     from glimmer_local.checkpoint.locate import locate
 
     path = locate(name, replace(checked, text_only=True), on_progress, confirm_download)
-    from glimmer_local.engine.evaluate import evaluate_path
+    from glimmer_local.tasks.evaluate import evaluate_path
 
     return evaluate_path(path, text, max_tokens, checked, on_progress)
 
@@ -148,7 +148,7 @@ def quantize(
         raise InputError(f"--format must be one of {', '.join(get_args(PackedFormat))}, not {format!r}.")
     name, checked = _checked(model, {"quantize": format, "head": "exact", "device": device})
     from glimmer_local.checkpoint.locate import locate, open_checkpoint
-    from glimmer_local.engine.quantize import check_destination, quantize_checkpoint
+    from glimmer_local.tasks.quantize import check_destination, quantize_checkpoint
 
     check_destination(folder := Path(destination).expanduser(), overwrite)
     checkpoint = open_checkpoint(locate(name, checked, on_progress, confirm_download), checked)
@@ -168,8 +168,8 @@ def bench(
 ) -> "Benchmark":
     """Prefill and decode speed on random tokens, their shares of what the machine can do, and some latencies."""
     name, checked = _checked(model, options)
-    from glimmer_local.engine.bench import limits
-    from glimmer_local.engine.target import Target
+    from glimmer_local.engine.timing.throughput import limits
+    from glimmer_local.planning.target import Target
 
     measured = limits(Target.choose(checked))  # while memory is empty
     with load(name, on_progress=on_progress, confirm_download=confirm_download, **options) as loaded:
@@ -186,7 +186,7 @@ def diagnose(
     """The checks of `glimmer doctor`, each as it ends. The arguments are those of `load`."""
     name, checked = _checked(model, options)
     from glimmer_local.checkpoint.locate import locate
-    from glimmer_local.doctor.examine import examine
+    from glimmer_local.tasks.doctor.examine import examine
 
     return examine(
         name, lambda: locate(name, checked, on_progress, confirm_download), checked, on_progress, confirm_download

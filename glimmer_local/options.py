@@ -9,7 +9,7 @@ from datetime import date
 from typing import Any, Literal, Self, get_args
 
 from glimmer_local.errors import InputError
-from glimmer_local.schemas import Schema, checked_object
+from glimmer_local.prompt.schemas import Schema, checked_object
 from glimmer_local.units import parse_budget, parse_tokens
 
 KvCache = Literal["exact", "k8v8", "k6v4", "k5v4", "k4v4", "k4v2"]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.errors import CheckpointError
-from glimmer_local.settings import Settings
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"

@@ -3,12 +3,12 @@
 from functools import partial
 from pathlib import Path
 
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.checkpoint.files import SINGLE, shard_names
 from glimmer_local.checkpoint.safetensors import index_shard
 from glimmer_local.checkpoint.source import Checkpoint, Files
 from glimmer_local.checkpoint.tensors import StoredTensor
 from glimmer_local.errors import CheckpointError
-from glimmer_local.settings import Settings
 
 METHODS = (None, "compressed-tensors", "modelopt", "bitsandbytes")
 # Before the release, and with `post_attention_layernorm` meaning another norm.

@@ -9,12 +9,12 @@ from torch import Tensor
 from glimmer_local.checkpoint.source import damaged
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.errors import CheckpointError
-from quantized import nf4
-from quantized.dense import Dense
-from quantized.fp8 import FP8
-from quantized.int4 import Int4
-from quantized.matrix import FLOATS, Format, Stored
-from quantized.nvfp4 import NVFP4, ModelOptNVFP4
+from quantized.formats import nf4
+from quantized.formats.dense import Dense
+from quantized.formats.fp8 import FP8
+from quantized.formats.int4 import Int4
+from quantized.formats.matrix import FLOATS, Format, Stored
+from quantized.formats.nvfp4 import NVFP4, ModelOptNVFP4
 
 FORMATS_READ = "glimmer reads floats, NVFP4, FP8, symmetric INT4, and bitsandbytes' NF4 and FP4."
 # What a weight-only runtime has no use for: scales for activations and caches, and what it knows or can work out.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from glimmer_local.checkpoint import gguf_names
+from glimmer_local.checkpoint.gguf import file_names
 from glimmer_local.errors import CheckpointError, InputError
 from glimmer_local.events import Progress
 from glimmer_local.options import LoadOptions
@@ -27,17 +27,17 @@ def locate(
     found = path_or_repository(model)
     if isinstance(found, Path):
         return found
-    from glimmer_local.checkpoint import hub, hub_gguf
+    from glimmer_local.checkpoint.hub import client, gguf_files
 
     repository, _, quant = found.partition(":")
     if quant:
-        return hub_gguf.fetch(repository, quant, _needs_tower(options), on_progress, confirm)
-    return hub.fetch(repository, on_progress, confirm)
+        return gguf_files.fetch(repository, quant, _needs_tower(options), on_progress, confirm)
+    return client.fetch(repository, on_progress, confirm)
 
 
 def open_checkpoint(path: Path, options: LoadOptions, files: "Files | None" = None) -> "Checkpoint":
     from glimmer_local.checkpoint.folder import open_folder
-    from glimmer_local.checkpoint.gguf_model import open_gguf
+    from glimmer_local.checkpoint.gguf.model import open_gguf
     from glimmer_local.checkpoint.source import LocalFiles
 
     mmproj = None if options.mmproj is None else Path(options.mmproj).expanduser()
@@ -53,12 +53,14 @@ def open_headers(model: str, options: LoadOptions) -> "Checkpoint":
     found = path_or_repository(model)
     if isinstance(found, Path):
         return open_checkpoint(found, options)
-    from glimmer_local.checkpoint import hub, hub_gguf
+    from glimmer_local.checkpoint.hub import client, gguf_files
 
     repository, _, quant = found.partition(":")
-    if path := hub_gguf.cached(repository, quant, _needs_tower(options)) if quant else hub.cached(repository):
+    if path := gguf_files.cached(repository, quant, _needs_tower(options)) if quant else client.cached(repository):
         return open_checkpoint(path, options)
-    path, files = hub_gguf.remote(repository, quant) if quant else hub.remote(repository, leave_out="tokenizer.json")
+    path, files = (
+        gguf_files.remote(repository, quant) if quant else client.remote(repository, leave_out="tokenizer.json")
+    )
     return open_checkpoint(path, options, files)
 
 
@@ -68,14 +70,14 @@ def path_or_repository(model: str) -> Path | str:
         return ALIASES[model]
     path = Path(model).expanduser()
     if path.is_file():
-        if gguf_names.is_gguf(path) or _starts_as_gguf(path):
+        if file_names.is_gguf(path) or _starts_as_gguf(path):
             return path
         if path.suffix not in (".safetensors", ".json"):
             raise CheckpointError(
                 f"{path} is neither GGUF nor safetensors. Give a .gguf file, or a folder with config.json."
             )
         path = path.parent
-    models = gguf_names.text_models(path.glob("*")) if model else []
+    models = file_names.text_models(path.glob("*")) if model else []
     if (path / "config.json").is_file() and (not models or any(path.glob("*.safetensors"))):
         return path
     if len(models) > 1:
@@ -84,7 +86,7 @@ def path_or_repository(model: str) -> Path | str:
         return models[0]
     if model and path.is_dir():
         raise CheckpointError(f"{path} has no config.json and no GGUF model. Give the folder that holds a checkpoint.")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", model) or gguf_names.is_gguf(path):
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", model) or file_names.is_gguf(path):
         raise CheckpointError(
             f"There is no model at {model!r}. Give a folder, a .gguf file, a hub id (owner/name, or owner/name:QUANT) "
             f"or an alias: {', '.join(ALIASES)}."

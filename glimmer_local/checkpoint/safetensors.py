@@ -15,7 +15,7 @@ from glimmer_local.checkpoint.files import INDEX, SINGLE
 from glimmer_local.checkpoint.source import Read, check_complete, damaged
 from glimmer_local.checkpoint.tensors import StoredTensor
 from offload.disk import File
-from quantized.matrix import Stored
+from quantized.formats.matrix import Stored
 
 SHARD_BYTES = 5 * 10**9
 MAX_HEADER_BYTES = 16 << 20  # the largest release's is under 0.5 MiB

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.checkpoint.tensors import Index
 from glimmer_local.errors import CheckpointError
-from glimmer_local.settings import Settings
 from offload.disk import File
 
 Read = Callable[[int], bytes]  # a file's next bytes

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from offload.disk import Source
-from quantized.matrix import Format
+from quantized.formats.matrix import Format
 
 
 @dataclass(frozen=True)

@@ -12,28 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glimmer_local.engine.blueprint import Blueprint, Drafting, Vision
-from glimmer_local.engine.recipe import Recipe
-from glimmer_local.engine.target import Target
 from glimmer_local.model.attention import Attention, checked_attention
 from glimmer_local.model.cache import SINK, SLACK, TAIL, Cache, CacheLayout, PackedLayer, Ring, Seal
 from glimmer_local.model.config import GlimmerVisionConfig, Layer
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.fused_drafter import DrafterLayout, DrafterStep
-from glimmer_local.model.fused_vit import FusedVitBlock
 from glimmer_local.model.layers import Rotation
 from glimmer_local.model.prefill import FusedSegment, PlainSegment, Prefill
 from glimmer_local.model.step import Step, StepLayout
-from glimmer_local.model.vit import Advance
+from glimmer_local.model.towers.fused_vit import FusedVitBlock
+from glimmer_local.model.towers.vit import Advance
 from glimmer_local.model.weights import Product, Weights
-from quantized.dense import Dense
+from glimmer_local.planning.bank_spec import Recipe
+from glimmer_local.planning.model_spec import Blueprint, Drafting, Vision
+from glimmer_local.planning.target import Target
+from quantized.formats.dense import Dense
+from quantized.formats.matrix import Matrix
 from quantized.kernels import select
 from quantized.kernels.fused import in_turn
 from quantized.kernels.splits import MAX_ROWS
 from quantized.kernels.verify import verified
 from quantized.kvarn import TILE, Codec, hadamard
-from quantized.matrix import Matrix
 
 GPU_HEAD_SIZES = (16, 32, 64, 128)
 SAMPLE_WINDOW = 100

@@ -7,22 +7,22 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
-from glimmer_local.engine.bench import Benchmark, measure
-from glimmer_local.engine.guidance import Guidance
-from glimmer_local.engine.profile import Profiler
+from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.engine.memory_guard import Profiler
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.sample import Sampler, check_finite, top_logprobs
 from glimmer_local.engine.speculate import Decoding, Tally
-from glimmer_local.engine.steering import Demands, Rule, Steering
+from glimmer_local.engine.timing.throughput import Benchmark, measure
 from glimmer_local.errors import CheckpointError, ContextError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Token, Usage
+from glimmer_local.media.picture import Picture
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder
-from glimmer_local.prompt.channels import ReplySplitter
-from glimmer_local.prompt.picture import Picture
 from glimmer_local.prompt.tokenizer import encoding_bytes
 from glimmer_local.prompt.tools import Tool, read_tools
-from glimmer_local.settings import Settings
+from glimmer_local.reply.splitter import ReplySplitter
+from glimmer_local.sampling.constraints import Demands, Rule, Steering
+from glimmer_local.sampling.grammar_masks import Guidance
+from glimmer_local.sampling.sample import Sampler, check_finite, top_logprobs
 
 ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and makes a better message.
 

@@ -12,24 +12,17 @@ import torch
 
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.checkpoint.source import Checkpoint
-from glimmer_local.engine.blueprint import Blueprint, read_blueprint
-from glimmer_local.engine.budget import resolve_budgets
-from glimmer_local.engine.depth import Depth
 from glimmer_local.engine.fast_paths import FastPaths, checked_fast_paths
-from glimmer_local.engine.features import FeatureStore
-from glimmer_local.engine.footprint import GROWTH_BYTES, checkpoint_count, step_layout
 from glimmer_local.engine.generate import Engine, stop_ids
-from glimmer_local.engine.guidance import Guidance
+from glimmer_local.engine.graphs import Stepper
+from glimmer_local.engine.image_cache import FeatureStore
+from glimmer_local.engine.memory_guard import Profiler
 from glimmer_local.engine.model import Model
 from glimmer_local.engine.placement import place
-from glimmer_local.engine.planning import MemoryPlan, Planner
-from glimmer_local.engine.prefix import Prefix
-from glimmer_local.engine.profile import Profiler
+from glimmer_local.engine.prefix_cache import Prefix
 from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.speculate import Decoding, look_up
-from glimmer_local.engine.stepping import Stepper
-from glimmer_local.engine.target import Target
 from glimmer_local.engine.warm_up import warm_kernels
 from glimmer_local.errors import CheckpointError, GlimmerWarning
 from glimmer_local.events import Progress
@@ -37,9 +30,16 @@ from glimmer_local.model.cache import Cache
 from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.budget import resolve_budgets
+from glimmer_local.planning.footprint import GROWTH_BYTES, checkpoint_count, step_layout
+from glimmer_local.planning.model_spec import Blueprint, read_blueprint
+from glimmer_local.planning.planner import MemoryPlan, Planner
+from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
+from glimmer_local.sampling.draft_depth import Depth
+from glimmer_local.sampling.grammar_masks import Guidance
 from glimmer_local.units import format_bytes
 from offload.bank import HostBank
 from offload.device import Device

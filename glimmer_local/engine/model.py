@@ -10,12 +10,12 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
-from glimmer_local.engine.bench import Benchmark
 from glimmer_local.engine.generate import Engine, Prepared
-from glimmer_local.engine.planning import MemoryPlan
+from glimmer_local.engine.timing.throughput import Benchmark
 from glimmer_local.errors import GlimmerError, InputError
 from glimmer_local.events import Event, Finished, Progress, Reply
 from glimmer_local.options import RequestOptions
+from glimmer_local.planning.planner import MemoryPlan
 from offload.device import Device
 
 Messages = Sequence[Mapping[str, Any]]

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from glimmer_local.engine.blueprint import Blueprint
-from glimmer_local.engine.recipe import Recipe
 from glimmer_local.errors import GlimmerError, GlimmerWarning
 from glimmer_local.events import Progress
-from glimmer_local.folders import cache_folder
+from glimmer_local.files import cache_folder
 from glimmer_local.model.weights import Weights
+from glimmer_local.planning.bank_spec import Recipe
+from glimmer_local.planning.model_spec import Blueprint
 from offload.bank import Bank, HostBank
 from offload.device import Device
 from offload.plan import SLOTS, Plan

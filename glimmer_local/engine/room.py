@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from glimmer_local.errors import DoesNotFitError, GlimmerWarning
-from glimmer_local.prompt.picture import Picture
+from glimmer_local.media.picture import Picture
 from glimmer_local.units import MIB, format_bytes
 from offload import heap
 from offload.meter import Meter

@@ -10,24 +10,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glimmer_local.engine.blueprint import Blueprint
-from glimmer_local.engine.features import FeatureStore
+from glimmer_local.engine.graphs import Stepper
+from glimmer_local.engine.image_cache import FeatureStore
 from glimmer_local.engine.placement import Placed
-from glimmer_local.engine.prefix import Prefix
+from glimmer_local.engine.prefix_cache import Prefix
 from glimmer_local.engine.room import Room
-from glimmer_local.engine.stepping import Stepper
 from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Progress
+from glimmer_local.media.glimmer_videos import Clip
+from glimmer_local.media.picture import Picture
 from glimmer_local.model.cache import SLACK, LayerCache
 from glimmer_local.model.config import GlimmerVisionConfig
 from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.model.layers import chunks
 from glimmer_local.model.prefill import PlainSegment, Prefill
-from glimmer_local.model.vit import Advance
+from glimmer_local.model.towers.vit import Advance
+from glimmer_local.planning.model_spec import Blueprint
 from glimmer_local.prompt.builder import Prompt
-from glimmer_local.prompt.glimmer_videos import Clip
-from glimmer_local.prompt.picture import Picture
 from offload.plan import Pace
 
 OBSERVED_ROWS = 256  # that the drafter takes in at once

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from glimmer_local.engine.depth import DEPTHS, Depth
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.sample import Sampler
-from glimmer_local.engine.steering import Rule
+from glimmer_local.sampling.constraints import Rule
+from glimmer_local.sampling.draft_depth import DEPTHS, Depth
+from glimmer_local.sampling.sample import Sampler
 
 Propose = Callable[["array[int]"], list[int]]  # from all the tokens so far, those that may come next
 NGRAMS = (6, 4, 3, 2)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from glimmer_local.engine.blueprint import Blueprint
-from glimmer_local.engine.recipe import Recipe, matrices_of
-from glimmer_local.engine.target import Target
-from glimmer_local.folders import cache_folder
+from glimmer_local.files import cache_folder
+from glimmer_local.planning.bank_spec import Recipe, matrices_of
+from glimmer_local.planning.model_spec import Blueprint
+from glimmer_local.planning.target import Target
 from quantized.kernels.products import LaunchShape, Operands
 from quantized.kernels.select import Kernels, workspace_bytes
 

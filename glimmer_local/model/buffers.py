@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from glimmer_local.model.config import DrafterConfig, TextConfig
+from quantized.formats.matrix import Stored
 from quantized.kernels.fused import scratch_values
-from quantized.matrix import Stored
 
 ALIGNMENT = 256  # of each tensor, as kernels may assume of whatever torch allocates
 Shapes = Mapping[str, Stored]

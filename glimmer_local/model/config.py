@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from glimmer_local.settings import MAX_LAYERS, Settings
+from glimmer_local.checkpoint.config_reader import MAX_LAYERS, Settings
 
 ACTIVATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}  # to torch's `approximate`
 

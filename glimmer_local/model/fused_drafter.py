@@ -17,8 +17,8 @@ from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.fused_block import BlockSpec, FusedBlock, Rows
 from glimmer_local.model.layers import Rotation
 from glimmer_local.model.step import Inputs
+from quantized.formats.matrix import Stored
 from quantized.kernels.fused import GpuKernels, Keys, Launch, Norm, in_turn
-from quantized.matrix import Stored
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.fused_block import BlockSpec, FusedBlock, Rows
 from glimmer_local.model.layers import Rotation
 from glimmer_local.model.weights import Weights
+from quantized.formats.matrix import Stored
 from quantized.kernels.fused import FusedKernels, Launch, Norm
-from quantized.matrix import Stored
 
 
 class Inputs:

@@ -6,10 +6,10 @@ from functools import cached_property
 
 from torch import Tensor
 
+from quantized.formats.matrix import Matrix
 from quantized.kernels.fused import Launch
 from quantized.kernels.products import BindableMatmul, bindable, bound_products
-from quantized.kernels.twin import Matmul
-from quantized.matrix import Matrix
+from quantized.kernels.reference import Matmul
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from functools import partial
 from itertools import islice
 
 from glimmer_local.errors import InputError
+from glimmer_local.media.glimmer_images import GlimmerImages
+from glimmer_local.media.glimmer_videos import Clip, GlimmerVideos
+from glimmer_local.media.picture import Picture
+from glimmer_local.media.tiled_images import TiledImages
+from glimmer_local.media.video import Video
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt import glimmer_turns
-from glimmer_local.prompt.glimmer_images import GlimmerImages
-from glimmer_local.prompt.glimmer_videos import Clip, GlimmerVideos
 from glimmer_local.prompt.messages import all_as_text, normalize
-from glimmer_local.prompt.picture import Picture
 from glimmer_local.prompt.template import Template
-from glimmer_local.prompt.tiled_images import TiledImages
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
-from glimmer_local.prompt.video import Video
 
 ImageProcessor = GlimmerImages | TiledImages
 

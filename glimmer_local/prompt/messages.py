@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from glimmer_local.errors import InputError
-from glimmer_local.prompt.picture import Picture
+from glimmer_local.media.picture import Picture
+from glimmer_local.media.video import Video
+from glimmer_local.prompt.schemas import checked_object, parsed_json
 from glimmer_local.prompt.tools import checked_name
-from glimmer_local.prompt.video import Video
-from glimmer_local.schemas import checked_object, parsed_json
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 Message = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.errors import CheckpointError, InputError
-from glimmer_local.settings import Settings
 
 
 class Template:

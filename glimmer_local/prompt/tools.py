@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from glimmer_local.errors import InputError
-from glimmer_local.schemas import Schema, branches, checked_object
+from glimmer_local.prompt.schemas import Schema, branches, checked_object
 
 MAX_TOOLS = 1024
 NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # a name stands bare in a header, and between quotes in a call

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from glimmer_local.errors import InputError
 from glimmer_local.events import Finished
 from glimmer_local.server.dialect import Dialect, Json, Occasion, Refusal, Writer
-from glimmer_local.server.line import Job, Line
+from glimmer_local.server.queue import Job, Line
 from glimmer_local.server.request import MAX_BODY_BYTES, Request
 
 KEEP_ALIVE_S = 3.0

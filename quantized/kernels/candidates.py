@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantized.dense import Dense
-from quantized.kernels import twin
+from quantized.formats.dense import Dense
+from quantized.formats.matrix import Matrix
+from quantized.kernels import reference
 from quantized.kernels.fused import Launch
 from quantized.kernels.gpu import TRITON_TOKENS
 from quantized.kernels.gpu.expanded import Expanded
@@ -16,7 +17,6 @@ from quantized.kernels.gpu.mma.driver import Card
 from quantized.kernels.gpu.mma.product import tensor_core_candidates
 from quantized.kernels.products import BindableMatmul, Candidate, Copying, Operands, Scratch, Stack, Workspace
 from quantized.kernels.splits import MAX_ROWS
-from quantized.matrix import Matrix
 
 if TYPE_CHECKING:
     from quantized.kernels.gpu.packed import Product as TritonProduct
@@ -89,12 +89,12 @@ class Twin(Candidate):
         return True
 
     def workspace(self, rows: int) -> Workspace:
-        return Workspace(allocated_bytes=twin.WORKSPACE_BYTES)
+        return Workspace(allocated_bytes=reference.WORKSPACE_BYTES)
 
     def bind(self, x: Tensor, stack: Stack) -> Launch:
         def launch() -> None:
             for matrix, out in stack:
-                twin.matmul_into(x, matrix, out)
+                reference.matmul_into(x, matrix, out)
 
         return launch
 
@@ -123,7 +123,7 @@ class Numba(Candidate):
         return True
 
     def workspace(self, rows: int) -> Workspace:
-        return Workspace(allocated_bytes=twin.WORKSPACE_BYTES)  # many tokens times dense weights go to the twin
+        return Workspace(allocated_bytes=reference.WORKSPACE_BYTES)  # many tokens times dense weights go to the twin
 
     def bind(self, x: Tensor, stack: Stack) -> Launch:
         """The kernels' own `bind` is for a decode step. A call chooses the kernel for more tokens."""

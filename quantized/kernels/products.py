@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
+from quantized.formats.matrix import Format, Matrix
 from quantized.kernels.fused import Launch
-from quantized.kernels.twin import Matmul
-from quantized.matrix import Format, Matrix
+from quantized.kernels.reference import Matmul
 
 Stack = Sequence[tuple[Matrix, Tensor]]  # matrices of one format that share an input, each with its output
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantized.kernels import twin
+from quantized.formats.matrix import Format, Matrix, random_matrix
+from quantized.kernels import reference
 from quantized.kernels.candidates import Twin, cpu_candidates, gpu_candidates
 from quantized.kernels.choices import Choice, Choices
 from quantized.kernels.gpu import expanded
@@ -25,7 +26,6 @@ from quantized.kernels.products import (
 )
 from quantized.kernels.tuning import Tuner
 from quantized.kernels.verify import verified
-from quantized.matrix import Format, Matrix, random_matrix
 
 Matrices = Iterable[tuple[Format, tuple[int, int]]]  # each one's format and shape
 
@@ -139,9 +139,9 @@ def _called_and_bound(kernel: BindableMatmul, x: Tensor, matrix: Matrix, other: 
 def workspace_bytes(device: torch.device, dtype: torch.dtype, matrices: Matrices | None = None) -> int:
     """The most that any of their products allocates while it runs. Without `matrices`, the most for any at all."""
     if family(device) == "cpu":
-        return twin.WORKSPACE_BYTES
+        return reference.WORKSPACE_BYTES
     if matrices is None:
-        return max(twin.WORKSPACE_BYTES, expanded.TILE_VALUES * dtype.itemsize)
+        return max(reference.WORKSPACE_BYTES, expanded.TILE_VALUES * dtype.itemsize)
     return max((one.allocated_bytes for one in _gpu_workspaces(device, dtype, matrices)), default=0)
 
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from quantized.kernels import twin
+from quantized.formats.matrix import Format, Matrix, random_matrix
+from quantized.kernels import reference
 from quantized.kernels.gpu import timer
 from quantized.kernels.gpu.mma.driver import Card
 from quantized.kernels.products import Candidate, LaunchShape
 from quantized.kernels.verify import TOLERANCE, relative_error
-from quantized.matrix import Format, Matrix, random_matrix
 
 PATTERN_ROWS = 61  # that are drawn on the host and repeated on the card. A prime, so no tile repeats its neighbour.
 CHECKED_ROWS = 16  # at each end of each matrix
@@ -22,7 +22,7 @@ def copies_for(shape: LaunchShape, card: Card, room_bytes: int) -> int:
     """Zero if even one does not fit."""
     columns = shape.operands.columns
     activation_bytes = shape.tokens * (columns + sum(shape.rows)) * shape.operands.dtype.itemsize
-    checking_bytes = CHECKED_ROWS * columns * twin.WORKSPACE_BYTES // twin.TILE_VALUES
+    checking_bytes = CHECKED_ROWS * columns * reference.WORKSPACE_BYTES // reference.TILE_VALUES
     padding_bytes = ALIGNMENT * len(shape.rows) * len(shape.operands.format.period_bytes())
     fitting = max(0, room_bytes - activation_bytes - checking_bytes) // (shape.weight_bytes + padding_bytes)
     wanted = -(-CACHE_MULTIPLE * card.l2_bytes // shape.weight_bytes)

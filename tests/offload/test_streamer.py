@@ -9,7 +9,7 @@ from offload.bank import HostBank
 from offload.cpu import CpuDevice
 from offload.disk import ReadError
 from offload.streamer import Staging, Streamer
-from tests.support.fake_cuda import FakeCuda
+from tests.support.gpu.fake_cuda import FakeCuda
 
 ORDERS = ("compute", "copy")
 BLOCKS = 7

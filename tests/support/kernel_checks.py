@@ -7,19 +7,19 @@ from unittest import mock
 import torch
 
 from glimmer_local.model.attention import Attention, twin_run
-from quantized import ggml
-from quantized.dense import Dense
-from quantized.fp8 import FP8
-from quantized.int4 import Int4
-from quantized.int8 import Int8
+from quantized.formats import ggml
+from quantized.formats.dense import Dense
+from quantized.formats.fp8 import FP8
+from quantized.formats.int4 import Int4
+from quantized.formats.int8 import Int8
+from quantized.formats.matrix import Matrix, random_matrix
+from quantized.formats.nf4 import NF4
+from quantized.formats.nvfp4 import NVFP4, ModelOptNVFP4
 from quantized.kernels.candidates import gpu_candidates
 from quantized.kernels.gpu import expanded
 from quantized.kernels.gpu.mma.tiling import tilings
 from quantized.kernels.products import CAPTURED_TOKENS, TOKEN_CLASSES, Operands, Scratch
 from quantized.kvarn import TILE, Codec
-from quantized.matrix import Matrix, random_matrix
-from quantized.nf4 import NF4
-from quantized.nvfp4 import NVFP4, ModelOptNVFP4
 
 FORMATS = [NVFP4(), Int8(), FP8(), Int4(), NF4(), *ggml.FORMATS.values()]
 VARIANTS = [ModelOptNVFP4(), FP8(torch.bfloat16, True), Int4(None), Int4(32, torch.float16), NF4("fp4", 128, False)]

@@ -12,22 +12,22 @@ from torch.utils._pytree import tree_leaves
 
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.engine import placement
-from glimmer_local.engine.blueprint import read_blueprint
-from glimmer_local.engine.budget import Budgets
-from glimmer_local.engine.footprint import checkpoint_count
-from glimmer_local.engine.planning import Planner
-from glimmer_local.engine.prefix import Prefix
+from glimmer_local.engine.prefix_cache import Prefix
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.target import Target
 from glimmer_local.model.attention import Attention, fused_run
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.drafter import Drafter
-from glimmer_local.model.vit import Block
+from glimmer_local.model.towers.vit import Block
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.budget import Budgets
+from glimmer_local.planning.footprint import checkpoint_count
+from glimmer_local.planning.model_spec import read_blueprint
+from glimmer_local.planning.planner import Planner
+from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PlacedImage, Prompt
 from quantized.kernels import select
 from quantized.kernels.cpu import kvarn
-from tests.support.meta_gpu import first_tiles
+from tests.support.gpu.meta_gpu import first_tiles
 
 
 class LiveBytes(TorchDispatchMode):
@@ -88,8 +88,8 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
     monkeypatch.setattr("offload.disk.File.read", Nothing())
     monkeypatch.setattr(placement, "_disk_bank", lambda recipe, _: recipe.stored)
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # the checks for finite weights
-    monkeypatch.setattr("quantized.int8.row_tiles", first_tiles)
-    monkeypatch.setattr("quantized.nvfp4.row_tiles", first_tiles)
+    monkeypatch.setattr("quantized.formats.int8.row_tiles", first_tiles)
+    monkeypatch.setattr("quantized.formats.nvfp4.row_tiles", first_tiles)
     device = Nothing()
     device.allocate, device.current = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8), nullcontext
 

@@ -7,7 +7,7 @@ import shutil
 
 from benchmarks.synthetic import write_safetensors
 from glimmer_local.checkpoint.safetensors import DTYPES
-from quantized.matrix import Stored
+from quantized.formats.matrix import Stored
 
 INVENTORIES = {"bf16": "bf16.tsv", "nvfp4": "redhat-nvfp4.derived.tsv"}
 

@@ -16,11 +16,11 @@ from pathlib import Path
 import anthropic
 import openai
 
-from glimmer_local.engine.sample import Sampler
+from glimmer_local.sampling.sample import Sampler
 from glimmer_local.server.app import make_app
 from glimmer_local.server.guard import Guard
-from glimmer_local.server.line import Line
 from glimmer_local.server.listen import bound, listening
+from glimmer_local.server.queue import Line
 from tests.support.commands import GLIMMER, ROOT
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"

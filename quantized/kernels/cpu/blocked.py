@@ -17,7 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from quantized.decoding import GROUP, IN_ORDER, PERIOD, describe
+from quantized.formats.decoding import GROUP, IN_ORDER, PERIOD, describe
 from quantized.kernels.cpu.floats import widened
 from quantized.kernels.cpu.launching import compiled, launch, share_threads, take_turn
 from quantized.kernels.cpu.panels import BLOCK, BLOCK_GROUPS, BLOCKS, MAGIC, Depth, Grouped, Panel, block_groups

@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from llvmlite import ir
 from torch import Tensor
 
-from quantized.dense import Dense
-from quantized.kernels import twin
+from quantized.formats.dense import Dense
+from quantized.formats.matrix import Matrix
+from quantized.kernels import reference
 from quantized.kernels.cpu.floats import as_bits
 from quantized.kernels.cpu.launching import as_arrays, launch, share_threads
 from quantized.kernels.cpu.sweep import PREFETCH_BYTES, Operand, product_kernel
 from quantized.kernels.cpu.vectors import I16, I64, Portable, Value, target_features
 from quantized.kernels.fused import Launch
-from quantized.matrix import Matrix
 
 BLOCKED_TOKENS = 64  # from here on arithmetic is the limit, and torch's blocked products overtake the fused kernel
 HAS_NATIVE = bool({"avx512bf16", "amx-bf16"} & target_features()) and torch.backends.mkldnn.is_available()
@@ -45,7 +45,7 @@ class DenseSteps:
 
 
 @cache
-def product(format: Dense, careful: bool) -> twin.Matmul:
+def product(format: Dense, careful: bool) -> reference.Matmul:
     """Unless it is careful, it is free to round the activations where the CPU has bfloat16 instructions."""
     return Fused(format, not careful and HAS_NATIVE and format.dtype == torch.bfloat16)
 
@@ -61,7 +61,11 @@ class Fused:
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
         if len(x) >= BLOCKED_TOKENS:
-            return F.linear(x.bfloat16(), matrix.tensors["weight"]).float() if self._native else twin.matmul(x, matrix)
+            return (
+                F.linear(x.bfloat16(), matrix.tensors["weight"]).float()
+                if self._native
+                else reference.matmul(x, matrix)
+            )
         out = x.new_empty(len(x), matrix.shape[0])
         launch(self._kernel, *self._operands(x.contiguous(), matrix, out), np.zeros(1, np.int64), share_threads())
         return out

@@ -36,7 +36,7 @@ def compiled(
 def _sources_digest() -> int:
     """Numba notices a change only to a kernel's own file, and ours are made from this folder and the formats."""
     here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), *here.parents[1].glob("*.py")])
+    sources = sorted([*here.glob("*.py"), *here.parents[1].glob("*.py"), *here.parents[1].glob("formats/*.py")])
     return zlib.crc32(b"".join(path.read_bytes() for path in sources))
 
 

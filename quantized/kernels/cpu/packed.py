@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantized.decoding import describe
+from quantized.formats.decoding import describe
+from quantized.formats.matrix import Format, Matrix
 from quantized.kernels.cpu.blocked import Blocked
 from quantized.kernels.cpu.floats import as_bits
 from quantized.kernels.cpu.launching import as_arrays, launch, share_threads
@@ -18,7 +19,6 @@ from quantized.kernels.cpu.rounding import Rounding
 from quantized.kernels.cpu.steps import Bytes, ByteSteps, FloatSteps
 from quantized.kernels.cpu.sweep import product_kernel
 from quantized.kernels.fused import Launch
-from quantized.matrix import Format, Matrix
 
 BLOCKED_TOKENS = 48  # from here on, rounding the weights again pays for itself
 

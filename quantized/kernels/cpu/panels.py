@@ -12,12 +12,12 @@ from itertools import product
 from llvmlite import ir
 from numba.core import cgutils
 
-from quantized.decoding import GROUP, PERIOD, describe
+from quantized.formats.decoding import GROUP, PERIOD, describe
+from quantized.formats.matrix import Format
 from quantized.kernels.cpu.reader import lane_groups
 from quantized.kernels.cpu.steps import Bytes, ByteSteps, FloatSteps
 from quantized.kernels.cpu.sweep import Operand
 from quantized.kernels.cpu.vectors import I16, I32, I64, Avx2, Value, instruction_set
-from quantized.matrix import Format
 
 BLOCK = 128
 BLOCKS, BLOCK_GROUPS = PERIOD // BLOCK, BLOCK // GROUP

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from quantized.decoding import GROUP, PERIOD, Lanes, Outline
+from quantized.formats.decoding import GROUP, PERIOD, Lanes, Outline
 from quantized.kernels.cpu.sweep import Operand
 from quantized.kernels.cpu.vectors import E4M3_FACTOR, F32, I8, I32, I64, Portable, Value, instruction_set
 

@@ -22,7 +22,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from quantized.decoding import GROUP, IN_ORDER, PAIRED, PERIOD
+from quantized.formats.decoding import GROUP, IN_ORDER, PAIRED, PERIOD
 from quantized.kernels.cpu.launching import compiled, launch
 from quantized.kernels.cpu.sweep import Operand
 from quantized.kernels.cpu.vectors import F32, I8, I32, I64, Portable, Value, instruction_set

@@ -12,12 +12,12 @@ from typing import Any
 
 from numba.core import cgutils
 
-from quantized.decoding import GROUP, PERIOD, Decoded
+from quantized.formats.decoding import GROUP, PERIOD, Decoded
+from quantized.formats.matrix import Format
 from quantized.kernels.cpu.reader import Factored, VectorReader
 from quantized.kernels.cpu.rounding import load_part
 from quantized.kernels.cpu.sweep import PREFETCH_BYTES, Operand
 from quantized.kernels.cpu.vectors import I8, I64, Portable, Value
-from quantized.matrix import Format
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from quantized.formats.matrix import Matrix
 from quantized.kernels.fused import Launch
 from quantized.kernels.products import CAPTURED_TOKENS, Candidate, Operands, Scratch, Stack, Workspace
-from quantized.matrix import Matrix
 
 Expand = Callable[[Matrix, slice, Tensor], None]  # writes the values of some rows, with every scale applied
 

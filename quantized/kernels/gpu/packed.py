@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantized.decoding import E2M1, GROUP, PERIOD, describe
+from quantized.formats.decoding import E2M1, GROUP, PERIOD, describe
+from quantized.formats.matrix import Format, Matrix
 from quantized.kernels.fused import Launch
 from quantized.kernels.gpu import TRITON_TOKENS
 from quantized.kernels.gpu.reader import LIFT, TENSORS, decoder
 from quantized.kernels.products import MOST_STACKED, BindableMatmul, Stack
-from quantized.matrix import Format, Matrix
 
 
 @triton.jit

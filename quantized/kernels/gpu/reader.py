@@ -20,8 +20,8 @@ import torch
 import triton
 import triton.language as tl
 
-from quantized.decoding import E2M1, GROUP, PERIOD, Decoded, Lanes, Reader
-from quantized.matrix import Format
+from quantized.formats.decoding import E2M1, GROUP, PERIOD, Decoded, Lanes, Reader
+from quantized.formats.matrix import Format
 
 TENSORS = 5  # the most that a format has
 WIDEST_TILE_GROUPS = 32  # which every kernel's tile divides

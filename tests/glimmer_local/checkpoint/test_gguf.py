@@ -13,14 +13,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from glimmer_local import load, plan
-from glimmer_local.checkpoint import gguf_names
-from glimmer_local.checkpoint.gguf_model import open_drafter
+from glimmer_local.checkpoint.gguf import file_names
+from glimmer_local.checkpoint.gguf.model import open_drafter
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.checkpoint.source import LocalFiles
 from glimmer_local.options import LoadOptions
 from glimmer_local.prompt.tokenizer import Tokenizer
-from quantized import ggml
-from quantized.matrix import Matrix, random_matrix
+from quantized.formats import ggml
+from quantized.formats.matrix import Matrix, random_matrix
 from tests.support import oracle
 from tests.support.commands import ask, chat_json, refusal
 from tests.support.gguf_files import gguf_inventory, rewritten
@@ -213,5 +213,5 @@ def test_the_rebuilt_tokenizer_encodes_as_the_real_one(releases):
 )
 def test_a_quantization_is_found_however_its_file_is_named(name):
     others = ["imatrix_30B.gguf", "a-Q4_K_XL.gguf", "a-UD-Q4_K_M_2.gguf", "mmproj-Q4_K_M.gguf", "dflash-Q4_K_M.gguf"]
-    assert gguf_names.with_quant([Path(one) for one in (*others, name)], "Q4_K_M") == [Path(name)]
-    assert gguf_names.text_models([Path(others[0])]) == []
+    assert file_names.with_quant([Path(one) for one in (*others, name)], "Q4_K_M") == [Path(name)]
+    assert file_names.text_models([Path(others[0])]) == []

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from glimmer_local.checkpoint import hub
 from glimmer_local.checkpoint.drafters import PUBLISHERS
 from glimmer_local.checkpoint.locate import ALIASES
 from tests.support.commands import GLIMMER, process
@@ -14,7 +13,7 @@ from tests.support.terminal import exit_status, in_terminal
 
 HEADER_BYTES = 40_000  # the weights are ten times that
 # The toy's drafter is a third of its size, and would not pay on a CPU unless arithmetic cost nothing.
-WITH_A_FREE_DRAFTER = "import cli.main, glimmer_local.engine.speed as s; s.FLOPS_A_BYTE['cpu'] = 1e9; cli.main.main()"
+WITH_A_FREE_DRAFTER = "import cli.main, glimmer_local.planning.speed as s; s.FLOPS_A_BYTE['cpu'] = 1e9; cli.main.main()"
 
 
 @pytest.fixture
@@ -135,7 +134,7 @@ def test_the_progress_of_a_xet_download_only_rises():
     xet, seen = pytest.importorskip("huggingface_hub.utils._xet_progress_reporting"), []
     if not hasattr(xet, "XetDownloadProgressReporter"):
         pytest.skip("this huggingface_hub drives only one bar")
-    bar = hub._reporting_bar(seen.append)
+    bar = repository._reporting_bar(seen.append)
     rates = dict(total_bytes=100, total_bytes_completion_rate=1, total_transfer_bytes_completion_rate=1)
     with xet.XetDownloadProgressReporter(reconstruction_desc="", total=100, log_level=0, tqdm_class=bar) as reporter:
         for written, received in [(0, 40), (10, 80), (100, 103)]:
@@ -146,7 +145,9 @@ def test_the_progress_of_a_xet_download_only_rises():
 
 
 def test_a_hub_that_never_answers_is_given_up_on(home):
-    impatient = "import cli.main, glimmer_local.checkpoint.hub as hub; hub.TIMEOUT_SECONDS = 0.2; cli.main.main()"
+    impatient = (
+        "import cli.main, glimmer_local.checkpoint.hub.client as hub; hub.TIMEOUT_SECONDS = 0.2; cli.main.main()"
+    )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
         result = process([sys.executable, "-c", impatient, "chat", "Hi", "-m", "a/b"], HF_ENDPOINT=endpoint, **home)

@@ -6,8 +6,8 @@ import pytest
 
 from glimmer_local import load
 from glimmer_local.checkpoint.locate import open_checkpoint
-from glimmer_local.engine.blueprint import read_blueprint
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.model_spec import read_blueprint
 from tests.support.releases import inventory
 
 RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf"]

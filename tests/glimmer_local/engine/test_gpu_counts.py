@@ -10,7 +10,7 @@ from tests.support.commands import ask
 
 pytest.importorskip("triton")
 
-from tests.support.meta_gpu import LARGEST_IMAGE, assert_within_the_plan, on_meta_gpu
+from tests.support.gpu.meta_gpu import LARGEST_IMAGE, assert_within_the_plan, on_meta_gpu
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::glimmer_local.GlimmerWarning")
 

@@ -9,14 +9,14 @@ from tests.support.commands import script
 
 pytest.importorskip("triton")
 
-from tests.support.meta_gpu import on_meta_gpu
-from tests.support.triton_build import ARCHITECTURES, TURING, TURING_SHARED_MEMORY_LIMIT
+from tests.support.gpu.meta_gpu import on_meta_gpu
+from tests.support.gpu.triton_build import ARCHITECTURES, TURING, TURING_SHARED_MEMORY_LIMIT
 
 MOST_ERROR = 0.06  # the mean error of a log probability. Rounding to bfloat16 gives 0.03.
 
 
 def simulated(*arguments):
-    return json.loads(script("tests.support.simulated_runs", *arguments, TRITON_INTERPRET=1, OMP_NUM_THREADS=1))
+    return json.loads(script("tests.support.gpu.simulated_runs", *arguments, TRITON_INTERPRET=1, OMP_NUM_THREADS=1))
 
 
 def ask_about_the_image(toy, *flags, broken=""):

@@ -13,7 +13,7 @@ from benchmarks import synthetic
 from glimmer_local import load, plan
 from glimmer_local.engine import speculate
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.sample import Sampler
+from glimmer_local.sampling.sample import Sampler
 from tests.support.commands import ask, glimmer, refusal
 from tests.support.placement import force_streaming
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from glimmer_local import Content, GlimmerError, GlimmerWarning, Progress, load
 from tests.support.commands import ask
-from tests.support.fake_cuda import FakeCuda
+from tests.support.gpu.fake_cuda import FakeCuda
 from tests.support.placement import force_streaming
 
 OPTIONS = {"prefill_chunk": 16, "image_max_tokens": 40}

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from benchmarks import synthetic
+from glimmer_local.checkpoint.config_reader import Settings
 from glimmer_local.model.attention import checked_attention
 from glimmer_local.model.cache import SINK, SLACK, TAIL, CacheLayout
 from glimmer_local.model.config import Layer, read_config
-from glimmer_local.settings import Settings
 from quantized.kvarn import TILE, Codec, hadamard
 
 LENGTH, WINDOW, CODEC = 2400, 300, Codec(4, 2, 64)  # coarse, so that reading one key the wrong way shows

@@ -10,9 +10,9 @@ from glimmer_local import load
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.options import LoadOptions, RequestOptions
 from glimmer_local.prompt.builder import PromptBuilder
-from glimmer_local.prompt.channels import ReplySplitter
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import MARK, Tokenizer
+from glimmer_local.reply.splitter import ReplySplitter
 from tests.support.commands import ask, chat_json
 
 

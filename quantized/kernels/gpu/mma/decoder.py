@@ -7,10 +7,10 @@ from textwrap import indent
 
 import numpy as np
 
-from quantized.decoding import PERIOD
+from quantized.formats.decoding import PERIOD
+from quantized.formats.matrix import Format
 from quantized.kernels.gpu.mma.levels import level_pairs, weight_pairs
 from quantized.kernels.gpu.mma.reader import LOAD_TYPES, PERIOD_GROUPS, CudaReader, Unreadable, by_slot, float_from
-from quantized.matrix import Format
 
 MOST_TENSORS = 5
 GROUP_BITS = (1, 2, 4, 8)  # of a group's number in its period

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from quantized.decoding import E2M1, GROUP, Decoded
+from quantized.formats.decoding import E2M1, GROUP, Decoded
 from quantized.kernels.gpu.mma.reader import CudaReader, Unreadable
 
 # How many powers of two too small a code comes out.

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from quantized.decoding import PERIOD
+from quantized.formats.decoding import PERIOD
 from quantized.kernels.fused import Launch
 from quantized.kernels.gpu.mma.decoder import MOST_TENSORS, readable
 from quantized.kernels.gpu.mma.driver import Card, Function, KernelLaunch, load_functions

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from quantized.decoding import GROUP, PERIOD, Lanes, Reader
-from quantized.matrix import Format
+from quantized.formats.decoding import GROUP, PERIOD, Lanes, Reader
+from quantized.formats.matrix import Format
 
 PERIOD_GROUPS = PERIOD // GROUP
 QUAD = 4  # lanes that share a row

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from quantized.formats.matrix import Format
 from quantized.kernels.gpu.mma.decoder import decoder
 from quantized.kernels.gpu.mma.tiling import Tiling, prefetches, resident_blocks
-from quantized.matrix import Format
 
 FOLDER = Path(__file__).parent
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import cache
 
-from quantized.decoding import E2M1, PERIOD, describe
+from quantized.formats.decoding import E2M1, PERIOD, describe
+from quantized.formats.matrix import Format
 from quantized.kernels.gpu.mma.decoder import decoder
-from quantized.matrix import Format
 
 TILE_ROWS = 16  # of one MMA
 TILE_TOKENS = 8

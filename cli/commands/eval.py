@@ -1,0 +1,45 @@
+"""`glimmer eval`: what the loading options cost in quality, on the user's own text."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from cli import flags
+from cli.render.report import show, table
+from cli.render.terminal import command
+from glimmer_local import evaluate
+from glimmer_local.files import read_text_file
+from glimmer_local.units import parse_tokens
+
+
+@flags.with_loading_flags
+def eval_command(
+    text: Annotated[str, typer.Option(metavar="FILE", help="A text like those that you use.", show_default=False)],
+    max_tokens: Annotated[str | None, typer.Option(metavar="TOKENS", help="How much of it. Default: 4096.")] = None,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+    **loading: Any,
+) -> None:
+    """Price --kv-cache, --quantize and --head: perplexity, and KL from the same checkpoint run exactly."""
+    with command(debug) as terminal:
+        found = evaluate(
+            read_text_file(text),
+            max_tokens=None if max_tokens is None else parse_tokens(max_tokens, "--max-tokens"),
+            on_progress=terminal.show_progress,
+            confirm_download=terminal.confirm_download,
+            **loading,
+        )
+        terminal.end_progress()
+        if max_tokens is None and not found.whole_text:
+            terminal.say(f"Only the first {found.tokens:,} tokens were used. --max-tokens takes more.", "dim")
+        if as_json:
+            print(json.dumps(found.to_json()))
+            return
+        rows = [
+            ["Tokens", f"{found.tokens:,}"],
+            ["Perplexity", f"{found.perplexity:.4f}, and {found.exact_perplexity:.4f} in the exact run"],
+            ["Mean KL from the exact run", f"{found.kl_mean:.2e} nats"],
+            ["Same likeliest token", f"{found.top1_agreement:.2%}"],
+        ]
+        show([table(None, rows)])

@@ -1,0 +1,37 @@
+"""`glimmer quantize`: a 4-bit checkpoint from a 16-bit one."""
+
+import signal
+import threading
+from typing import Annotated
+
+import typer
+
+import glimmer_local
+from cli import flags
+from cli.render.terminal import command
+from glimmer_local.options import PackedFormat
+from glimmer_local.units import format_bytes
+
+
+def quantize(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A 16-bit model: a folder, a hub id or an alias.")],
+    destination: Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")],
+    format: Annotated[PackedFormat, typer.Option(help="As compressed-tensors or as bitsandbytes stores it.")] = "nvfp4",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is already there.")] = False,
+    device: flags.Device = None,
+    debug: flags.Debug = False,
+) -> None:
+    """Write a standard checkpoint with a 4-bit decoder, which transformers also loads."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that many GB of partial output are removed
+    with command(debug) as terminal:
+        done = glimmer_local.quantize(
+            source,
+            destination,
+            format=format,
+            overwrite=overwrite,
+            device=device,
+            on_progress=terminal.show_progress,
+            confirm_download=terminal.confirm_download,
+        )
+        terminal.say(f"Wrote {done.path}: {format_bytes(done.nbytes)}, from {format_bytes(done.source_bytes)}.")

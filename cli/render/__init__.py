@@ -1,0 +1,1 @@
+"""How replies, reports and errors look."""

@@ -1,0 +1,1 @@
+"""GGUF files, presented under the names and settings that transformers would give them."""

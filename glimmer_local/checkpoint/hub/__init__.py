@@ -1,0 +1,1 @@
+"""Checkpoints from the Hugging Face hub, through its usual cache."""

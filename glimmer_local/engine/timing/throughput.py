@@ -1,0 +1,118 @@
+"""Prefill and decode speed, on random tokens from an empty cache, as llama-bench measures them."""
+
+import time
+from collections.abc import Generator
+from dataclasses import asdict, dataclass, field, replace
+from statistics import median
+from typing import Any
+
+from glimmer_local.engine.runner import Runner
+from glimmer_local.engine.timing.latencies import Latencies, RandomText
+from glimmer_local.errors import ContextError
+from glimmer_local.events import Progress
+from glimmer_local.planning.speed import Bandwidths, matmul_rate
+from glimmer_local.planning.target import Target
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    prompt_tokens: int
+    new_tokens: int
+    prefill_tokens_s: float  # the medians of the rounds
+    decode_tokens_s: float
+    read_bytes: int  # of weights, for each new token
+    streamed_bytes: int  # of those
+    prefill_flops: int  # in the decoder's products, for each token
+    rounds: list[tuple[float, float]]  # the seconds of prefill and of decode
+    device: str = ""
+    peak_bytes: int = 0
+    budget_bytes: int = 0
+    limits: dict[str, float] = field(default_factory=dict)  # those of `rates` that were measured alone, before loading
+    # Each of these is None where it does not apply.
+    pass_ms: dict[str, float | None] | None = None  # by its rows
+    draft_ms: float | None = None  # the drafter's turn
+    short_prompt_ms: float | None = None  # of 100 tokens
+    worst_token_ms: float | None = None  # the slowest of 256 tokens that seal two tiles
+    vision_s: float | None = None  # the largest image
+
+    @property
+    def rates(self) -> dict[str, float]:
+        """In bytes a second, and for `matmul`, operations."""
+        decoding = {"memory": self.read_bytes, "link": self.streamed_bytes}
+        prefill = {"matmul": self.prefill_flops * self.prefill_tokens_s}
+        return prefill | {name: nbytes * self.decode_tokens_s for name, nbytes in decoding.items()}
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {name: self.rates[name] / limit for name, limit in self.limits.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"rates": self.rates, "shares": self.shares}
+
+
+def limits(target: Target) -> dict[str, float]:
+    target.require()
+    found = Bandwidths.here(target, None, None)
+    rates = {
+        name: rate.bytes_a_second
+        for name, rate in (("memory", found.device), ("link", found.link))
+        if rate.source == "measured"
+    }
+    return rates | ({"matmul": matmul_rate(target)} if target.where.type == "cuda" else {})
+
+
+def measure(
+    runner: Runner, prompt_tokens: int, new_tokens: int, rounds: int, latencies: bool, transient_bytes: int
+) -> Generator[Progress | Benchmark, None, None]:
+    """Decoding follows the prompt. `transient_bytes` is what the budget has beside the resident memory."""
+    blueprint = runner.blueprint
+    text = RandomText(runner)
+    if (total := prompt_tokens + new_tokens) > blueprint.context:
+        message = f"The benchmark takes {total:,} tokens, and the context holds {blueprint.context:,}."
+        raise ContextError(f"{message} Lower --prompt-tokens or raise --context.", total, blueprint.context)
+
+    def one_round(prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
+        started = time.perf_counter()
+        token = text.read(prompt_tokens)
+        prefilled = time.perf_counter()
+        for position in range(prompt_tokens, prompt_tokens + new_tokens):
+            token = text.next_token(token, position)
+        return prefilled - started, time.perf_counter() - prefilled
+
+    one_round(min(prompt_tokens, runner.pace.chunk_rows), 1)  # for whatever is compiled or paged in at its first use
+    stages = rounds + 1 if latencies else rounds
+    seconds = []
+    for done in range(rounds):
+        yield Progress("bench", done, stages)
+        seconds.append(one_round(prompt_tokens, new_tokens))
+    prefill_s, decode_s = map(median, zip(*seconds, strict=True))
+    found = Benchmark(
+        prompt_tokens=prompt_tokens,
+        new_tokens=new_tokens,
+        prefill_tokens_s=prompt_tokens / prefill_s,
+        decode_tokens_s=new_tokens / decode_s,
+        read_bytes=sum(recipe.layout.nbytes for recipe in (*blueprint.blocks, blueprint.head)),
+        streamed_bytes=sum(buffer.nbytes for buffer in runner.placed.blocks.streamer.buffers.values()),
+        prefill_flops=sum(2 * r * c for recipe in blueprint.blocks for r, c in recipe.unit.matrices.values()),
+        rounds=seconds,
+    )
+    if latencies:
+        yield Progress("bench", rounds, stages)
+        waits = Latencies(
+            text,
+            rounds,
+            position=total,
+            transient_bytes=transient_bytes,
+            prompt_token_s=prefill_s / prompt_tokens,
+            new_token_s=decode_s / new_tokens,
+            flops_a_second=found.rates["matmul"],
+        )
+        found = replace(
+            found,
+            pass_ms=waits.pass_ms(),
+            draft_ms=waits.draft_ms(),
+            short_prompt_ms=waits.short_prompt_ms(),
+            worst_token_ms=waits.worst_token_ms(),
+            vision_s=waits.vision_s(),
+        )
+    yield found

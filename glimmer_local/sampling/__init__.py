@@ -1,0 +1,1 @@
+"""Choosing the next token, within a request's constraints."""

@@ -1,0 +1,1 @@
+"""Each API's fields, framing and errors."""

@@ -1,0 +1,97 @@
+import sys
+
+import pytest
+import torch
+
+from glimmer_local import load
+from quantized.formats.fp8 import FP8
+from quantized.formats.matrix import random_matrix
+from quantized.formats.nvfp4 import NVFP4
+from quantized.kernels.cpu import kvarn, packed, vectors
+from quantized.kernels.verify import KernelWarning
+from tests.support.commands import ask, process, script
+from tests.support.kernel_checks import (
+    FORMATS,
+    VARIANTS,
+    check_cpu,
+    check_cpu_blocked,
+    check_cpu_dense,
+    check_tile_attention,
+)
+
+AVX2 = "avx2", "fma", "f16c"
+INSTRUCTION_SETS = {"portable": (), "avx2": AVX2, "avx512": (*AVX2, "avx512f", "avx512bw", "avx512vl")}
+
+
+def precisions(formats, digits):
+    """Beyond the default precision, only NVFP4 is compiled in the quick run."""
+    slow = [pytest.mark.slow]
+    return [pytest.param(f, d, marks=slow * (d != 1 and f != NVFP4())) for f in formats for d in digits]
+
+
+@pytest.mark.parametrize(("format", "digits"), precisions(FORMATS, (0, 1, 2)) + precisions(VARIANTS, (1,)), ids=str)
+def test_each_format_matches_its_twin(format, digits):
+    torch.manual_seed(0)
+    check_cpu(format, digits)
+
+
+@pytest.mark.parametrize(("format", "digits"), [(NVFP4(), 1), (FORMATS[7], 1), *precisions(FORMATS, (2,))], ids=str)
+def test_so_does_the_kernel_for_many_tokens(format, digits):
+    torch.manual_seed(0)
+    check_cpu_blocked(format, digits)
+
+
+def test_every_finite_fp8_code_is_read_exactly():
+    matrix = random_matrix(FP8(), (16, 16))
+    codes = matrix.tensors["weight"].view(torch.uint8).view(-1).copy_(torch.arange(256))
+    codes[[0x7F, 0xFF]] = 0
+    torch.testing.assert_close(packed.product(FP8(), 1)(torch.eye(16), matrix).T, matrix.expand(), rtol=1e-6, atol=0)
+
+
+def test_so_do_dense_weights_and_tile_attention():
+    torch.manual_seed(0)
+    check_cpu_dense(torch.bfloat16)
+    check_cpu_dense(torch.float16)
+    check_tile_attention(kvarn.attend, "cpu", torch.float32, 2e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("chosen", "features"), INSTRUCTION_SETS.items(), ids=INSTRUCTION_SETS)
+def test_a_lesser_cpu_gets_a_kernel_that_it_can_run(features, chosen):
+    if not set(features) <= vectors.target_features():
+        pytest.skip(f"needs {chosen}")
+    features = ",".join(f"+{feature}" for feature in features)
+    output = script("tests.support.kernel_checks", "cpu", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
+    assert output.strip() == chosen
+
+
+def test_the_number_of_threads_stays_the_users(small):
+    code = "import sys, torch, glimmer_local; glimmer_local.load(sys.argv[1]); print(torch.get_num_threads())"
+    assert process([sys.executable, "-c", code, small], OMP_NUM_THREADS=1, NUMBA_NUM_THREADS=3).stdout == "1\n"
+
+
+def test_a_token_gets_the_same_result_alone_as_in_a_batch():
+    x, matrix, matmul = torch.randn(7, 576), random_matrix(NVFP4(), (50, 576)), packed.product(NVFP4(), 1)
+    assert torch.equal(matmul(x, matrix), torch.cat([matmul(row[None], matrix) for row in x]))
+
+
+@pytest.mark.parametrize("tokens", [2, 64])
+def test_zeros_stay_zero_and_a_nan_is_not_rounded_away(tokens):
+    x = torch.zeros(tokens, 64)
+    x[1, 20] = torch.nan
+    out = packed.product(NVFP4(), 1)(x, random_matrix(NVFP4(), (5, 64)))
+    assert out[0].eq(0).all()
+    assert out[1].isnan().all()
+
+
+@pytest.mark.parametrize("broken", [lambda *_, **__: 1 / 0, lambda x, matrix, **_: x.new_ones(len(x), matrix.shape[0])])
+def test_a_broken_kernel_is_replaced_by_its_twin_with_one_warning(small, monkeypatch, broken):
+    def first_logprobs(**options):
+        with load(small, head="exact", **options) as model:
+            return model.chat(ask("Hello"), max_tokens=1, logprobs=1).logprobs[0][0]
+
+    expected = first_logprobs(dtype="float32")
+    monkeypatch.setattr(packed, "product", lambda *_: broken)
+    with pytest.warns(KernelWarning, match="NVFP4") as caught:
+        assert first_logprobs() == pytest.approx(expected, abs=0.02)
+    assert len(caught) == 1

@@ -1,0 +1,185 @@
+"""A stand-in for `torch.cuda`, under which the real CudaDevice runs on host tensors.
+
+Nothing put on a stream runs until the host waits for it, and then the streams run in the most lopsided order that
+their events allow. Copies and kernels are both slow in turn, which a real copy thread can never arrange.
+"""
+
+import os
+import sys
+import threading
+from collections import deque
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import pynvml
+import torch
+from torch.overrides import TorchFunctionMode
+
+from glimmer_local.planning.target import Target
+from offload.cuda import CudaDevice
+
+POISON = 0xFF  # NaN in every float format
+
+
+class FakeCuda:
+    """`first` is the stream that runs whenever it can. `dropped` names a kind of wait to ignore.
+
+    With `eager`, kernels are ordinary torch calls that cannot be deferred. A copy then poisons its target when it is
+    queued, and is delivered only once something waits for it.
+    """
+
+    def __init__(self, first="compute", dropped=None, eager=False, pin_limit=float("inf")):
+        self.dropped, self.eager, self.pin_limit = dropped, eager, pin_limit
+        self.compute, self.copy = Stream(self, "compute"), Stream(self, "copy")
+        self._order = [self.compute, self.copy][:: 1 if first == "compute" else -1]
+        self._lock = threading.RLock()
+        self.pinned, self.copied_bytes = {}, 0
+        self.free, self.total, self.share, self.reserved, self.outside = 20 * 10**9, 24 * 10**9, 1.0, 0, 300 << 20
+        self.most_reserved = 0
+        self.sms, self.sm_threads = 82, 1536  # an RTX 3090
+
+    def install(self, monkeypatch, driver_knows=True, dtype=torch.float32):
+        """Make `load()` believe that the host is a GPU."""
+        monkeypatch.setattr("offload.cuda.cuda", self)
+        monkeypatch.setattr(Target, "choose", lambda options: Target(torch.device("cpu"), dtype, False))
+        monkeypatch.setattr(Target, "is_cuda", True)
+        monkeypatch.setattr(Target, "present", True)
+        monkeypatch.setattr("offload.cuda_meter.cuda", self)
+        monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-0": "card"}.__getitem__)
+
+        def processes(card):
+            ours = self.reserved + self.outside if driver_knows else None  # as on Windows
+            return [SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in [(1, 10**9), (os.getpid(), ours)]]
+
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
+        return self
+
+    def open(self, monkeypatch):
+        monkeypatch.setattr("offload.cuda.cuda", self)
+        return CudaDevice(torch.device("cpu"))
+
+    def reserve(self, nbytes):
+        self.reserved += nbytes
+        self.most_reserved = max(self.most_reserved, self.reserved)
+
+    def run_until(self, done):
+        with self._lock:
+            while not done():
+                runnable = [stream for stream in self._order if stream.jobs and stream.jobs[0][0]()]
+                assert runnable, "deadlock"
+                runnable[0].jobs.popleft()[1]()
+
+    # The part of torch.cuda that CudaMeter uses.
+
+    def mem_get_info(self, _):
+        return self.free, self.total
+
+    def get_device_properties(self, _):
+        return SimpleNamespace(uuid=0, multi_processor_count=self.sms, max_threads_per_multi_processor=self.sm_threads)
+
+    def get_per_process_memory_fraction(self, _):
+        return self.share
+
+    def set_per_process_memory_fraction(self, share, _):
+        self.share = share
+
+    def memory_reserved(self, _):
+        return self.reserved
+
+    def max_memory_reserved(self, _):
+        return max(self.reserved, self.most_reserved)
+
+    def reset_peak_memory_stats(self, _):
+        self.most_reserved = 0
+
+    def empty_cache(self):
+        pass
+
+    # The part that CudaDevice uses.
+
+    def Stream(self, _):
+        """A device makes its copy stream as it opens. Its stream for captures is None here."""
+        return self.copy if sys._getframe(1).f_code.co_name == "__init__" else None
+
+    def graph_pool_handle(self):
+        return None
+
+    def Event(self):
+        return Event(self)
+
+    def current_stream(self, _):
+        return self.compute
+
+    def device(self, _):
+        return nullcontext()
+
+    def synchronize(self, _=None):
+        self.run_until(lambda: not self.compute.jobs and not self.copy.jobs)
+
+    @contextmanager
+    def stream(self, stream):
+        with DeferredCopies(stream) if stream else nullcontext():
+            yield
+
+    def cudart(self):
+        def register(address, nbytes, flags):
+            assert address % 4096 == 0
+            if sum(self.pinned.values()) + nbytes > self.pin_limit:
+                return 2  # cudaErrorMemoryAllocation
+            self.pinned[address] = nbytes
+            return 0
+
+        return SimpleNamespace(cudaHostRegister=register, cudaHostUnregister=self.pinned.pop)
+
+
+class Stream:
+    def __init__(self, cuda, name):
+        self.cuda, self.name, self.jobs = cuda, name, deque()
+
+    def launch(self, work, ready=lambda: True):
+        self.jobs.append((ready, work))
+
+    def record_event(self):
+        event = Event(self.cuda)
+        event.record(self)
+        return event
+
+    def wait_event(self, event):
+        if self.cuda.dropped != self.name:
+            self.launch(lambda: None, event.fired.is_set)
+            if self.cuda.eager and self.name == "compute":
+                self.synchronize()
+
+    def synchronize(self):
+        self.cuda.run_until(lambda: not self.jobs)
+
+
+class Event:
+    def __init__(self, cuda):
+        self.cuda, self.fired = cuda, threading.Event()
+        self.fired.set()  # as CUDA treats one that was never recorded
+
+    def record(self, stream):
+        self.fired = threading.Event()
+        stream.launch(self.fired.set)
+
+    def synchronize(self):
+        if self.cuda.dropped != "host":
+            self.cuda.run_until(self.fired.is_set)
+
+
+class DeferredCopies(TorchFunctionMode):
+    def __init__(self, stream):
+        super().__init__()
+        self.stream = stream
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function is torch.Tensor.copy_
+        assert kwargs == {"non_blocking": True}
+        assert torch.is_inference_mode_enabled() or not args[0].is_inference()  # as the real copy_ insists
+        into, source = (tensor.numpy() for tensor in args)
+        self.stream.cuda.copied_bytes += len(into)
+        if self.stream.cuda.eager:
+            into[:] = POISON
+        self.stream.launch(lambda: into.__setitem__(..., source))

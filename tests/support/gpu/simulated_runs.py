@@ -1,0 +1,53 @@
+"""Runs on the simulated GPU, each of which prints what it found as JSON.
+
+TRITON_INTERPRET=1 python -m tests.support.gpu.simulated_runs NAME ARGUMENT...
+"""
+
+import json
+import sys
+import warnings
+
+import pytest
+import torch
+
+from glimmer_local import load
+from quantized.kernels.verify import KernelWarning
+from tests.support.commands import ask, glimmer
+from tests.support.gpu.simulated_gpu import SimulatedGpu
+from tests.support.placement import force_streaming
+
+
+def chat(patch, broken, *flags):
+    """The command, with one block streamed. `broken` lists kernels that are to do nothing."""
+    gpu = SimulatedGpu(tunes=True).install(patch)
+    gpu.broken = set(broken.split())
+    force_streaming(patch, [1], slots=1)
+    result = glimmer("chat", "--json", "--temperature", 0, *flags)
+    assert result.exit_code == 0, (result.stderr, result.exception)
+    return {"reply": json.loads(result.stdout), "stderr": result.stderr, "launches": gpu.launches}
+
+
+def long(patch, folder, broken, lost_from_graphs):
+    """A prompt in two chunks that seals a tile, and tokens that seal another, beside the CPU's exact arithmetic."""
+    options = dict(text_only=True, context=1500, prefill_chunk=1024, kv_cache="k8v8")
+    with pytest.MonkeyPatch.context() as gpu_patch, warnings.catch_warnings(record=True, action="always") as caught:
+        gpu = SimulatedGpu().install(gpu_patch)
+        gpu.broken = set(broken.split())
+        gpu.lost_from_graphs = set(lost_from_graphs.split())
+        gpu_patch.setattr("glimmer_local.engine.load.look_up", lambda tokens: [tokens[-1]] * 2 * (len(tokens) % 2))
+        with load(folder, draft="ngram", draft_depth=3, **options) as model:
+            gpu.launches.clear()
+            reply = model.chat(ask("All work and no play. " * 57 + "x" * 5), max_tokens=8, logprobs=512)
+    with load(folder, device="cpu", dtype="float32", **options) as model:
+        exact = list(model.logits(reply.prompt_token_ids + reply.token_ids[:-1]))[-len(reply.token_ids) :]
+    found = torch.tensor([[value for _, value in sorted(step)] for step in reply.logprobs])
+    return {
+        "error": float((found - torch.stack(exact).log_softmax(1)).abs().mean(1).max()),
+        "positions": [reply.usage.prompt_tokens, reply.usage.prompt_tokens + len(reply.token_ids)],
+        "warnings": [str(one.message) for one in caught if one.category is KernelWarning],
+        "launches": gpu.launches,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps({"chat": chat, "long": long}[sys.argv[1]](pytest.MonkeyPatch(), *sys.argv[2:])))
