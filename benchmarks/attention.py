@@ -11,7 +11,7 @@ from statistics import median
 import torch
 
 from benchmarks import synthetic
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.model.attention import checked_attention
 from glimmer_local.model.buffers import ActivationLayout
 from glimmer_local.model.cache import CacheLayout
@@ -23,7 +23,9 @@ from quantized.kvarn import TILE, Codec
 
 CONTEXT, LAYERS, ROUNDS = 32_768, 13, 9  # all the layers take turns, so that none stays in a processor's cache
 POSITION = CONTEXT - 64
-TEXT = read_config(Settings(synthetic.config(LAYERS, 1, text={"layer_types": ["full_attention"] * LAYERS}), "")).text
+TEXT = read_config(
+    ConfigReader(synthetic.config(LAYERS, 1, text={"layer_types": ["full_attention"] * LAYERS}), "")
+).text
 
 
 def filled(target, dtype, codec):

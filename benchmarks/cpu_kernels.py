@@ -15,7 +15,7 @@ import numba
 import torch
 
 from benchmarks import synthetic
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
 from offload.bank import HostBank, Layout
@@ -34,7 +34,7 @@ FORMATS = {"NVFP4": NVFP4(), "INT4": Int4(), "NF4": NF4(), "FP4": NF4("fp4"), "F
 FORMATS |= {type(format).__name__: format for format in ggml.FORMATS.values()}
 FORMATS |= {"bf16": Dense(), "F16": Dense(torch.float16)}
 ROUNDS = 15
-BLOCK = Decoder(read_config(Settings(synthetic.config(1, 1), "")).text).block_units()[0]
+BLOCK = Decoder(read_config(ConfigReader(synthetic.config(1, 1), "")).text).block_units()[0]
 
 
 @numba.njit(parallel=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import tokenizers
 import torch
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.safetensors import header
 from glimmer_local.model.config import read_config, read_drafter_config
 from glimmer_local.model.decoder import Decoder
@@ -63,7 +63,7 @@ def small_config(blocks=5, **text):
 def write_checkpoint(folder, settings, nvfp4=True, sparse=False):
     """With `sparse`, the weights are a hole in the file: real headers and lengths that take no disk."""
     write_small_files(folder, settings)
-    model = read_config(Settings(settings, "config"))
+    model = read_config(ConfigReader(settings, "config"))
     decoder = Decoder(model.text)
     tensors = {decoder.embedding_name: Stored(torch.bfloat16, (model.text.vocabulary, model.text.width))}
     for units, format in (
@@ -86,7 +86,7 @@ def write_drafter(folder, settings, layers, taps, **changes):
     drafter |= dict(num_key_value_heads=drafter["num_attention_heads"] // 4, mask_token_id=300) | changes
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(drafter))
-    units = drafter_units(read_drafter_config(Settings(drafter, ""), read_config(Settings(settings, "")).text))
+    units = drafter_units(read_drafter_config(ConfigReader(drafter, ""), read_config(ConfigReader(settings, "")).text))
     shapes = {unit.prefix + name: shape for unit in units for name, shape in unit.tensors.items()}
     shapes |= {f"{unit.prefix}{name}.weight": shape for unit in units for name, shape in unit.matrices.items()}
     write_safetensors(

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 
 from benchmarks.synthetic import IDS, SPECIAL, TEMPLATE
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.gguf.tensors import TEXT_BLOCK
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
@@ -15,7 +15,7 @@ from quantized.formats.matrix import random_matrix
 
 
 def write_gguf(path, settings):
-    text = read_config(Settings(settings, "config")).text
+    text = read_config(ConfigReader(settings, "config")).text
     writer = gguf.GGUFWriter(path, "muse-glimmer", use_temp_file=True)
     for key, value in _metadata(text).items():
         writer.add_key_value(

@@ -8,7 +8,7 @@ SLOTS = 2  # one to compute on and one to fill. A third would only evict another
 
 
 @dataclass(frozen=True)
-class Pace:
+class PrefillSchedule:
     """A way to run prefill. A block is fetched once for each segment, and runs over it in chunks."""
 
     chunk_rows: int
@@ -29,8 +29,8 @@ class Footprint:
     load_bytes: int
     vision_bytes: int
     decode_bytes: int
-    resident_paces: tuple[Pace, ...]  # fastest first
-    streaming_paces: tuple[Pace, ...]  # likewise, and with long segments
+    resident_schedules: tuple[PrefillSchedule, ...]  # fastest first
+    streaming_schedules: tuple[PrefillSchedule, ...]  # likewise, and with long segments
     drafter_bytes: int = 0
     table_bytes: int = 0  # the embedding table, which stays in its file
     checkpoint_bytes: int = 0  # copies of the cache, where the host is the device
@@ -42,7 +42,7 @@ class Plan:
     footprint: Footprint
     streamed: tuple[int, ...]  # decoder block numbers
     slots: int
-    pace: Pace
+    schedule: PrefillSchedule
     host_budget_bytes: int = 0
 
     @cached_property
@@ -62,11 +62,11 @@ class Plan:
 
     @property
     def transient_bytes(self) -> dict[str, int]:
-        needs, pace = self.footprint, self.pace
+        needs, schedule = self.footprint, self.schedule
         return {
             "load": needs.load_bytes,
-            "vision": pace.segment_bytes + needs.vision_bytes if needs.vision_banks else 0,
-            "prefill": pace.segment_bytes + pace.chunk_bytes,
+            "vision": schedule.segment_bytes + needs.vision_bytes if needs.vision_banks else 0,
+            "prefill": schedule.segment_bytes + schedule.chunk_bytes,
             "decode": needs.decode_bytes,
         }
 
@@ -124,8 +124,8 @@ def _candidates(footprint: Footprint) -> Iterator[Plan]:
     blocks = len(footprint.decoder_banks)
     placements = [(count, SLOTS) for count in range(blocks + 1)] + [(blocks, 1)]
     for count, slots in placements:
-        for pace in footprint.streaming_paces if count else footprint.resident_paces:
-            yield Plan(footprint, _evenly_spaced(count, blocks), slots, pace)
+        for schedule in footprint.streaming_schedules if count else footprint.resident_schedules:
+            yield Plan(footprint, _evenly_spaced(count, blocks), slots, schedule)
 
 
 def _evenly_spaced(count: int, blocks: int) -> tuple[int, ...]:

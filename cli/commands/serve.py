@@ -42,10 +42,10 @@ def serve(
         guard = Guard(host, api_key, origins, tuple(name.lower() for name in allow_host or ()))
         with bound(host, port) as listener:
             from glimmer_local.server.app import make_app  # before the load, which counts what the process holds
-            from glimmer_local.server.queue import Line
+            from glimmer_local.server.queue import RequestQueue
 
             with terminal.load(memory_profile=memory_profile, **loading) as model:
-                line = Line(model, queue, lambda reply: terminal.say(closing_line(reply, model), "dim"))
+                line = RequestQueue(model, queue, lambda reply: terminal.say(closing_line(reply, model), "dim"))
                 name, received = _name(loading["model"] or default_model()), []
 
                 def stop(number: int, _: object) -> None:

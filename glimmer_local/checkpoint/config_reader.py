@@ -13,12 +13,12 @@ MAX_LAYERS = 1024  # so that a damaged count is refused before anything is built
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConfigReader:
     values: dict[str, Any]
     origin: str
 
     @classmethod
-    def read(cls, path: Path, required: bool = True) -> "Settings":
+    def read(cls, path: Path, required: bool = True) -> "ConfigReader":
         if not required and not path.exists():
             return cls({}, str(path))
         try:
@@ -35,11 +35,11 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
-    def section(self, key: str, required: bool = True) -> "Settings":
+    def section(self, key: str, required: bool = True) -> "ConfigReader":
         value = self.get(key, None if required else {})
         if not isinstance(value, dict):
             raise self.refuse(key, "an object")
-        return Settings(value, f"{self.origin} ({key})")
+        return ConfigReader(value, f"{self.origin} ({key})")
 
     def integer(self, key: str, default: int | None = None, least: int = 1, most: int = 2**31) -> int:
         value = self.get(key, default)
@@ -64,7 +64,7 @@ class Settings:
         value = self.get(key, default)
         if not isinstance(value, list) or len(value) != length:
             raise self.refuse(key, f"a list of {length} entries")
-        entries = [Settings({key: entry}, self.origin) for entry in value]
+        entries = [ConfigReader({key: entry}, self.origin) for entry in value]
         return [entry.choice(key, choices) if choices else entry.number(key) for entry in entries]
 
     def refuse(self, key: str, wanted: str) -> CheckpointError:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.files import shard_names
 from glimmer_local.checkpoint.folder import open_folder
 from glimmer_local.checkpoint.gguf import file_names
@@ -24,7 +24,7 @@ PUBLISHERS = {
 @dataclass(frozen=True)
 class DrafterCheckpoint:
     name: str
-    config: Settings
+    config: ConfigReader
     index: Index
     # Set while only its headers have been read, and its weights are still on the hub.
     fetch: Callable[[Callable[[Progress], None], Callable[[str, int], bool]], "DrafterCheckpoint"] | None = None

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
@@ -23,7 +23,7 @@ SMALL_FILES = (
 def shard_names(folder: Path) -> list[str]:
     if not (folder / INDEX).exists() or (folder / SINGLE).exists():  # the single file wins, as in transformers
         return [SINGLE]
-    names = Settings.read(folder / INDEX).section("weight_map").values.values()
+    names = ConfigReader.read(folder / INDEX).section("weight_map").values.values()
     for name in names:
         if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
             raise CheckpointError(f"{folder / INDEX} lists {name!r}, which is not a safetensors file beside it.")

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.files import SINGLE, shard_names
 from glimmer_local.checkpoint.safetensors import index_shard
 from glimmer_local.checkpoint.source import Checkpoint, Files
@@ -16,7 +16,7 @@ LEGACY_NAMES = (".output_gate_proj.", ".post_attn_norm.", ".post_ffn_norm.")
 
 
 def open_folder(folder: Path, files: Files) -> Checkpoint:
-    config = Settings.read(folder / "config.json")
+    config = ConfigReader.read(folder / "config.json")
     quantization = config.section("quantization_config", required=False)
     quantization.choice("quant_method", METHODS)
     quantization.choice("transform_config", [None, {}])  # rotations that the activations would need too
@@ -42,34 +42,36 @@ def open_folder(folder: Path, files: Files) -> Checkpoint:
         config=config,
         images=partial(image_settings, folder),
         videos=partial(_video_settings, folder),
-        generation=partial(Settings.read, folder / "generation_config.json", required=False),
-        tokens=partial(Settings.read, folder / "tokenizer_config.json"),
+        generation=partial(ConfigReader.read, folder / "generation_config.json", required=False),
+        tokens=partial(ConfigReader.read, folder / "tokenizer_config.json"),
         template=partial(_template, folder),
         tokenizer=partial(_text, folder / "tokenizer.json"),
         tokenizer_path=folder / "tokenizer.json",
     )
 
 
-def image_settings(folder: Path) -> Settings:
+def image_settings(folder: Path) -> ConfigReader:
     """Newer checkpoints nest what older ones keep in a file."""
-    processor = Settings.read(folder / "processor_config.json", required=False)
+    processor = ConfigReader.read(folder / "processor_config.json", required=False)
     if processor.get("image_processor"):
         return processor.section("image_processor")
     if (folder / "preprocessor_config.json").exists():
-        return Settings.read(folder / "preprocessor_config.json")
+        return ConfigReader.read(folder / "preprocessor_config.json")
     raise CheckpointError(f"{folder} has no image settings in processor_config.json. Add it, or use --text-only.")
 
 
-def _video_settings(folder: Path) -> Settings:
-    nested = Settings.read(folder / "processor_config.json", required=False).section("video_processor", required=False)
-    return nested if nested.values else Settings.read(folder / "video_preprocessor_config.json", required=False)
+def _video_settings(folder: Path) -> ConfigReader:
+    nested = ConfigReader.read(folder / "processor_config.json", required=False).section(
+        "video_processor", required=False
+    )
+    return nested if nested.values else ConfigReader.read(folder / "video_preprocessor_config.json", required=False)
 
 
 def _template(folder: Path) -> str:
     if (path := folder / "chat_template.jinja").exists():
         return _text(path)
     for name in ("chat_template.json", "tokenizer_config.json"):
-        if isinstance(source := Settings.read(folder / name, required=False).get("chat_template"), str):
+        if isinstance(source := ConfigReader.read(folder / name, required=False).get("chat_template"), str):
             return source
     raise CheckpointError(f"{folder} has no chat template. Use the model's instruction-tuned release.")
 

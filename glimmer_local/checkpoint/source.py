@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.tensors import Index
 from glimmer_local.errors import CheckpointError
 from offload.disk import File
@@ -20,11 +20,11 @@ class Checkpoint:
 
     path: Path
     index: Index
-    config: Settings
-    images: Callable[[], Settings]
-    videos: Callable[[], Settings]
-    generation: Callable[[], Settings]
-    tokens: Callable[[], Settings]  # tokenizer_config.json
+    config: ConfigReader
+    images: Callable[[], ConfigReader]
+    videos: Callable[[], ConfigReader]
+    generation: Callable[[], ConfigReader]
+    tokens: Callable[[], ConfigReader]  # tokenizer_config.json
     template: Callable[[], str]
     tokenizer: Callable[[], str]  # tokenizer.json
     tokenizer_path: Path

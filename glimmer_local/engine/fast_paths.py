@@ -23,9 +23,9 @@ from glimmer_local.model.prefill import FusedSegment, PlainSegment, Prefill
 from glimmer_local.model.step import Step, StepLayout
 from glimmer_local.model.towers.fused_vit import FusedVitBlock
 from glimmer_local.model.towers.vit import Advance
-from glimmer_local.model.weights import Product, Weights
-from glimmer_local.planning.bank_spec import Recipe
-from glimmer_local.planning.model_spec import Blueprint, Drafting, Vision
+from glimmer_local.model.weights import Linear, Weights
+from glimmer_local.planning.bank_spec import BankSpec
+from glimmer_local.planning.model_spec import Drafting, ModelSpec, Vision
 from glimmer_local.planning.target import Target
 from quantized.formats.dense import Dense
 from quantized.formats.matrix import Matrix
@@ -53,41 +53,41 @@ class FastPaths:
     tower: Advance | None = None
 
 
-def checked_fast_paths(blueprint: Blueprint, target: Target, layout: StepLayout) -> FastPaths:
+def checked_fast_paths(spec: ModelSpec, target: Target, layout: StepLayout) -> FastPaths:
     """Exact arithmetic is left to the plain blocks. If the step fails, the rest is not tried: one warning is enough."""
-    checks = _Checks(blueprint, target)
+    checks = _Checks(spec, target)
     on_gpu = select.family(target.where) == "gpu"
     if target.exact or (on_gpu and layout.config.head_size not in GPU_HEAD_SIZES):
         return FastPaths(checks.attention)
     paths = FastPaths(checks.attention, checks.step(layout))
     if not (on_gpu and paths.step):
         return paths
-    if blueprint.drafter and blueprint.drafter.config.head_size in GPU_HEAD_SIZES:
-        paths = replace(paths, drafter=checks.drafter(blueprint.drafter, layout.rows))
+    if spec.drafter and spec.drafter.config.head_size in GPU_HEAD_SIZES:
+        paths = replace(paths, drafter=checks.drafter(spec.drafter, layout.rows))
     if target.dtype != torch.bfloat16:  # before Ampere, Triton has no tensor cores, and torch's attention is faster
         return paths
     if checks.codec:
         paths = replace(paths, seal=checks.seal(checks.codec))
     if paths.seal or not checks.codec:
         paths = replace(paths, prefill=checks.prefill())
-    return replace(paths, tower=checks.tower(blueprint.vision) if blueprint.vision else None)
+    return replace(paths, tower=checks.tower(spec.vision) if spec.vision else None)
 
 
 class _Checks:
     """Kernels are imported and built inside each check, where a missing compiler is a warning like any failure."""
 
-    def __init__(self, blueprint: Blueprint, target: Target) -> None:
-        text = blueprint.decoder.config
-        self._blueprint = blueprint
+    def __init__(self, spec: ModelSpec, target: Target) -> None:
+        text = spec.decoder.config
+        self._spec = spec
         self._target = target
         self._generator = torch.Generator().manual_seed(0)
-        self.codec = blueprint.codec if blueprint.cache_layout(target.cache_dtype).packs else None
+        self.codec = spec.codec if spec.cache_layout(target.cache_dtype).packs else None
         like = torch.empty(0, dtype=target.dtype, device=target.where)
         self.attention = checked_attention(text.heads, text.kv_heads, text.head_size, self.codec, like)
 
     def step(self, layout: StepLayout) -> Step | None:
         decoder = self._decoder
-        weights = self._weights(self._blueprint.blocks[0])
+        weights = self._weights(self._spec.blocks[0])
 
         def fused(x: Tensor, layer: int) -> tuple[Tensor, ...]:
             step = Step(replace(layout, config=replace(decoder.config, vocabulary=1)), self._kernels(), self._device)
@@ -103,7 +103,7 @@ class _Checks:
         return None
 
     def prefill(self) -> Prefill:
-        weights = self._weights(self._blueprint.blocks[0])
+        weights = self._weights(self._spec.blocks[0])
         segment = partial(FusedSegment, self._kernels())
         fused = partial(self._advanced, segment, self._target.dtype, weights)
         plain = partial(self._advanced, PlainSegment, torch.float32, weights)
@@ -130,7 +130,7 @@ class _Checks:
 
     def drafter(self, drafting: Drafting, rows: int) -> DrafterStep | None:
         config = replace(drafting.config, layers=1, window=min(drafting.config.window, SAMPLE_WINDOW))
-        units = [self._weights(recipe) for recipe in drafting.recipes[:2]]
+        units = [self._weights(bank_spec) for bank_spec in drafting.bank_specs[:2]]
         step = DrafterStep(DrafterLayout(config, rows, self._target.dtype), self._kernels(), self._device)
         prompt_rows = config.window + SLACK - 5  # so that the ring wraps
 
@@ -162,7 +162,7 @@ class _Checks:
 
     def tower(self, vision: Vision) -> Advance | None:
         config = vision.config
-        weights = self._weights(vision.recipes[1])
+        weights = self._weights(vision.bank_specs[1])
         spans = [slice(0, 24), slice(24, 48), slice(48, 64)]
         rotation = None
         if isinstance(config, GlimmerVisionConfig):
@@ -188,7 +188,7 @@ class _Checks:
     @cached_property
     def _decoder(self) -> Decoder:
         """With one layer of each kind."""
-        c = self._blueprint.decoder.config
+        c = self._spec.decoder.config
         kinds = dict.fromkeys(Layer(one.window and min(one.window, SAMPLE_WINDOW), one.rotary) for one in c.layers)
         glimmer = c.glimmer and replace(c.glimmer, query_scale=1.25)  # a sharper softmax would magnify mere rounding
         return Decoder(replace(c, layers=tuple(kinds), glimmer=glimmer))
@@ -226,17 +226,17 @@ class _Checks:
         c = self._decoder.config
         return [(self._noise(rows, c.width), layer) for rows in row_counts for layer in range(len(c.layers))]
 
-    def _weights(self, recipe: Recipe) -> Weights:
+    def _weights(self, bank_spec: BankSpec) -> Weights:
         """Each product only picks some of its input's columns, which takes no memory and rounds nothing."""
 
-        def picking(module: str, shape: tuple[int, int]) -> Product:
+        def picking(module: str, shape: tuple[int, int]) -> Linear:
             picked = torch.randint(shape[1], shape[:1], generator=self._generator).to(self._device)
-            return Product(lambda x, _: x[:, picked], Matrix(Dense(), shape, {}), recipe.interleaved_heads[module])
+            return Linear(lambda x, _: x[:, picked], Matrix(Dense(), shape, {}), bank_spec.interleaved_heads[module])
 
-        products = {module: picking(module, shape) for module, shape in recipe.unit.matrices.items()}
+        products = {module: picking(module, shape) for module, shape in bank_spec.unit.matrices.items()}
         tensors = {
-            name: torch.rand(shape, generator=self._generator).to(self._device, recipe.layout.fields[name].dtype)
-            for name, shape in recipe.unit.tensors.items()
+            name: torch.rand(shape, generator=self._generator).to(self._device, bank_spec.layout.fields[name].dtype)
+            for name, shape in bank_spec.unit.tensors.items()
         }
         return Weights(products, tensors)
 

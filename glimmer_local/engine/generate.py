@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 
 from torch import Tensor
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.engine.memory_guard import Profiler
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.speculate import Decoding, Tally
+from glimmer_local.engine.speculate import Decoding, DraftCounts
 from glimmer_local.engine.timing.throughput import Benchmark, measure
 from glimmer_local.errors import CheckpointError, ContextError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Token, Usage
@@ -20,8 +20,8 @@ from glimmer_local.prompt.builder import Prompt, PromptBuilder
 from glimmer_local.prompt.tokenizer import encoding_bytes
 from glimmer_local.prompt.tools import Tool, read_tools
 from glimmer_local.reply.splitter import ReplySplitter
-from glimmer_local.sampling.constraints import Demands, Rule, Steering
-from glimmer_local.sampling.grammar_masks import Guidance
+from glimmer_local.sampling.constraints import ConstrainedDecoder, Constraints, Rule
+from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.sampling.sample import Sampler, check_finite, top_logprobs
 
 ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and makes a better message.
@@ -34,7 +34,7 @@ class Prepared:
     prompt: Prompt
     options: RequestOptions
     tools: dict[str, Tool]
-    demands: Demands | None
+    constraints: Constraints | None
 
     @property
     def prompt_tokens(self) -> int:
@@ -46,15 +46,15 @@ class Engine:
     runner: Runner
     decoding: Decoding
     prompts: PromptBuilder
-    guidance: Guidance
-    defaults: Settings  # generation_config.json
+    grammar_masks: GrammarMasks
+    defaults: ConfigReader  # generation_config.json
     stop_ids: frozenset[int]
     load_s: float
     profiler: Profiler
 
     @property
     def context(self) -> int:
-        return self.runner.blueprint.context
+        return self.runner.spec.context
 
     def prepare(
         self, messages: object, tools: object, options: RequestOptions, alone: bool = True, spare_bytes: float = 0
@@ -66,7 +66,7 @@ class Engine:
         declared = read_tools(tools)
         with self.profiler.running("prefill") if alone else nullcontext():
             text, pictures = self.prompts.render(messages, options, self._screen, declared)
-            demands = Demands.of(options, declared, self.prompts.has_channels)
+            constraints = Constraints.of(options, declared, self.prompts.has_channels)
             image_tokens = self.prompts.image_tokens(pictures)
             self._screen(text, image_tokens)
             if alone:
@@ -79,7 +79,7 @@ class Engine:
         for picture in (one for one in pictures if isinstance(one, Picture)):
             if picture.decode_bytes <= spare_bytes and picture.digest not in self.runner.features:
                 picture.check()
-        return Prepared(prompt, options, declared if options.tool_choice != "none" else {}, demands)
+        return Prepared(prompt, options, declared if options.tool_choice != "none" else {}, constraints)
 
     def generate(self, request: Prepared) -> Generator[Event, None, None]:
         with self.profiler.running("prefill"):
@@ -103,7 +103,7 @@ class Engine:
             yield from measure(self.runner, prompt_tokens, new_tokens, rounds, latencies, transient_bytes)
 
     def _check_ids(self, token_ids: list[int]) -> None:
-        if not token_ids or not all(0 <= token < self.runner.blueprint.vocabulary for token in token_ids):
+        if not token_ids or not all(0 <= token < self.runner.spec.vocabulary for token in token_ids):
             raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
 
     def _screen(self, text: str, image_tokens: int = 0) -> None:
@@ -119,25 +119,25 @@ class Engine:
         )
         return ContextError(message, count, self.context)
 
-    def _steering(self, demands: Demands | None) -> tuple[Rule | None, Callable[[int], None]]:
+    def _steering(self, constraints: Constraints | None) -> tuple[Rule | None, Callable[[int], None]]:
         """What to make of each step's logits, and whom to tell of the token that was drawn."""
-        if demands is None:
+        if constraints is None:
             return None, lambda _: None
-        if any(demands.recipients.values()):
-            self.runner.room.require(self.guidance.bytes_to_build, "Enforcing a schema", "Raise --vram-budget")
-        steering = Steering(demands, self.prompts.tokenizer, self.stop_ids, self.guidance)
+        if any(constraints.recipients.values()):
+            self.runner.room.require(self.grammar_masks.bytes_to_build, "Enforcing a schema", "Raise --vram-budget")
+        steering = ConstrainedDecoder(constraints, self.prompts.tokenizer, self.stop_ids, self.grammar_masks)
         return lambda logits: steering.rule(logits), steering.drawn
 
     def _reply(self, request: Prepared) -> Generator[Event, None, Finished]:
         prompt, options, tokenizer = request.prompt, request.options, self.prompts.tokenizer
-        sampler, (steer, drawn) = Sampler.for_request(options, self.defaults), self._steering(request.demands)
+        sampler, (steer, drawn) = Sampler.for_request(options, self.defaults), self._steering(request.constraints)
         splitter = ReplySplitter(tokenizer, request.tools, options.stop, options.parallel_tool_calls)
         end = min(self.context, len(prompt.token_ids) + (options.max_tokens or self.context))
         started = time.perf_counter()
         boundaries = [after for after, token in enumerate(prompt.token_ids, start=1) if token in self.stop_ids]
         prefilled = yield from self.runner.prefill(prompt, boundaries)
         self.profiler.enter("decode")
-        token_ids, logprobs, tally = [], [], Tally()
+        token_ids, logprobs, tally = [], [], DraftCounts()
         for token, logits in self.decoding.tokens(prompt.token_ids, prefilled.logits, sampler, end, tally, steer):
             token_ids.append(token)
             ended = token in self.stop_ids
@@ -179,7 +179,7 @@ class Engine:
         return Finished(reply, splitter.stops.found)
 
 
-def stop_ids(defaults: Settings, prompts: PromptBuilder) -> frozenset[int]:
+def stop_ids(defaults: ConfigReader, prompts: PromptBuilder) -> frozenset[int]:
     """Without a generation config: the tokenizer's end token, and Muse Glimmer's end of turn, which only that lists."""
     listed = defaults.get("eos_token_id")
     if listed is None:

@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from glimmer_local.engine.placement import Placed
+from glimmer_local.engine.placement import PlacedWeights
 from glimmer_local.model.cache import Cache
 from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.model.step import Step
@@ -23,8 +23,10 @@ Record = Callable[[Launch], Launch]  # makes a graph of some launches
 Embed = Callable[[Sequence[int]], Tensor]  # gives tokens' inputs, on the host
 
 
-class Stepper:
-    def __init__(self, step: Step, placed: Placed, cache: Cache, pads: bool, ready: Callable[[], object]) -> None:
+class StepRunner:
+    def __init__(
+        self, step: Step, placed: PlacedWeights, cache: Cache, pads: bool, ready: Callable[[], object]
+    ) -> None:
         """With `pads`, any step of several tokens runs as the widest, which on tensor cores costs little more."""
         self._step = step
         self._placed = placed

@@ -14,7 +14,7 @@ CAPACITY_BYTES = 512 << 20  # nine of Muse Glimmer's largest images in bfloat16
 PIECE_ROWS = 256
 
 
-class FeatureStore:
+class ImageCache:
     """A ring: the newest image overwrites the oldest."""
 
     def __init__(self, width: int, dtype: torch.dtype) -> None:

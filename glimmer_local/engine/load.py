@@ -14,12 +14,12 @@ from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.engine.fast_paths import FastPaths, checked_fast_paths
 from glimmer_local.engine.generate import Engine, stop_ids
-from glimmer_local.engine.graphs import Stepper
-from glimmer_local.engine.image_cache import FeatureStore
+from glimmer_local.engine.graphs import StepRunner
+from glimmer_local.engine.image_cache import ImageCache
 from glimmer_local.engine.memory_guard import Profiler
 from glimmer_local.engine.model import Model
 from glimmer_local.engine.placement import place
-from glimmer_local.engine.prefix_cache import Prefix
+from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.speculate import Decoding, look_up
@@ -32,14 +32,14 @@ from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import resolve_budgets
 from glimmer_local.planning.footprint import GROWTH_BYTES, checkpoint_count, step_layout
-from glimmer_local.planning.model_spec import Blueprint, read_blueprint
+from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
 from glimmer_local.planning.planner import MemoryPlan, Planner
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
-from glimmer_local.sampling.draft_depth import Depth
-from glimmer_local.sampling.grammar_masks import Guidance
+from glimmer_local.sampling.draft_depth import DraftDepth
+from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.units import format_bytes
 from offload.bank import HostBank
 from offload.device import Device
@@ -63,21 +63,21 @@ def load_path(
         profiler = Profiler(meter, profile_path)
         with profiler.running("load"):
             checkpoint, budgets = open_checkpoint(path, options), resolve_budgets(options, target, meter)
-            blueprint = read_blueprint(checkpoint, options)
-            planner = Planner(checkpoint, blueprint, options, target, budgets, streams_all=streams_all).drafting(model)
+            spec = read_model_spec(checkpoint, options)
+            planner = Planner(checkpoint, spec, options, target, budgets, streams_all=streams_all).drafting(model)
             profiler.plan = planner.plan()
             if (fetched := _with_drafters_weights(planner, on_progress, confirm)) is not planner:
                 planner, profiler.plan = fetched, fetched.plan()
             meter.hold(profiler.plan.budget_bytes)
-            on_progress(Progress("load", 0, sum(recipe.layout.nbytes for recipe in planner.blueprint.recipes)))
-            prompts, defaults = _prompt_builder(checkpoint, planner.blueprint), checkpoint.generation()
+            on_progress(Progress("load", 0, sum(bank_spec.layout.nbytes for bank_spec in planner.spec.bank_specs)))
+            prompts, defaults = _prompt_builder(checkpoint, planner.spec), checkpoint.generation()
             stops = stop_ids(defaults, prompts)
             meter.trim()
             device = resources.enter_context(closing(target.open()))
             with torch.inference_mode(), device.current():
-                kernels = warm_kernels(planner.blueprint, target)
+                kernels = warm_kernels(planner.spec, target)
                 meter.trim()  # or lasting buffers would be cut from the larger blocks that tuning has freed
-                paths = checked_fast_paths(planner.blueprint, target, step_layout(planner.blueprint, target, options))
+                paths = checked_fast_paths(planner.spec, target, step_layout(planner.spec, target, options))
                 meter.trim()
                 profiler.runtime_bytes = meter.used_bytes()
                 profiler.plan = _checked(profiler.plan, planner, profiler.runtime_bytes)
@@ -85,9 +85,13 @@ def load_path(
                 meter.trim()
                 meter.hold(profiler.plan.budget_bytes)  # graphs take memory outside the allocator
         propose = runner.draft if runner.drafter else look_up if options.draft == "ngram" else None
-        decoding = Decoding(runner, propose, Depth(None if options.draft_depth == "auto" else int(options.draft_depth)))
-        guidance = Guidance(prompts.tokenizer, planner.blueprint.vocabulary)
-        engine = Engine(runner, decoding, prompts, guidance, defaults, stops, time.perf_counter() - started, profiler)
+        decoding = Decoding(
+            runner, propose, DraftDepth(None if options.draft_depth == "auto" else int(options.draft_depth))
+        )
+        grammar_masks = GrammarMasks(prompts.tokenizer, planner.spec.vocabulary)
+        engine = Engine(
+            runner, decoding, prompts, grammar_masks, defaults, stops, time.perf_counter() - started, profiler
+        )
         try:
             return Model(engine, device, profiler.plan, resources.pop_all())
         finally:
@@ -118,30 +122,30 @@ def _runner(
     on_progress: Callable[[Progress], None],
 ) -> Runner:
     """Allocates what the plan says, and reads the weights."""
-    blueprint, target, plan = planner.blueprint, planner.target, profiler.plan
+    spec, target, plan = planner.spec, planner.target, profiler.plan
     assert plan
     profiler.ledger.meter.hold(plan.budget_bytes)
-    placed = place(blueprint, plan.placement, device, kernels, on_progress)
+    placed = place(spec, plan.placement, device, kernels, on_progress)
     resources.callback(placed.staging.hand_to, None)  # a cycle, which would keep the weights after `close`
     profiler.ledger.streamed_bytes = placed.staging.streamed
-    layout = blueprint.cache_layout(target.cache_dtype)
+    layout = spec.cache_layout(target.cache_dtype)
     cache = layout.allocate(device.where, paths.attention, paths.seal)
     copies = [HostBank(layout.ring_bytes) for _ in range(checkpoint_count(layout, target))]
     profiler.pinned_bytes = placed.pinned_bytes
     if plan.placement.pins_checkpoints:
         profiler.pinned_bytes += sum(bank.nbytes for bank in takewhile(device.pin, copies))
     drafter = None
-    if blueprint.drafter:
-        drafter = Drafter(blueprint.drafter.config, placed.drafter, cache.drafter_rings, paths.attention)
+    if spec.drafter:
+        drafter = Drafter(spec.drafter.config, placed.drafter, cache.drafter_rings, paths.attention)
     device.synchronize()
     runner = Runner(
-        blueprint=blueprint,
+        spec=spec,
         placed=placed,
         cache=cache.layers,
-        prefix=Prefix(cache, [bank.bytes.zero_() for bank in copies], device.synchronize),
-        pace=plan.placement.pace,
+        prefix=PrefixCache(cache, [bank.bytes.zero_() for bank in copies], device.synchronize),
+        schedule=plan.placement.schedule,
         like=torch.empty(0, dtype=target.dtype, device=device.where),
-        features=resources.enter_context(closing(FeatureStore(blueprint.decoder.config.width, target.dtype))),
+        features=resources.enter_context(closing(ImageCache(spec.decoder.config.width, target.dtype))),
         room=Room(profiler.ledger.meter, None if target.is_cuda else plan.budget_bytes, placed.staging),
         enter=profiler.enter,
         drafter=drafter,
@@ -151,10 +155,10 @@ def _runner(
     return _with_step(runner, paths, cache, device)
 
 
-def _prompt_builder(checkpoint: Checkpoint, blueprint: Blueprint) -> PromptBuilder:
+def _prompt_builder(checkpoint: Checkpoint, spec: ModelSpec) -> PromptBuilder:
     tokenizer = Tokenizer(checkpoint.tokenizer, checkpoint.tokenizer_path)
     template = Template(checkpoint.template(), checkpoint.tokens(), checkpoint.path)
-    if vision := blueprint.vision:
+    if vision := spec.vision:
         return PromptBuilder(tokenizer, template, vision.processor, vision.videos)
     return PromptBuilder(tokenizer, template, None, why_no_vision=checkpoint.why_no_vision)
 
@@ -165,20 +169,20 @@ def _with_step(runner: Runner, paths: FastPaths, cache: Cache, device: Device) -
     if select.family(device.where) == "cpu":
         from quantized.kernels.cpu.launching import share_threads
 
-        return replace(runner, stepper=Stepper(step, runner.placed, cache, pads=False, ready=share_threads))
-    stepper = Stepper(step, runner.placed, cache, pads=True, ready=lambda: None)
-    context = runner.blueprint.context
-    if not stepper.capture(device.capture, runner.host_inputs, context):
+        return replace(runner, step_runner=StepRunner(step, runner.placed, cache, pads=False, ready=share_threads))
+    step_runner = StepRunner(step, runner.placed, cache, pads=True, ready=lambda: None)
+    context = runner.spec.context
+    if not step_runner.capture(device.capture, runner.host_inputs, context):
         return runner
     fused = None
     if runner.drafter and paths.drafter:
-        head = runner.blueprint.decoder.head_module
+        head = runner.spec.decoder.head_module
         taps = [step.taps[layer] for layer in runner.drafter.config.taps]
         eager = FusedDrafter.bound(
             runner.drafter, paths.drafter, taps, step.scores, lambda x, out: runner.placed.head.bind(x, {head: out})
         )
-        fused = stepper.capture_drafter(eager, device.capture, runner.blueprint.embedding.rows, context)
-    return replace(runner, stepper=stepper, fused_drafter=fused)
+        fused = step_runner.capture_drafter(eager, device.capture, runner.spec.embedding.rows, context)
+    return replace(runner, step_runner=step_runner, fused_drafter=fused)
 
 
 def _checked(plan: MemoryPlan, planner: Planner, runtime_bytes: int) -> MemoryPlan:

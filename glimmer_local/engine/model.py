@@ -27,8 +27,10 @@ class Model:
 
     def __init__(self, engine: Engine, device: Device, plan: MemoryPlan, resources: ExitStack) -> None:
         self.plan, self.budget_bytes, self.context = plan, plan.budget_bytes, engine.context
-        self.fuses = engine.runner.stepper is not None  # whether decoding runs as fused steps
-        self.graphs = engine.runner.stepper.graphs if engine.runner.stepper else 0  # and as how many CUDA graphs
+        self.fuses = engine.runner.step_runner is not None  # whether decoding runs as fused steps
+        self.graphs = (
+            engine.runner.step_runner.graphs if engine.runner.step_runner else 0
+        )  # and as how many CUDA graphs
         self._engine: Engine | None = engine
         self._device, self._profiler, self._resources = device, engine.profiler, resources
         self._lock = threading.RLock()

@@ -11,8 +11,8 @@ from glimmer_local.errors import GlimmerError, GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.files import cache_folder
 from glimmer_local.model.weights import Weights
-from glimmer_local.planning.bank_spec import Recipe
-from glimmer_local.planning.model_spec import Blueprint
+from glimmer_local.planning.bank_spec import BankSpec
+from glimmer_local.planning.model_spec import ModelSpec
 from offload.bank import Bank, HostBank
 from offload.device import Device
 from offload.plan import SLOTS, Plan
@@ -35,7 +35,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedWeights:
     blocks: Stack
     head: Weights
     drafter: list[Weights]
@@ -45,87 +45,89 @@ class Placed:
 
 
 def place(
-    blueprint: Blueprint, plan: Plan, device: Device, kernels: Kernels, report: Callable[[Progress], None]
-) -> Placed:
+    spec: ModelSpec, plan: Plan, device: Device, kernels: Kernels, report: Callable[[Progress], None]
+) -> PlacedWeights:
     sizes = plan.resident_bytes
-    drafter_recipes = blueprint.drafter.recipes if blueprint.drafter else []
-    drafter_bytes = sum(recipe.layout.nbytes for recipe in drafter_recipes)
+    drafter_specs = spec.drafter.bank_specs if spec.drafter else []
+    drafter_bytes = sum(bank_spec.layout.nbytes for bank_spec in drafter_specs)
     # One allocation for all, since CUDA's allocator would round each block up by as much as 2 MiB.
     arena = device.allocate(sizes["staging"] + sizes["head"] + sizes["decoder"] + drafter_bytes)
     staging = Staging(device, arena[: sizes["staging"]].zero_())  # touched now, so that the first image adds nothing
-    vision_recipes = blueprint.vision.recipes if blueprint.vision else []
+    vision_specs = spec.vision.bank_specs if spec.vision else []
     used, done = sizes["staging"], 0
-    total = sum(recipe.layout.nbytes for recipe in blueprint.recipes)
+    total = sum(bank_spec.layout.nbytes for bank_spec in spec.bank_specs)
     pinning, pinned_bytes = True, 0
 
-    def advance(recipe: Recipe) -> None:
+    def advance(bank_spec: BankSpec) -> None:
         nonlocal done
-        done += recipe.layout.nbytes
+        done += bank_spec.layout.nbytes
         report(Progress("load", done, total))
 
-    def resident(recipe: Recipe) -> Tensor:
+    def resident(bank_spec: BankSpec) -> Tensor:
         nonlocal used
-        buffer = arena[used : used + recipe.layout.nbytes]
+        buffer = arena[used : used + bank_spec.layout.nbytes]
         used += len(buffer)
-        recipe.fill(device, buffer)
-        advance(recipe)
+        bank_spec.fill(device, buffer)
+        advance(bank_spec)
         return buffer
 
-    def streamed(recipe: Recipe, on_host: bool) -> Bank:
+    def streamed(bank_spec: BankSpec, on_host: bool) -> Bank:
         nonlocal pinning, pinned_bytes
         bank: Bank
         if on_host:
-            bank = _host_bank(recipe, staging)
+            bank = _host_bank(bank_spec, staging)
             if pinning and not (pinning := device.pin(bank)):
                 message = "The system refused to pin more memory. The remaining weights stream more slowly."
                 warnings.warn(message, GlimmerWarning, stacklevel=2)
             pinned_bytes += pinning * bank.nbytes
         else:
-            bank = _disk_bank(recipe, staging)
-        advance(recipe)
+            bank = _disk_bank(bank_spec, staging)
+        advance(bank_spec)
         return bank
 
-    def stack(name: str, recipes: Sequence[Recipe], numbers: Sequence[int], slots: int) -> Stack:
-        banks = {n: streamed(recipes[n], (name, n) in plan.on_host) for n in numbers}
-        streamer = Streamer(staging, len(recipes), banks, slots, repeats=name == "decoder")
-        buffers = [streamer.buffers[n] if n in streamer.buffers else resident(r) for n, r in enumerate(recipes)]
-        return Stack([r.weights(buffer, kernels) for r, buffer in zip(recipes, buffers, strict=True)], streamer)
+    def stack(name: str, bank_specs: Sequence[BankSpec], numbers: Sequence[int], slots: int) -> Stack:
+        banks = {n: streamed(bank_specs[n], (name, n) in plan.on_host) for n in numbers}
+        streamer = Streamer(staging, len(bank_specs), banks, slots, repeats=name == "decoder")
+        buffers = [streamer.buffers[n] if n in streamer.buffers else resident(r) for n, r in enumerate(bank_specs)]
+        return Stack([r.weights(buffer, kernels) for r, buffer in zip(bank_specs, buffers, strict=True)], streamer)
 
     report(Progress("load", 0, total))
-    return Placed(
-        blocks=stack("decoder", blueprint.blocks, plan.streamed, plan.slots),
-        head=blueprint.head.weights(resident(blueprint.head), kernels),
-        drafter=[recipe.weights(resident(recipe), kernels) for recipe in drafter_recipes],
-        vision=stack("vision", vision_recipes, range(len(vision_recipes)), SLOTS),
+    return PlacedWeights(
+        blocks=stack("decoder", spec.blocks, plan.streamed, plan.slots),
+        head=spec.head.weights(resident(spec.head), kernels),
+        drafter=[bank_spec.weights(resident(bank_spec), kernels) for bank_spec in drafter_specs],
+        vision=stack("vision", vision_specs, range(len(vision_specs)), SLOTS),
         staging=staging,
         pinned_bytes=pinned_bytes,
     )
 
 
-def _built_in_slot(recipe: Recipe, staging: Staging) -> Tensor:
+def _built_in_slot(bank_spec: BankSpec, staging: Staging) -> Tensor:
     """Quantizing is done on the device, in the slots, which are idle while loading."""
-    buffer = staging.buffer[: recipe.layout.nbytes]
-    recipe.fill(staging.device, buffer)
+    buffer = staging.buffer[: bank_spec.layout.nbytes]
+    bank_spec.fill(staging.device, buffer)
     return buffer
 
 
-def _host_bank(recipe: Recipe, staging: Staging) -> HostBank:
-    bank = HostBank(recipe.layout.nbytes)
-    if recipe.to_pack:
-        bank.bytes.copy_(_built_in_slot(recipe, staging))
+def _host_bank(bank_spec: BankSpec, staging: Staging) -> HostBank:
+    bank = HostBank(bank_spec.layout.nbytes)
+    if bank_spec.to_pack:
+        bank.bytes.copy_(_built_in_slot(bank_spec, staging))
     else:
-        recipe.stored.read(0, bank.bytes)
+        bank_spec.stored.read(0, bank.bytes)
     return bank
 
 
-def _disk_bank(recipe: Recipe, staging: Staging) -> Bank:
-    if not recipe.to_pack:
-        return recipe.stored
-    identity = repr((PACKING_VERSION, recipe.layout.fields, recipe.stored, recipe.to_pack))  # has each file's mtime
+def _disk_bank(bank_spec: BankSpec, staging: Staging) -> Bank:
+    if not bank_spec.to_pack:
+        return bank_spec.stored
+    identity = repr(
+        (PACKING_VERSION, bank_spec.layout.fields, bank_spec.stored, bank_spec.to_pack)
+    )  # has each file's mtime
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bank"
-    if bank := saved_bank(path, recipe.layout.nbytes):
+    if bank := saved_bank(path, bank_spec.layout.nbytes):
         return bank
-    buffer = _built_in_slot(recipe, staging)
+    buffer = _built_in_slot(bank_spec, staging)
     try:
         return save_bank(path, buffer)
     except OSError as error:

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from glimmer_local.engine.prefix_store import Shelf, Shelved
+from glimmer_local.engine.prefix_store import PrefixStore, StoredPrefix
 from glimmer_local.model.cache import SLACK, Cache
 from glimmer_local.model.layers import chunks
 
@@ -26,7 +26,7 @@ class Checkpoint:
     reach: int = 0  # how far the rings had been written
 
 
-class Prefix:
+class PrefixCache:
     """Its claims are narrowed before the cache is written and widened after, so an interrupt leaves them true."""
 
     def __init__(self, cache: Cache, copies: Sequence[Tensor], synchronize: Callable[[], None]) -> None:
@@ -41,7 +41,7 @@ class Prefix:
         self._system_end = 0  # the first boundary of the latest prompt
         self._tokens: list[int] = []  # that every layer has taken in
         self._checkpoints = list(map(Checkpoint, copies))
-        self._shelf = Shelf()
+        self._shelf = PrefixStore()
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -118,7 +118,7 @@ class Prefix:
         self._synchronize()
         self._shelf.put(self._tokens.copy(), states, tensors)
 
-    def _take_down(self, entry: Shelved) -> None:
+    def _take_down(self, entry: StoredPrefix) -> None:
         self._tokens = []
         for checkpoint in self._checkpoints:
             checkpoint.position = 0

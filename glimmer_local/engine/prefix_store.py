@@ -22,7 +22,7 @@ PIECE_BYTES = 8 << 20  # that pass through the host at once, on their way to or 
 
 
 @dataclass(eq=False)
-class Shelved:
+class StoredPrefix:
     tokens: list[int]
     states: list[tuple[int, int]]  # the position and reach of each copy of the rings
     file: IO[bytes]
@@ -38,9 +38,9 @@ class Shelved:
             piece.copy_(host)
 
 
-class Shelf:
+class PrefixStore:
     def __init__(self) -> None:
-        self.entries: list[Shelved] = []
+        self.entries: list[StoredPrefix] = []
 
     def put(self, tokens: list[int], states: list[tuple[int, int]], tensors: Sequence[Tensor]) -> None:
         """A failure costs only time later, so the request goes on."""
@@ -49,7 +49,7 @@ class Shelf:
         try:
             cache_folder().mkdir(parents=True, exist_ok=True)
             # Not in the system's folder for temporary files, which may well be RAM.
-            new = Shelved(tokens, states, tempfile.TemporaryFile(dir=cache_folder()), len(tokens))  # noqa: SIM115
+            new = StoredPrefix(tokens, states, tempfile.TemporaryFile(dir=cache_folder()), len(tokens))  # noqa: SIM115
             weakref.finalize(new, _discard, new.file)
             for piece in _pieces(tensors):
                 new.file.write(piece.cpu().numpy().data)

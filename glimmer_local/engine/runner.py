@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glimmer_local.engine.graphs import Stepper
-from glimmer_local.engine.image_cache import FeatureStore
-from glimmer_local.engine.placement import Placed
-from glimmer_local.engine.prefix_cache import Prefix
+from glimmer_local.engine.graphs import StepRunner
+from glimmer_local.engine.image_cache import ImageCache
+from glimmer_local.engine.placement import PlacedWeights
+from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.engine.room import Room
 from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Progress
@@ -26,9 +26,9 @@ from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.model.layers import chunks
 from glimmer_local.model.prefill import PlainSegment, Prefill
 from glimmer_local.model.towers.vit import Advance
-from glimmer_local.planning.model_spec import Blueprint
+from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.prompt.builder import Prompt
-from offload.plan import Pace
+from offload.plan import PrefillSchedule
 
 OBSERVED_ROWS = 256  # that the drafter takes in at once
 LARGE_SEGMENT_ROWS = 512  # beside whose time, giving memory back to the driver costs nothing
@@ -44,19 +44,19 @@ class Prefilled:
 
 @dataclass(frozen=True)
 class Runner:
-    blueprint: Blueprint
-    placed: Placed
+    spec: ModelSpec
+    placed: PlacedWeights
     cache: list[LayerCache]
-    prefix: Prefix
-    pace: Pace
+    prefix: PrefixCache
+    schedule: PrefillSchedule
     like: Tensor  # has the activations' dtype and device
-    features: FeatureStore
+    features: ImageCache
     room: Room
     enter: Callable[[str], None]  # told of each change of phase
     drafter: Drafter | None
     new_segment: Prefill = PlainSegment
     vision_block: Advance | None = None  # in place of the tower's own
-    stepper: Stepper | None = None
+    step_runner: StepRunner | None = None
     fused_drafter: FusedDrafter | None = None
 
     def prefill(self, prompt: Prompt, boundaries: Sequence[int]) -> Generator[Progress, None, Prefilled]:
@@ -64,10 +64,10 @@ class Runner:
         identity = prompt.identity()
         cached, vision_s = self.prefix.resume(identity), 0.0
         yield Progress("prefill", cached, len(identity))
-        for segment in self.prefix.segments(identity, boundaries, self.pace.segment_rows):
+        for segment in self.prefix.segments(identity, boundaries, self.schedule.segment_rows):
             x = self._new_rows(segment)
             vision_s += yield from self._fill(x, prompt, segment)
-            yield from self._advance(x, segment.start, len(identity), self.pace.chunk_rows, unwanted=len(x) - 1)
+            yield from self._advance(x, segment.start, len(identity), self.schedule.chunk_rows, unwanted=len(x) - 1)
             x = x[-1:].clone()
         return Prefilled(self._logits(x)[0], cached, vision_s)
 
@@ -79,23 +79,23 @@ class Runner:
 
     def target_pass(self, tokens: list[int], position: int) -> Tensor:
         self.prefix.will_write(position + len(tokens))
-        if self.stepper and len(tokens) <= self.stepper.most_rows:
-            return self.stepper(self.host_inputs(tokens), position)
+        if self.step_runner and len(tokens) <= self.step_runner.most_rows:
+            return self.step_runner(self.host_inputs(tokens), position)
         x = self._embed(tokens)
         deque(self._advance(x, position, position + len(tokens), len(tokens)), maxlen=0)
         return self._logits(x)
 
     def observe_pass(self, rows: int, position: int) -> None:
         """The drafter takes in the taps that a fused step has left. Any other pass has given it them already."""
-        if not self.stepper or rows > self.stepper.most_rows:
+        if not self.step_runner or rows > self.step_runner.most_rows:
             return
         if self.fused_drafter:
             self.fused_drafter.observe_step(position, rows)
         elif self.drafter:
-            self.drafter.observe(self.stepper.taps(self.drafter.config.taps, rows), position)
+            self.drafter.observe(self.step_runner.taps(self.drafter.config.taps, rows), position)
 
     def host_inputs(self, tokens: Sequence[int]) -> Tensor:
-        return self.blueprint.decoder.normalize_inputs(self.blueprint.embedding.rows(tokens).float())
+        return self.spec.decoder.normalize_inputs(self.spec.embedding.rows(tokens).float())
 
     def draft(self, tokens: Sequence[int]) -> list[int]:
         position = len(tokens) - 1
@@ -109,22 +109,22 @@ class Runner:
         """For the tokens after this one. The drafter takes the head with no cap."""
         assert self.drafter
         states = self.drafter(self._draft_inputs(token).to(self.like), position)
-        return self.placed.head.linear(self.blueprint.decoder.head_module, states)
+        return self.placed.head.linear(self.spec.decoder.head_module, states)
 
     def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:
         """Each position's logits in turn, from an empty cache."""
         self.prefix.resume(token_ids[:1])
-        for segment in self.prefix.segments(token_ids, (), self.pace.segment_rows):
+        for segment in self.prefix.segments(token_ids, (), self.schedule.segment_rows):
             x = self._new_rows(segment)
             yield from self._fill(x, Prompt(token_ids, []), segment)
-            yield from self._advance(x, segment.start, len(token_ids), self.pace.chunk_rows)
+            yield from self._advance(x, segment.start, len(token_ids), self.schedule.chunk_rows)
             for rows in chunks(0, len(x), LOGIT_ROWS):
                 yield from self._logits(x[rows]).cpu()
             del x
 
     def encode(self, picture: Picture | Clip) -> Generator[Progress, None, None]:
         """From a file's pixels to `features`."""
-        vision = self.blueprint.vision
+        vision = self.spec.vision
         assert vision
         self.enter("vision")
         yield Progress("vision", 0, len(vision.config.windowed))
@@ -139,8 +139,8 @@ class Runner:
 
     def see(self, pixels: Tensor) -> Generator[Progress, None, Tensor]:
         """An image's features, on the device."""
-        assert self.blueprint.vision
-        tower = self.blueprint.vision.tower
+        assert self.spec.vision
+        tower = self.spec.vision.tower
         return tower.encode(iter(self.placed.vision), pixels, self.like, self.vision_block or tower.block)
 
     def _advance(
@@ -154,7 +154,7 @@ class Runner:
         tapped = drafter.config.taps if drafter else ()
         first = max(0, len(x) - drafter.config.window - SLACK) if drafter else len(x)  # its rings hold no more
         taps = x.new_empty(len(x) - first, len(tapped), x.shape[1])
-        segment = self.new_segment(self.blueprint.decoder, x, start, chunk_rows)
+        segment = self.new_segment(self.spec.decoder, x, start, chunk_rows)
         for layer, weights in enumerate(self.placed.blocks):
             spared = unwanted if layer == len(self.cache) - 1 and layer not in tapped else 0
             for rows in chunks(0, len(x), chunk_rows):
@@ -171,24 +171,24 @@ class Runner:
         """The embeddings of this token and of the masks after it, with no norm, on the host."""
         assert self.drafter
         config = self.drafter.config
-        pair = self.blueprint.embedding.rows([token, config.mask_id])
+        pair = self.spec.embedding.rows([token, config.mask_id])
         return torch.cat([pair[:1], pair[1:].expand(config.block - 1, -1)])
 
     def _logits(self, x: Tensor) -> Tensor:
-        return self.blueprint.decoder.logits(self.placed.head, x)
+        return self.spec.decoder.logits(self.placed.head, x)
 
     def _new_rows(self, segment: slice) -> Tensor:
         rows = segment.stop - segment.start
         if rows > LARGE_SEGMENT_ROWS and self.like.is_cuda:
             self.room.meter.trim()  # or these rows could pin a freed block that the activations have outgrown
-        return self.like.new_empty(rows, self.blueprint.decoder.config.width)
+        return self.like.new_empty(rows, self.spec.decoder.config.width)
 
     def _fill(self, x: Tensor, prompt: Prompt, segment: slice) -> Generator[Progress, None, float]:
         """Write a segment's inputs into x, and return the seconds spent on its images.
 
         An image is encoded only when its segment comes, so memory does not grow with the number of images.
         """
-        for rows in chunks(0, len(x), self.pace.chunk_rows):
+        for rows in chunks(0, len(x), self.schedule.chunk_rows):
             x[rows] = self._embed(prompt.token_ids[segment][rows])
         seconds = 0.0
         for image in prompt.images:
@@ -197,13 +197,13 @@ class Runner:
                 started = time.perf_counter()
                 yield from self.encode(image.picture)
                 seconds += time.perf_counter() - started
-            for rows in chunks(first, last, self.pace.chunk_rows):
+            for rows in chunks(first, last, self.schedule.chunk_rows):
                 places = [position - segment.start for position in image.positions[rows]]
                 x[places] = self._inputs(self.features.rows(image.picture.digest, rows))
         return seconds
 
     def _clip_pixels(self, clip: Clip) -> Tensor:
-        vision = self.blueprint.vision
+        vision = self.spec.vision
         assert vision
         assert vision.videos
         assert isinstance(vision.config, GlimmerVisionConfig)
@@ -217,7 +217,7 @@ class Runner:
         return pixels.mean(1, keepdim=True)
 
     def _embed(self, token_ids: Sequence[int]) -> Tensor:
-        return self._inputs(self.blueprint.embedding.rows(token_ids))
+        return self._inputs(self.spec.embedding.rows(token_ids))
 
     def _inputs(self, rows: Tensor) -> Tensor:
-        return self.blueprint.decoder.normalize_inputs(rows.to(self.like.device).to(self.like.dtype))
+        return self.spec.decoder.normalize_inputs(rows.to(self.like.device).to(self.like.dtype))

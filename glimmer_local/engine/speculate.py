@@ -13,7 +13,7 @@ from torch import Tensor
 
 from glimmer_local.engine.runner import Runner
 from glimmer_local.sampling.constraints import Rule
-from glimmer_local.sampling.draft_depth import DEPTHS, Depth
+from glimmer_local.sampling.draft_depth import DEPTHS, DraftDepth
 from glimmer_local.sampling.sample import Sampler
 
 Propose = Callable[["array[int]"], list[int]]  # from all the tokens so far, those that may come next
@@ -34,7 +34,7 @@ def look_up(tokens: "array[int]") -> list[int]:
 
 
 @dataclass
-class Tally:
+class DraftCounts:
     proposed: int = 0
     accepted: int = 0
     passes: int = 0
@@ -44,10 +44,10 @@ class Tally:
 class Decoding:
     runner: Runner
     propose: Propose | None
-    depth: Depth
+    depth: DraftDepth
 
     def tokens(
-        self, prompt: list[int], logits: Tensor, sampler: Sampler, end: int, tally: Tally, steer: Rule | None
+        self, prompt: list[int], logits: Tensor, sampler: Sampler, end: int, tally: DraftCounts, steer: Rule | None
     ) -> Iterator[tuple[int, Tensor]]:
         """Each next token and the logits that it came from, for as long as they are asked for, up to position `end`.
 

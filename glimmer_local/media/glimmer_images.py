@@ -5,7 +5,7 @@ from math import ceil, floor
 
 from torch import Tensor
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.media.picture import Picture
 from glimmer_local.media.pixels import PixelRules
 
@@ -13,7 +13,7 @@ from glimmer_local.media.pixels import PixelRules
 class GlimmerImages:
     placeholder = "<|patch|>"
 
-    def __init__(self, settings: Settings, max_tokens: int | None) -> None:
+    def __init__(self, settings: ConfigReader, max_tokens: int | None) -> None:
         self._rules = PixelRules.read(settings)
         self._token_side = settings.integer("patch_size") * settings.integer("merge_size")
         self.max_tokens = max_tokens or settings.integer("max_image_tokens")

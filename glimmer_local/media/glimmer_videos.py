@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.media.glimmer_images import token_grid
 from glimmer_local.media.pixels import PixelRules
 from glimmer_local.media.video import PIXEL_BYTES, Video
@@ -29,7 +29,7 @@ class Clip:
 class GlimmerVideos:
     placeholder = "<|video|>"
 
-    def __init__(self, settings: Settings, token_side: int, image_tokens: int) -> None:
+    def __init__(self, settings: ConfigReader, token_side: int, image_tokens: int) -> None:
         """A clip stays within what the plan allows for an image of `image_tokens`."""
         self._rules, self._token_side, self._image_tokens = PixelRules.read(settings), token_side, image_tokens
         self._max_tokens = min(settings.integer("max_video_frame_tokens", 144), image_tokens)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.media.picture import Picture
 
 FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's numbers, which processor configs use
@@ -22,7 +22,7 @@ class PixelRules:
     std: tuple[float, ...]
 
     @classmethod
-    def read(cls, settings: Settings) -> "PixelRules":
+    def read(cls, settings: ConfigReader) -> "PixelRules":
         for step in ("do_resize", "do_rescale", "do_normalize"):
             settings.choice(step, [True], True)
         return cls(

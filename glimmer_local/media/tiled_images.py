@@ -5,7 +5,7 @@ from math import ceil, isqrt
 import torch
 from torch import Tensor
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.errors import InputError
 from glimmer_local.media.picture import Picture
 from glimmer_local.media.pixels import PixelRules
@@ -17,7 +17,7 @@ MAX_EDGE = 4096  # the reference's
 class TiledImages:
     placeholder = "<image>"
 
-    def __init__(self, settings: Settings, tile_tokens: int, max_tokens: int | None) -> None:
+    def __init__(self, settings: ConfigReader, tile_tokens: int, max_tokens: int | None) -> None:
         self._rules, self._tile_tokens = PixelRules.read(settings), tile_tokens
         self._tile = settings.section("max_image_size").integer("longest_edge")
         self._edge = settings.section("size").integer("longest_edge", most=MAX_EDGE)

@@ -91,7 +91,7 @@ def _mask(q: Tensor, keys: int, window: int | None = None, sink: int = 0, ahead:
     return q.new_full((rows, padded), -torch.inf).masked_fill_(seen.tril_(keys - rows + ahead), 0)[:, :keys]
 
 
-def twin_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+def reference_run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """The specification. It takes one head at a time, so that its scores are no larger than a few masks."""
     out, total = torch.empty_like(q), q.new_empty(q.shape[:-1], dtype=torch.float32)
     for kv_head in range(len(q)):
@@ -132,9 +132,9 @@ def checked_attention(heads: int, kv_heads: int, size: int, codec: Codec | None,
         across_runs, in_window = Attention(run).causal, Attention(run).windowed
         return lambda q: torch.cat([across_runs(q, read, RUN_KEYS + 700)[0], in_window(q, rows[:, :, :13], 7, 2)[0]])
 
-    twin = exercise(twin_run)
+    twin = exercise(reference_run)
     chosen = verified("attention", lambda: exercise(fused_run), twin, [(q[:, :, :1],), (q[:, :, :5],)])
-    attention = Attention(twin_run if chosen is twin else fused_run)
+    attention = Attention(reference_run if chosen is twin else fused_run)
     if not codec or select.family(like.device) == "gpu":  # which reads records in its fused blocks
         return attention
     records = torch.empty(kv_heads, 3, codec.record_bytes, dtype=torch.uint8, device=like.device)

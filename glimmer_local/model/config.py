@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from glimmer_local.checkpoint.config_reader import MAX_LAYERS, Settings
+from glimmer_local.checkpoint.config_reader import MAX_LAYERS, ConfigReader
 
 ACTIVATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}  # to torch's `approximate`
 
@@ -84,7 +84,7 @@ class DrafterConfig:
     taps: tuple[int, ...]  # the target's layers whose outputs it reads
 
 
-def read_drafter_config(config: Settings, target: TextConfig) -> DrafterConfig:
+def read_drafter_config(config: ConfigReader, target: TextConfig) -> DrafterConfig:
     config.choice("architectures", [None, ["MuseGlimmerAssistantModel"]])
     config.choice("model_type", ["muse_glimmer_assistant"])
     config.choice("hidden_act", ["silu"], "silu")
@@ -116,7 +116,7 @@ def read_drafter_config(config: Settings, target: TextConfig) -> DrafterConfig:
     )
 
 
-def read_config(config: Settings) -> ModelConfig:
+def read_config(config: ConfigReader) -> ModelConfig:
     family = config.choice("model_type", ("muse_glimmer", "idefics3", "llama"))
     if family == "llama":
         return ModelConfig(_text(config, config, "model.", None), None)
@@ -136,7 +136,7 @@ def read_config(config: Settings) -> ModelConfig:
     )
 
 
-def _text(config: Settings, text: Settings, prefix: str, glimmer: GlimmerText | None) -> TextConfig:
+def _text(config: ConfigReader, text: ConfigReader, prefix: str, glimmer: GlimmerText | None) -> TextConfig:
     text.choice("hidden_activation" if glimmer else "hidden_act", ["silu"], "silu")
     for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
         text.choice(key, [False], False)
@@ -164,7 +164,7 @@ def _text(config: Settings, text: Settings, prefix: str, glimmer: GlimmerText | 
     )
 
 
-def _glimmer_layers(text: Settings, count: int) -> tuple[Layer, ...]:
+def _glimmer_layers(text: ConfigReader, count: int) -> tuple[Layer, ...]:
     kinds = ("full_attention", "sliding_attention")
     usually_local = [(count - 1 - layer) % 4 != 0 for layer in range(count)]
     types = text.items("layer_types", count, [kinds[local] for local in usually_local], kinds)
@@ -176,21 +176,21 @@ def _glimmer_layers(text: Settings, count: int) -> tuple[Layer, ...]:
     )
 
 
-def _rope_theta(section: Settings, *types: str) -> float:
+def _rope_theta(section: ConfigReader, *types: str) -> float:
     section.choice("rope_scaling", [None])
     rope = section.section("rope_parameters", required=False)
     rope.choice("rope_type", types, types[0])
     return rope.number("rope_theta", section.number("rope_theta", 10_000))
 
 
-def _vision_heads(vision: Settings, head_multiple: int) -> int:
+def _vision_heads(vision: ConfigReader, head_multiple: int) -> int:
     heads = vision.integer("num_attention_heads")
     if vision.integer("hidden_size") % (heads * head_multiple):
         raise vision.refuse("hidden_size", f"a multiple of {heads * head_multiple}")
     return heads
 
 
-def _glimmer_vision(config: Settings, text: Settings, vision: Settings) -> GlimmerVisionConfig:
+def _glimmer_vision(config: ConfigReader, text: ConfigReader, vision: ConfigReader) -> GlimmerVisionConfig:
     for section in (config, vision):  # keys of later releases that change the arithmetic
         section.choice("use_ij_pos_encoding", [False], False)
         section.choice("video_compression_ratio", [1], 1)
@@ -216,7 +216,7 @@ def _glimmer_vision(config: Settings, text: Settings, vision: Settings) -> Glimm
     )
 
 
-def _siglip(config: Settings, text: Settings, vision: Settings) -> VisionConfig:
+def _siglip(config: ConfigReader, text: ConfigReader, vision: ConfigReader) -> VisionConfig:
     return VisionConfig(
         width=vision.integer("hidden_size"),
         mlp_width=vision.integer("intermediate_size"),

@@ -24,7 +24,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Product:
+class Linear:
     matmul: Matmul  # a kernel, or any plain function
     matrix: Matrix
     interleaved_heads: int = 0  # if the matrix's rows are in llama.cpp's order for rope
@@ -42,7 +42,7 @@ class Product:
 class Weights:
     """A unit, ready to use. These may be views of a streaming slot, so keep none beyond the block's turn."""
 
-    products: Mapping[str, Product]
+    products: Mapping[str, Linear]
     tensors: Mapping[str, Tensor]
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor
 from glimmer_local.checkpoint.formats import find_floats, find_matrix, storage
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.errors import CheckpointError
-from glimmer_local.model.weights import Product, Unit, Weights
+from glimmer_local.model.weights import Linear, Unit, Weights
 from offload.bank import Layout
 from offload.device import Device, Queue
 from offload.disk import DiskBank, Extent
@@ -21,7 +21,7 @@ from quantized.kernels.select import Kernels
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BankSpec:
     unit: Unit
     layout: Layout
     formats: dict[str, Format]  # of each module, in the bank
@@ -62,15 +62,19 @@ class Recipe:
         products = {}
         for module, matrix in self.matrices(buffer).items():
             matmul = kernels.matmul_for(matrix.format, matrix.shape[1], module in self.unit.sensitive)
-            products[module] = Product(matmul, matrix, self.interleaved_heads[module])
+            products[module] = Linear(matmul, matrix, self.interleaved_heads[module])
         return Weights(products, {name: self.layout.fields[name].view(buffer) for name in self.unit.tensors})
 
 
-def matrices_of(recipes: Iterable[Recipe]) -> set[tuple[Format, tuple[int, int]]]:
-    return {(format, recipe.unit.matrices[module]) for recipe in recipes for module, format in recipe.formats.items()}
+def matrices_of(bank_specs: Iterable[BankSpec]) -> set[tuple[Format, tuple[int, int]]]:
+    return {
+        (format, bank_spec.unit.matrices[module])
+        for bank_spec in bank_specs
+        for module, format in bank_spec.formats.items()
+    }
 
 
-def make_recipe(unit: Unit, index: Index, pack_as: Format | None = None) -> Recipe:
+def make_bank_spec(unit: Unit, index: Index, pack_as: Format | None = None) -> BankSpec:
     """With `pack_as`, the unit's dense matrices are quantized to that format while loading."""
     kept = {name: find_floats(index, unit.prefix + name, shape) for name, shape in unit.tensors.items()}
     made: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
@@ -89,7 +93,7 @@ def make_recipe(unit: Unit, index: Index, pack_as: Format | None = None) -> Reci
     layout = Layout({name: (tensor.dtype, tensor.shape) for name, tensor in kept.items()} | made)
     extents = [Extent(t.file, t.offset, layout.fields[name].offset, t.nbytes) for name, t in kept.items()]
     sources = frozenset(unit.prefix + name for name in (*kept, *(f"{module}.weight" for module in to_pack)))
-    return Recipe(unit, layout, formats, DiskBank(layout.nbytes, extents), to_pack, interleaved, sources)
+    return BankSpec(unit, layout, formats, DiskBank(layout.nbytes, extents), to_pack, interleaved, sources)
 
 
 def cannot_quantize(module: str, source: StoredTensor, error: ValueError) -> CheckpointError:

@@ -18,15 +18,15 @@ from glimmer_local.model.step import StepLayout
 from glimmer_local.model.towers import fused_vit
 from glimmer_local.model.towers.vit import CHUNK_ROWS
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.bank_spec import Recipe, matrices_of
-from glimmer_local.planning.model_spec import Blueprint, Vision
+from glimmer_local.planning.bank_spec import BankSpec, matrices_of
+from glimmer_local.planning.model_spec import ModelSpec, Vision
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt import tokenizer
 from glimmer_local.sampling import sample
 from glimmer_local.units import MIB
 from offload.cuda_meter import resident_threads
 from offload.heap import CAN_DISCARD
-from offload.plan import SLOTS, Footprint, Pace
+from offload.plan import SLOTS, Footprint, PrefillSchedule
 from quantized.formats.matrix import PACK_WORKSPACE_BYTES
 from quantized.kernels import reference, select
 from quantized.kernels.splits import MAX_ROWS, MAX_SPLITS
@@ -47,30 +47,30 @@ FORMAT_BYTES = 25 * MIB  # to compile the kernels of each weight format after th
 GROWTH_BYTES = {"cuda": 128 * MIB, "cpu": 48 * MIB}
 
 
-def step_layout(blueprint: Blueprint, target: Target, options: LoadOptions) -> StepLayout:
-    taps = blueprint.drafter.config.taps if blueprint.drafter else ()
+def step_layout(spec: ModelSpec, target: Target, options: LoadOptions) -> StepLayout:
+    taps = spec.drafter.config.taps if spec.drafter else ()
     rows = MAX_ROWS if taps or options.draft == "ngram" else 1
-    return StepLayout(blueprint.decoder.config, rows, taps, target.dtype, select.family(target.where) == "gpu")
+    return StepLayout(spec.decoder.config, rows, taps, target.dtype, select.family(target.where) == "gpu")
 
 
-def runtime_allowance(blueprint: Blueprint, target: Target, options: LoadOptions) -> int:
+def runtime_allowance(spec: ModelSpec, target: Target, options: LoadOptions) -> int:
     """It depends on the card's model and on nothing that is measured, so that `plan` and `chat` agree to the byte."""
-    buffers = buffer_bytes(blueprint, target, options)
+    buffers = buffer_bytes(spec, target, options)
     if target.is_cuda:
         threads = resident_threads(target.where) if target.present else 0
         return buffers + max(CUDA_RUNTIME_BYTES, CUDA_FIXED_BYTES + CUDA_THREAD_BYTES * threads)
     libraries = CPU_RUNTIME_BYTES + CUDA_BUILD_BYTES * bool(torch.version.cuda or torch.version.hip)
-    formats = {format for recipe in blueprint.recipes for format in recipe.formats.values()}
+    formats = {format for bank_spec in spec.bank_specs for format in bank_spec.formats.values()}
     libraries += FORMAT_BYTES * max(0, len(formats) - 3)
-    return buffers + libraries + THREAD_BYTES * torch.get_num_threads() + tokenizer.KEPT_BYTES * blueprint.vocabulary
+    return buffers + libraries + THREAD_BYTES * torch.get_num_threads() + tokenizer.KEPT_BYTES * spec.vocabulary
 
 
-def buffer_bytes(blueprint: Blueprint, target: Target, options: LoadOptions) -> int:
+def buffer_bytes(spec: ModelSpec, target: Target, options: LoadOptions) -> int:
     """What the fused kernels keep allocated: the step's buffers, the drafter's, and the products' scratch."""
-    step = step_layout(blueprint, target, options)
-    nbytes = step.nbytes + select.scratch_bytes(target.where, target.dtype, matrices_of(blueprint.recipes))
-    if blueprint.drafter and step.on_gpu:
-        nbytes += DrafterLayout(blueprint.drafter.config, step.rows, target.dtype).nbytes
+    step = step_layout(spec, target, options)
+    nbytes = step.nbytes + select.scratch_bytes(target.where, target.dtype, matrices_of(spec.bank_specs))
+    if spec.drafter and step.on_gpu:
+        nbytes += DrafterLayout(spec.drafter.config, step.rows, target.dtype).nbytes
     return nbytes
 
 
@@ -80,18 +80,18 @@ def checkpoint_count(cache: CacheLayout, target: Target) -> int:
     return min(max(spare // cache.ring_bytes, 4), 12) if cache.ring_bytes else 0
 
 
-def footprint(blueprint: Blueprint, target: Target, runtime_bytes: int, options: LoadOptions) -> Footprint:
-    text, vision, drafter, context = blueprint.decoder.config, blueprint.vision, blueprint.drafter, blueprint.context
+def footprint(spec: ModelSpec, target: Target, runtime_bytes: int, options: LoadOptions) -> Footprint:
+    text, vision, drafter, context = spec.decoder.config, spec.vision, spec.drafter, spec.context
     on_cpu = not target.is_cuda  # the host's work then comes out of the same budget
-    head_bytes, cache = blueprint.head.layout.nbytes, blueprint.cache_layout(target.cache_dtype)
+    head_bytes, cache = spec.head.layout.nbytes, spec.cache_layout(target.cache_dtype)
     checkpoint_bytes = checkpoint_count(cache, target) * cache.ring_bytes
-    packs = any(recipe.to_pack for recipe in blueprint.recipes)
+    packs = any(bank_spec.to_pack for bank_spec in spec.bank_specs)
     # The tokenizer is parsed before the head and the cache are allocated, and so has their room.
     parsing = on_cpu * tokenizer.PARSING_BYTES * text.vocabulary - head_bytes - cache.nbytes
-    workspace = _workspace_bytes([*blueprint.blocks, blueprint.head, *(drafter.recipes if drafter else ())], target)
+    workspace = _workspace_bytes([*spec.blocks, spec.head, *(drafter.bank_specs if drafter else ())], target)
     step_workspace = min(workspace, reference.WORKSPACE_BYTES)  # for a few rows, only a product's twin allocates
 
-    def pace(chunk: int, segment: int) -> Pace:
+    def schedule(chunk: int, segment: int) -> PrefillSchedule:
         segment = max(1, segment // chunk) * chunk
         step = _step_bytes(cache, target, min(chunk, context), workspace)  # which a fused chunk may fall back on
         if target.is_cuda:
@@ -99,31 +99,35 @@ def footprint(blueprint: Blueprint, target: Target, runtime_bytes: int, options:
         step += _tap_bytes(cache, target, segment)
         held = min(segment, context) * text.width * target.dtype.itemsize
         step += min(segment, context) * text.head_size * 8  # the segment's rotation
-        return Pace(chunk, segment, max(step, on_cpu * tokenizer.encoding_bytes(5 * context) - held), held)
+        return PrefillSchedule(chunk, segment, max(step, on_cpu * tokenizer.encoding_bytes(5 * context) - held), held)
 
     chunks = [options.prefill_chunk] if options.prefill_chunk else CHUNKS[target.where.type]
     return Footprint(
         runtime_bytes=runtime_bytes,
-        decoder_banks=tuple(recipe.layout.nbytes for recipe in blueprint.blocks),
+        decoder_banks=tuple(bank_spec.layout.nbytes for bank_spec in spec.blocks),
         head_bytes=head_bytes,
-        vision_banks=tuple(recipe.layout.nbytes for recipe in vision.recipes) if vision else (),
+        vision_banks=tuple(bank_spec.layout.nbytes for bank_spec in vision.bank_specs) if vision else (),
         kv_cache_bytes=cache.nbytes - cache.drafter_bytes,
-        drafter_bytes=cache.drafter_bytes + sum(recipe.layout.nbytes for recipe in drafter.recipes) if drafter else 0,
+        drafter_bytes=cache.drafter_bytes + sum(bank_spec.layout.nbytes for bank_spec in drafter.bank_specs)
+        if drafter
+        else 0,
         load_bytes=max(PACK_WORKSPACE_BYTES if packs else MIB, parsing),
         vision_bytes=_vision_bytes(vision, target, context) if vision else 0,
         decode_bytes=_verify_bytes(cache, target, step_workspace)
         if drafter or options.draft == "ngram"
         else _step_bytes(cache, target, 1, step_workspace),
-        resident_paces=tuple(pace(chunk, chunk) for chunk in chunks),
-        streaming_paces=tuple(pace(chunk, segment) for chunk in chunks for segment in SEGMENTS[target.where.type]),
-        table_bytes=blueprint.embedding.table.nbytes,
+        resident_schedules=tuple(schedule(chunk, chunk) for chunk in chunks),
+        streaming_schedules=tuple(
+            schedule(chunk, segment) for chunk in chunks for segment in SEGMENTS[target.where.type]
+        ),
+        table_bytes=spec.embedding.table.nbytes,
         checkpoint_bytes=checkpoint_bytes * on_cpu,
         pageable_bytes=checkpoint_bytes * (not on_cpu),
     )
 
 
-def _workspace_bytes(recipes: Iterable[Recipe], target: Target) -> int:
-    return select.workspace_bytes(target.where, target.dtype, matrices_of(recipes))
+def _workspace_bytes(bank_specs: Iterable[BankSpec], target: Target) -> int:
+    return select.workspace_bytes(target.where, target.dtype, matrices_of(bank_specs))
 
 
 def _fused_chunk_bytes(cache: CacheLayout, target: Target, rows: int) -> int:
@@ -192,10 +196,10 @@ def _vision_bytes(vision: Vision, target: Target, context: int) -> int:
         block = max(block, state + fused_vit.working_values(c, patches, span) * size)
     merging = state + adapted + 3 * token_rows * c.merge**2 * c.width * size
     projecting = adapted + tokens * c.out_width * size + token_rows * c.out_width * (size + 2)
-    tower = rotation + max(block, merging, projecting) + _workspace_bytes(vision.recipes, target)
+    tower = rotation + max(block, merging, projecting) + _workspace_bytes(vision.bank_specs, target)
     if target.is_cuda:
         return tower
     values = tokens * vision.processor.token_pixels * 3
     # A photograph is decoded while the slots are idle, and they lend it their pages.
-    lent = CAN_DISCARD * SLOTS * max(recipe.layout.nbytes for recipe in vision.recipes)
+    lent = CAN_DISCARD * SLOTS * max(bank_spec.layout.nbytes for bank_spec in vision.bank_specs)
     return max(tower + 4 * values, ORDINARY_DECODE_BYTES + 6 * values - lent)

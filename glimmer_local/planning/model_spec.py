@@ -28,7 +28,7 @@ from glimmer_local.model.towers.glimmer import GlimmerTower
 from glimmer_local.model.towers.siglip import SiglipTower
 from glimmer_local.model.towers.vit import Tower
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.bank_spec import Recipe, make_recipe
+from glimmer_local.planning.bank_spec import BankSpec, make_bank_spec
 from glimmer_local.prompt.builder import ImageProcessor
 from glimmer_local.units import parse_tokens
 from quantized.formats.dense import Dense
@@ -64,7 +64,7 @@ class Embedding:
 class Vision:
     config: VisionConfig
     tower: Tower
-    recipes: list[Recipe]
+    bank_specs: list[BankSpec]
     processor: ImageProcessor
     videos: GlimmerVideos | None
 
@@ -73,24 +73,24 @@ class Vision:
 class Drafting:
     name: str
     config: DrafterConfig
-    recipes: list[Recipe]
+    bank_specs: list[BankSpec]
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     context: int
     codec: Codec | None  # of the cache
     decoder: Decoder
     embedding: Embedding
-    blocks: list[Recipe]
-    head: Recipe
+    blocks: list[BankSpec]
+    head: BankSpec
     head_format: str  # as `--head` would name it
     vision: Vision | None
     drafter: Drafting | None = None
 
     @property
-    def recipes(self) -> list[Recipe]:
-        extras = (recipe for part in (self.vision, self.drafter) if part for recipe in part.recipes)
+    def bank_specs(self) -> list[BankSpec]:
+        extras = (bank_spec for part in (self.vision, self.drafter) if part for bank_spec in part.bank_specs)
         return [*self.blocks, self.head, *extras]
 
     def cache_layout(self, dtype: torch.dtype) -> CacheLayout:
@@ -103,17 +103,17 @@ class Blueprint:
         return self.decoder.config.vocabulary
 
 
-def read_blueprint(checkpoint: Checkpoint, options: LoadOptions) -> Blueprint:
+def read_model_spec(checkpoint: Checkpoint, options: LoadOptions) -> ModelSpec:
     config, index = read_config(checkpoint.config), checkpoint.index
     text = replace(config.text, tied_head=config.text.tied_head and "lm_head.weight" not in index)
     context = text.max_context if options.context is None else parse_tokens(options.context, "--context")
     if context > text.max_context:
         raise InputError(f"--context {context} is beyond this model's maximum of {text.max_context} tokens.")
     decoder = Decoder(text)
-    blocks = [make_recipe(unit, index, PACKED_AT_LOAD.get(options.quantize)) for unit in decoder.block_units()]
+    blocks = [make_bank_spec(unit, index, PACKED_AT_LOAD.get(options.quantize)) for unit in decoder.block_units()]
     head_format = _head_format(options, blocks)
-    head = make_recipe(decoder.head_unit(), index, PACKED_AT_LOAD.get(head_format))
-    blueprint = Blueprint(
+    head = make_bank_spec(decoder.head_unit(), index, PACKED_AT_LOAD.get(head_format))
+    spec = ModelSpec(
         context=context,
         codec=_codec(options.kv_cache, text.head_size),
         decoder=decoder,
@@ -123,23 +123,23 @@ def read_blueprint(checkpoint: Checkpoint, options: LoadOptions) -> Blueprint:
         head_format=head_format if head.to_pack else "exact",  # one that is stored packed stays as it is
         vision=_vision(checkpoint, config.vision, options) if config.vision and not options.text_only else None,
     )
-    _check_all_used(index, blueprint.recipes, (decoder.embedding_name, *VISION_PREFIXES * options.text_only))
-    return blueprint
+    _check_all_used(index, spec.bank_specs, (decoder.embedding_name, *VISION_PREFIXES * options.text_only))
+    return spec
 
 
-def with_drafter(blueprint: Blueprint, checkpoint: DrafterCheckpoint, options: LoadOptions) -> Blueprint:
+def with_drafter(spec: ModelSpec, checkpoint: DrafterCheckpoint, options: LoadOptions) -> ModelSpec:
     for part, design in OTHER_DRAFTERS.items():
         if any(part in name for name in checkpoint.index):
             raise CheckpointError(
                 f"{checkpoint.name} is a {design} drafter: it has a {part}. glimmer runs plain DFlash."
             )
-    config = read_drafter_config(checkpoint.config, blueprint.decoder.config)
-    recipes = [
-        make_recipe(unit, checkpoint.index, NVFP4() if options.dtype == "auto" else None)
+    config = read_drafter_config(checkpoint.config, spec.decoder.config)
+    bank_specs = [
+        make_bank_spec(unit, checkpoint.index, NVFP4() if options.dtype == "auto" else None)
         for unit in drafter_units(config)
     ]
-    _check_all_used(checkpoint.index, recipes, ())
-    return replace(blueprint, drafter=Drafting(checkpoint.name, config, recipes))
+    _check_all_used(checkpoint.index, bank_specs, ())
+    return replace(spec, drafter=Drafting(checkpoint.name, config, bank_specs))
 
 
 def _embedding(index: Index, decoder: Decoder) -> Embedding:
@@ -161,10 +161,10 @@ def _codec(name: str | None, head_size: int) -> Codec | None:
     return Codec(key_bits, value_bits, head_size)
 
 
-def _head_format(options: LoadOptions, blocks: list[Recipe]) -> str:
+def _head_format(options: LoadOptions, blocks: list[BankSpec]) -> str:
     if options.head != "auto":
         return options.head
-    packed = any(not isinstance(format, Dense) for recipe in blocks for format in recipe.formats.values())
+    packed = any(not isinstance(format, Dense) for bank_spec in blocks for format in bank_spec.formats.values())
     return "int8" if packed and options.dtype == "auto" else "exact"
 
 
@@ -185,11 +185,11 @@ def _vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOptions) 
         )
     if processor.token_pixels != (config.patch_size * config.merge) ** 2:
         raise CheckpointError(f"The image settings in {path} do not match its config.json. Download both again.")
-    return Vision(config, tower, [make_recipe(unit, index) for unit in tower.units()], processor, videos)
+    return Vision(config, tower, [make_bank_spec(unit, index) for unit in tower.units()], processor, videos)
 
 
-def _check_all_used(index: Index, recipes: list[Recipe], other_prefixes: tuple[str, ...]) -> None:
+def _check_all_used(index: Index, bank_specs: list[BankSpec], other_prefixes: tuple[str, ...]) -> None:
     """A tensor that we would skip is arithmetic that we would leave out."""
-    for name in sorted(set(index).difference(*(recipe.sources for recipe in recipes))):
+    for name in sorted(set(index).difference(*(bank_spec.sources for bank_spec in bank_specs))):
         if not name.endswith(UNUSED_SUFFIXES) and not name.startswith(other_prefixes):
             raise CheckpointError(f"{index[name].file.path.name} holds an unexpected tensor, {name}. {FORMATS_READ}")

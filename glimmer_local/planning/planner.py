@@ -11,7 +11,7 @@ from glimmer_local.errors import CheckpointError, DoesNotFitError, InputError
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import Budgets, resolve_budgets
 from glimmer_local.planning.footprint import footprint, runtime_allowance
-from glimmer_local.planning.model_spec import Blueprint, read_blueprint, with_drafter
+from glimmer_local.planning.model_spec import ModelSpec, read_model_spec, with_drafter
 from glimmer_local.planning.speed import Bandwidths, tokens_a_second
 from glimmer_local.planning.target import Target
 from glimmer_local.units import MIB, as_budget, format_bytes
@@ -60,7 +60,7 @@ class MemoryPlan:
 @dataclass(frozen=True)
 class Planner:
     checkpoint: Checkpoint
-    blueprint: Blueprint
+    spec: ModelSpec
     options: LoadOptions
     target: Target
     budgets: Budgets
@@ -90,54 +90,54 @@ class Planner:
         return drafting
 
     def with_drafter(self, drafter: DrafterCheckpoint) -> "Planner":
-        return replace(self, blueprint=with_drafter(self.blueprint, drafter, self.options), drafter=drafter)
+        return replace(self, spec=with_drafter(self.spec, drafter, self.options), drafter=drafter)
 
     def without_drafter(self, reason: CheckpointError) -> "Planner":
         if self.options.draft != "auto":
             raise reason
         notes = (f"The drafter is left out. {reason}",)
-        return replace(self, blueprint=replace(self.blueprint, drafter=None), drafter=None, notes=notes)
+        return replace(self, spec=replace(self.spec, drafter=None), drafter=None, notes=notes)
 
     def speed(self, rates: Bandwidths) -> Speed:
-        def rate(blueprint: Blueprint) -> float | None:
-            found = plan(self._footprint(blueprint, 0), self.budgets.device_bytes, self.budgets.host_bytes)
-            return tokens_a_second(blueprint, found, self.target, rates) if found else None
+        def rate(spec: ModelSpec) -> float | None:
+            found = plan(self._footprint(spec, 0), self.budgets.device_bytes, self.budgets.host_bytes)
+            return tokens_a_second(spec, found, self.target, rates) if found else None
 
-        drafted = rate(self.blueprint) if self.blueprint.drafter else None
-        return Speed(rate(replace(self.blueprint, drafter=None)) or 0.0, drafted, rates)
+        drafted = rate(self.spec) if self.spec.drafter else None
+        return Speed(rate(replace(self.spec, drafter=None)) or 0.0, drafted, rates)
 
     def plan(self, runtime_bytes: int = 0) -> MemoryPlan:
         """`runtime_bytes` takes the place of the allowance if it is larger."""
-        needs = self._footprint(self.blueprint, runtime_bytes)
+        needs = self._footprint(self.spec, runtime_bytes)
         placement = plan(needs, self.budgets.device_bytes, self.budgets.host_bytes)
         if placement is None:
             raise self._refusal(needs)
         if self.streams_all:
             placement = replace(placement, streamed=tuple(range(len(needs.decoder_banks))))
-        blueprint, options, pace = self.blueprint, self.options, placement.pace
+        spec, options, schedule = self.spec, self.options, placement.schedule
         settings: dict[str, str | int] = {
             "device": str(self.target.where),
             "dtype": str(self.target.dtype).removeprefix("torch."),
-            "head": blueprint.head_format,
-            "quantize": options.quantize if any(recipe.to_pack for recipe in blueprint.blocks) else "none",
-            "kv_cache": f"k{codec.key_bits}v{codec.value_bits}" if (codec := blueprint.codec) else "exact",
-            "draft": blueprint.drafter.name if blueprint.drafter else "ngram" if options.draft == "ngram" else "none",
-            "prefill_chunk": pace.chunk_rows,
-            "prefill_segment": pace.segment_rows,
+            "head": spec.head_format,
+            "quantize": options.quantize if any(bank_spec.to_pack for bank_spec in spec.blocks) else "none",
+            "kv_cache": f"k{codec.key_bits}v{codec.value_bits}" if (codec := spec.codec) else "exact",
+            "draft": spec.drafter.name if spec.drafter else "ngram" if options.draft == "ngram" else "none",
+            "prefill_chunk": schedule.chunk_rows,
+            "prefill_segment": schedule.segment_rows,
             "slots": placement.slots,
         }
-        streamed, vision = len(placement.streamed), blueprint.vision
+        streamed, vision = len(placement.streamed), spec.vision
         return MemoryPlan(
             device=self.target.where.type,
             budget_bytes=self.budgets.device_bytes,
             peak_bytes=placement.peak_bytes,
             minimum_budget_bytes=minimum_budget_bytes(needs),
-            context=blueprint.context,
+            context=spec.context,
             resident_bytes=placement.resident_bytes,
             transient_bytes=placement.transient_bytes,
             host_bytes=placement.host_bytes,
             blocks={
-                "decoder": {"resident": len(blueprint.blocks) - streamed, "streamed": streamed},
+                "decoder": {"resident": len(spec.blocks) - streamed, "streamed": streamed},
                 "vision": {"resident": 0, "streamed": len(vision.config.windowed) if vision else 0},
             },
             settings=settings,
@@ -147,9 +147,9 @@ class Planner:
             placement=placement,
         )
 
-    def _footprint(self, blueprint: Blueprint, runtime_bytes: int) -> Footprint:
-        runtime_bytes = max(runtime_bytes, runtime_allowance(blueprint, self.target, self.options))
-        return footprint(blueprint, self.target, runtime_bytes, self.options)
+    def _footprint(self, spec: ModelSpec, runtime_bytes: int) -> Footprint:
+        runtime_bytes = max(runtime_bytes, runtime_allowance(spec, self.target, self.options))
+        return footprint(spec, self.target, runtime_bytes, self.options)
 
     def _alternatives(self, runtime_bytes: int) -> Iterator[tuple[str, Footprint]]:
         """What each flag that can save memory would leave to be placed."""
@@ -158,13 +158,13 @@ class Planner:
             "--head int8": {"head": "int8"},
             "--head nvfp4": {"head": "nvfp4"},
             **({"--kv-cache k5v4": {"kv_cache": None}} if self.options.kv_cache else {}),
-            "--context 32K": {"context": min(SHORT_CONTEXT, self.blueprint.context)},
+            "--context 32K": {"context": min(SHORT_CONTEXT, self.spec.context)},
             "--text-only": {"text_only": True},
         }
         for flag, change in changes.items():
             with suppress(CheckpointError):  # a shape that the format cannot hold
-                other = read_blueprint(self.checkpoint, replace(self.options, **change))
-                yield flag, self._footprint(replace(other, drafter=self.blueprint.drafter), runtime_bytes)
+                other = read_model_spec(self.checkpoint, replace(self.options, **change))
+                yield flag, self._footprint(replace(other, drafter=self.spec.drafter), runtime_bytes)
 
     def _hints(self, placement: Plan) -> Iterator[str]:
         needs, streamed = placement.footprint, len(placement.streamed)
@@ -180,14 +180,14 @@ class Planner:
 
     def _refusal(self, needs: Footprint) -> DoesNotFitError:
         least, have = minimum_budget_bytes(needs), self.budgets.device_bytes
-        undrafted = [("--draft none", self._footprint(replace(self.blueprint, drafter=None), needs.runtime_bytes))]
+        undrafted = [("--draft none", self._footprint(replace(self.spec, drafter=None), needs.runtime_bytes))]
         others = [*undrafted, *self._alternatives(needs.runtime_bytes)]
         enough = [flag for flag, other in others if minimum_budget_bytes(other) <= have]
         remedy = f"Use --vram-budget {as_budget(least)}"
         if self.budgets.all_that_is_free:
             remedy = f"Close other programs to make room for --vram-budget {as_budget(least)}"
         cause = ""
-        if (extra := needs.runtime_bytes - runtime_allowance(self.blueprint, self.target, self.options)) >= MIB:
+        if (extra := needs.runtime_bytes - runtime_allowance(self.spec, self.target, self.options)) >= MIB:
             cause = f" This process uses {format_bytes(extra)} more than the allowance for the runtime."
         return DoesNotFitError(
             f"This model needs a budget of at least {format_bytes(least)} ({least} bytes), and has "
@@ -201,5 +201,5 @@ def plan_from_headers(
     target = Target.choose(options)
     with closing(target.meter()) if target.present else nullcontext() as meter:
         budgets = resolve_budgets(options, target, meter)
-    planner = Planner(checkpoint, read_blueprint(checkpoint, options), options, target, budgets).drafting(model)
+    planner = Planner(checkpoint, read_model_spec(checkpoint, options), options, target, budgets).drafting(model)
     return replace(planner.plan(), speed=planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s)))

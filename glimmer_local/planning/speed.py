@@ -8,8 +8,8 @@ from math import prod
 import torch
 from torch import Tensor
 
-from glimmer_local.planning.bank_spec import Recipe
-from glimmer_local.planning.model_spec import Blueprint
+from glimmer_local.planning.bank_spec import BankSpec
+from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.target import Target
 from glimmer_local.sampling.draft_depth import DEPTHS
 from offload.plan import Plan
@@ -57,12 +57,12 @@ class Bandwidths:
         return cls(rate(device, _memory_rate, typical.device), linked, typical.disk if target.is_cuda else linked)
 
 
-def tokens_a_second(blueprint: Blueprint, plan: Plan, target: Target, rates: Bandwidths) -> float:
+def tokens_a_second(spec: ModelSpec, plan: Plan, target: Target, rates: Bandwidths) -> float:
     """With a short context, and with the blueprint's drafter, if any, at its best depth."""
 
-    def computing(recipes: list[Recipe], rows: int) -> float:
-        nbytes = sum(recipe.layout.nbytes for recipe in recipes)
-        flops = 2 * rows * sum(prod(shape) for recipe in recipes for shape in recipe.unit.matrices.values())
+    def computing(bank_specs: list[BankSpec], rows: int) -> float:
+        nbytes = sum(bank_spec.layout.nbytes for bank_spec in bank_specs)
+        flops = 2 * rows * sum(prod(shape) for bank_spec in bank_specs for shape in bank_spec.unit.matrices.values())
         return max(nbytes, flops / FLOPS_A_BYTE[target.where.type]) / (EFFICIENCY * rates.device.bytes_a_second)
 
     arriving = sum(
@@ -72,13 +72,13 @@ def tokens_a_second(blueprint: Blueprint, plan: Plan, target: Target, rates: Ban
     )
 
     def rate(depth: int) -> float:
-        seconds = computing([*blueprint.blocks, blueprint.head], 1 + depth)
+        seconds = computing([*spec.blocks, spec.head], 1 + depth)
         seconds = max(seconds, arriving) if plan.slots > 1 else seconds + arriving
-        if depth and blueprint.drafter:
-            seconds += computing([*blueprint.drafter.recipes, blueprint.head], blueprint.drafter.config.block)
+        if depth and spec.drafter:
+            seconds += computing([*spec.drafter.bank_specs, spec.head], spec.drafter.config.block)
         return sum(ACCEPTANCE**run for run in range(1 + depth)) / seconds
 
-    return max(map(rate, DEPTHS[1:])) if blueprint.drafter else rate(0)
+    return max(map(rate, DEPTHS[1:])) if spec.drafter else rate(0)
 
 
 def matmul_rate(target: Target) -> float:

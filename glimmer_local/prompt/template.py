@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.errors import CheckpointError, InputError
 
 
 class Template:
-    def __init__(self, source: str, settings: Settings, path: Path) -> None:
+    def __init__(self, source: str, settings: ConfigReader, path: Path) -> None:
         self.has_tools = "<atem:" in source  # of the one kind that we can read back
         # A token is stored as its text, or as an object that holds it.
         self.tokens = {

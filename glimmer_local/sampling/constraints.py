@@ -17,19 +17,19 @@ from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
 from glimmer_local.reply.grammars import answer_grammar, call_grammar
-from glimmer_local.sampling.grammar_masks import Guidance, checked_grammar
+from glimmer_local.sampling.grammar_masks import GrammarMasks, checked_grammar
 
 Rule = Callable[[Tensor], Tensor]  # from the model's logits to those that are drawn from
 
 
 @dataclass(frozen=True)
-class Demands:
+class Constraints:
     recipients: dict[str, str | None]  # whom the model may address besides itself, and the grammar for each
     reasoning_tokens: float
     several_calls: bool
 
     @classmethod
-    def of(cls, options: RequestOptions, tools: Mapping[str, Tool], has_channels: bool) -> "Demands | None":
+    def of(cls, options: RequestOptions, tools: Mapping[str, Tool], has_channels: bool) -> "Constraints | None":
         """None if the model is free to write what it will."""
         choice, schema, cap = options.chosen_tool or options.tool_choice, options.schema, options.max_reasoning_tokens
         if options.chosen_tool and options.chosen_tool not in tools:
@@ -57,9 +57,11 @@ class Demands:
         return None
 
 
-class Steering:
-    def __init__(self, demands: Demands, tokenizer: Tokenizer, stop_ids: frozenset[int], guidance: Guidance) -> None:
-        self._demands, self._tokenizer, self._guidance = demands, tokenizer, guidance
+class ConstrainedDecoder:
+    def __init__(
+        self, constraints: Constraints, tokenizer: Tokenizer, stop_ids: frozenset[int], grammar_masks: GrammarMasks
+    ) -> None:
+        self._demands, self._tokenizer, self._guidance = constraints, tokenizer, grammar_masks
         names = ("<|message|>", "<|eom|>", "<|start|>")
         self._body, self._more, self._start = (
             [n] if (n := tokenizer.id_of(name)) is not None else [] for name in names

@@ -31,7 +31,7 @@ class _Cost:
         self.seconds = min(self._runs) if len(self._runs) > 1 else 0.0
 
 
-class Depth:
+class DraftDepth:
     def __init__(self, fixed: int | None) -> None:
         self._fixed = fixed
         self._proposals = deque([_Proposal(deque(), matched=5)], maxlen=16)  # hopeful, to begin with

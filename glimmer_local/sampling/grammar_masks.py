@@ -50,7 +50,7 @@ class _Vocabulary:
         return self._tokenizer.encode(self._tokenizer.as_text(text))
 
 
-class Guidance:
+class GrammarMasks:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer, self._size = tokenizer, vocabulary
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.errors import GlimmerError
 from glimmer_local.options import RequestOptions
 from quantized.kernels import select
@@ -30,7 +30,7 @@ class Sampler:
     seed: int
 
     @classmethod
-    def for_request(cls, options: RequestOptions, defaults: Settings) -> "Sampler":
+    def for_request(cls, options: RequestOptions, defaults: ConfigReader) -> "Sampler":
         """A checkpoint that is greedy by default samples as soon as any sampling option is given."""
         asked = any(value is not None for value in (options.top_k, options.top_p, options.min_p))
         temperature = defaults.number("temperature", 1) if asked or defaults.get("do_sample") else 0

@@ -11,10 +11,10 @@ from glimmer_local.server.dialect import Dialect, Json, Refusal
 from glimmer_local.server.dialects import anthropic, openai
 from glimmer_local.server.exchange import Exchange, refusing
 from glimmer_local.server.guard import Guard
-from glimmer_local.server.queue import Line
+from glimmer_local.server.queue import RequestQueue
 
 
-def make_app(line: Line, guard: Guard, name: str) -> FastAPI:
+def make_app(line: RequestQueue, guard: Guard, name: str) -> FastAPI:
     async def admit(request: Request) -> None:
         guard.check(request.headers, needs_key=request.url.path != "/health")
 
@@ -71,7 +71,7 @@ def make_app(line: Line, guard: Guard, name: str) -> FastAPI:
     return app
 
 
-def _stats(line: Line) -> Json:
+def _stats(line: RequestQueue) -> Json:
     model, totals, abilities, running = line.model, line.totals, line.model.abilities, line.running is not None
     used, waiting = model.used_bytes, sum(job.generates for job in line.jobs - {line.running})
     return {

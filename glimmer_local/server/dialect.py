@@ -31,7 +31,7 @@ class Refusal(GlimmerError):
 
 
 @dataclass(frozen=True)
-class Occasion:
+class ReplyContext:
     """What a reply must know besides its events."""
 
     key: str  # random, for its ids
@@ -54,7 +54,7 @@ class Dialect(Protocol):
     KEEP_ALIVE: str
 
     def read(self, body: object) -> Request: ...
-    def writer(self, occasion: Occasion) -> Writer: ...
+    def writer(self, reply_context: ReplyContext) -> Writer: ...
     def error(self, refusal: Refusal) -> Json: ...
     def failure(self, refusal: Refusal) -> str:
         """The error as the end of a stream."""

@@ -12,8 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Finished
-from glimmer_local.server.dialect import Dialect, Json, Occasion, Refusal, Writer
-from glimmer_local.server.queue import Job, Line
+from glimmer_local.server.dialect import Dialect, Json, Refusal, ReplyContext, Writer
+from glimmer_local.server.queue import Job, RequestQueue
 from glimmer_local.server.request import MAX_BODY_BYTES, Request
 
 KEEP_ALIVE_S = 3.0
@@ -35,7 +35,7 @@ def refusing(dialect: Dialect, refusal: Refusal) -> Response:
 class Exchange(Response):
     """As a response, so that it has the connection to itself."""
 
-    def __init__(self, line: Line, dialect: Dialect, name: str, generates: bool = True) -> None:
+    def __init__(self, line: RequestQueue, dialect: Dialect, name: str, generates: bool = True) -> None:
         super().__init__()
         self._line, self._dialect, self._name, self._generates = line, dialect, name, generates
 
@@ -77,7 +77,7 @@ class Exchange(Response):
             return as_response({"input_tokens": prepared.prompt_tokens})
         name = request.model or self._name
         writer = self._dialect.writer(
-            Occasion(job.key, name, request.style, prepared.prompt_tokens, model.context, model.token_bytes)
+            ReplyContext(job.key, name, request.style, prepared.prompt_tokens, model.context, model.token_bytes)
         )
         if request.stream:
             await self._stream(job, writer, send)

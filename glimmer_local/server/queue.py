@@ -42,7 +42,7 @@ class Job:
         self.loop.call_soon_threadsafe(self.events.put_nowait, event)
 
 
-class Line:
+class RequestQueue:
     """A request is checked at once, on a thread of its own, so that it can be refused before it waits or streams.
 
     Only if that would take more memory than a CPU's budget has to spare is it checked when its turn comes.

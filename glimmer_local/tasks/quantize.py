@@ -21,8 +21,8 @@ from glimmer_local.checkpoint.tensors import StoredTensor
 from glimmer_local.errors import GlimmerError, InputError
 from glimmer_local.events import Progress
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.bank_spec import Recipe, cannot_quantize
-from glimmer_local.planning.model_spec import Blueprint, read_blueprint
+from glimmer_local.planning.bank_spec import BankSpec, cannot_quantize
+from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
 from glimmer_local.planning.target import Target
 from glimmer_local.units import format_bytes
 from quantized.formats import nf4
@@ -50,34 +50,34 @@ def quantize_checkpoint(
     """One matrix is in memory at a time."""
     target = Target.choose(options)
     target.require()
-    blueprint = read_blueprint(checkpoint, options)
+    spec = read_model_spec(checkpoint, options)
     if not checkpoint.path.is_dir() or any(
-        recipe.to_pack.keys() != recipe.formats.keys() for recipe in blueprint.blocks
+        bank_spec.to_pack.keys() != bank_spec.formats.keys() for bank_spec in spec.blocks
     ):
         raise InputError(
             f"{checkpoint.path} is not a 16-bit safetensors checkpoint. Quantize the model's bf16 release."
         )
     checkpoint.template(), checkpoint.tokens()  # what would make the result unusable is found now
-    packed = {f"{recipe.unit.prefix}{module}.weight" for recipe in blueprint.blocks for module in recipe.to_pack}
+    packed = {f"{bank_spec.unit.prefix}{module}.weight" for bank_spec in spec.blocks for module in bank_spec.to_pack}
     copied = {name: tensor for name, tensor in checkpoint.index.items() if name not in packed}
-    stored = {name: one for recipe in blueprint.blocks for name, one in _layout(recipe).items()}
+    stored = {name: one for bank_spec in spec.blocks for name, one in _layout(bank_spec).items()}
     stored |= {name: Stored(tensor.dtype, tensor.shape) for name, tensor in copied.items()}
     total, done = sum(tensor.nbytes for tensor in checkpoint.index.values()), 0
     nbytes = sum(one.nbytes for one in stored.values())
     with _whole_folder(destination, checkpoint.path, nbytes, overwrite) as folder, torch.inference_mode():
         shards = Shards(folder, stored)
-        for recipe in blueprint.blocks:
-            for module, tensors in _pack_block(recipe, target.where):
+        for bank_spec in spec.blocks:
+            for module, tensors in _pack_block(bank_spec, target.where):
                 for part, tensor in tensors.items():
-                    shards.write(f"{recipe.unit.prefix}{module}.{part}", [tensor.cpu()])
-                report(Progress("quantize", done := done + recipe.to_pack[module].nbytes, total))
+                    shards.write(f"{bank_spec.unit.prefix}{module}.{part}", [tensor.cpu()])
+                report(Progress("quantize", done := done + bank_spec.to_pack[module].nbytes, total))
         for name, source in copied.items():
             shards.write(name, _pieces(source))
             report(Progress("quantize", done := done + source.nbytes, total))
         for path in checkpoint.path.iterdir():
             if path.name in COPIED and not path.name.endswith(".index.json"):
                 shutil.copyfile(path, folder / path.name)
-        config = checkpoint.config.values | {"quantization_config": _config(options.quantize, blueprint)}
+        config = checkpoint.config.values | {"quantization_config": _config(options.quantize, spec)}
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
     return Quantized(destination, total, nbytes)
 
@@ -96,23 +96,23 @@ def check_destination(destination: Path, overwrite: bool) -> None:
         raise InputError(f"{destination} holds more than a checkpoint, so it is not replaced. Choose another name.")
 
 
-def _layout(recipe: Recipe) -> dict[str, Stored]:
+def _layout(bank_spec: BankSpec) -> dict[str, Stored]:
     layout: dict[str, Stored] = {}
-    for module, format in recipe.formats.items():
-        parts = format.storage(*recipe.unit.matrices[module])
+    for module, format in bank_spec.formats.items():
+        parts = format.storage(*bank_spec.unit.matrices[module])
         if parts.pop(nf4.OFFSET, None):
             parts |= {"weight.quant_map": Stored(torch.float32, (16,)), STATE: Stored(torch.uint8, (STATE_BYTES,))}
-        layout |= {f"{recipe.unit.prefix}{module}.{part}": stored for part, stored in parts.items()}
+        layout |= {f"{bank_spec.unit.prefix}{module}.{part}": stored for part, stored in parts.items()}
     return layout
 
 
-def _pack_block(recipe: Recipe, device: torch.device) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    shapes, sources, largest = recipe.unit.matrices, recipe.to_pack, {}
+def _pack_block(bank_spec: BankSpec, device: torch.device) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    shapes, sources, largest = bank_spec.unit.matrices, bank_spec.to_pack, {}
     try:
-        for module, format in recipe.formats.items():
+        for module, format in bank_spec.formats.items():
             if isinstance(format, NVFP4):
                 largest[module] = float(largest_magnitude(sources[module].rows, shapes[module], device))
-        for module, format in recipe.formats.items():
+        for module, format in bank_spec.formats.items():
             matrix = Matrix.empty(format, shapes[module], device)
             fused = next((modules for modules in FUSED if module in modules), {module})
             format.pack(matrix, sources[module].rows, True, max(map(largest.__getitem__, fused)) if largest else None)
@@ -121,7 +121,7 @@ def _pack_block(recipe: Recipe, device: torch.device) -> Iterator[tuple[str, dic
                 tensors |= _state(format, matrix.shape, float(tensors.pop(nf4.OFFSET)), sources[module].dtype)
             yield module, tensors
     except ValueError as error:
-        raise cannot_quantize(recipe.unit.prefix + module, sources[module], error) from error
+        raise cannot_quantize(bank_spec.unit.prefix + module, sources[module], error) from error
 
 
 def _state(format: nf4.NF4, shape: tuple[int, int], offset: float, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -138,8 +138,8 @@ def _pieces(tensor: StoredTensor) -> Iterator[Tensor]:
         yield piece
 
 
-def _config(format: str, blueprint: Blueprint) -> dict[str, Any]:
-    others = [recipe.unit for recipe in (blueprint.vision.recipes if blueprint.vision else [])]
+def _config(format: str, spec: ModelSpec) -> dict[str, Any]:
+    others = [bank_spec.unit for bank_spec in (spec.vision.bank_specs if spec.vision else [])]
     skipped = ["lm_head", *(unit.prefix + module for unit in others for module in unit.matrices)]
     if format == "nf4":
         settings = dict(quant_type="nf4", use_double_quant=True, compute_dtype="bfloat16", quant_storage="uint8")

@@ -26,8 +26,8 @@ def cpu_candidates(operands: Operands, careful: bool, exact: bool) -> list[Candi
     if operands.format == Dense(operands.dtype):
         return [Blas()]
     if isinstance(operands.format, Dense) or operands.format.decodes(operands.columns):
-        return [Numba(operands, careful, exact), Twin()]
-    return [Twin()]
+        return [Numba(operands, careful, exact), Reference()]
+    return [Reference()]
 
 
 def gpu_candidates(operands: Operands, device: torch.device, card: Card | None, scratch: Scratch) -> list[Candidate]:
@@ -42,7 +42,7 @@ def gpu_candidates(operands: Operands, device: torch.device, card: Card | None, 
         found.append(Expanded(operands, scratch, _cast, None, TRITON_TOKENS if decodes else 0))
     elif decodes:
         found.append(Expanded(operands, scratch, triton.expand, triton.origin, TRITON_TOKENS))
-    return [*found, Twin()]
+    return [*found, Reference()]
 
 
 def format_name(operands: Operands) -> str:
@@ -77,7 +77,7 @@ class Blas(Candidate):
         return F.linear(x, matrix.tensors["weight"])
 
 
-class Twin(Candidate):
+class Reference(Candidate):
     name = "PyTorch"
     origin = None
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantized.formats.matrix import Format, Matrix, random_matrix
 from quantized.kernels import reference
-from quantized.kernels.candidates import Twin, cpu_candidates, gpu_candidates
+from quantized.kernels.candidates import Reference, cpu_candidates, gpu_candidates
 from quantized.kernels.choices import Choice, Choices
 from quantized.kernels.gpu import expanded
 from quantized.kernels.gpu.mma import driver
@@ -99,7 +99,7 @@ class Kernels:
             fitting = (one for one in candidates if one.supports(tokens) and name in (None, one.name))
             return next((one for one in fitting if self._passes(one, operands)), None)
 
-        defaults = {tokens: first_sound(tokens) or Twin() for tokens in TOKEN_CLASSES}
+        defaults = {tokens: first_sound(tokens) or Reference() for tokens in TOKEN_CLASSES}
         chosen = {}
         for shape, choice in (self._choices.of(operands) if self._choices else {}).items():
             if kernel := first_sound(shape.tokens, choice.kernel):
@@ -112,7 +112,7 @@ class Kernels:
         if kernel.origin in self._failed:
             return False
         fast = partial(_called_and_bound, kernel)
-        plain = partial(_called_and_bound, Twin())
+        plain = partial(_called_and_bound, Reference())
         if verified(kernel.origin, lambda: fast, plain, self._samples(kernel, operands)) is plain:
             self._failed.add(kernel.origin)
             return False

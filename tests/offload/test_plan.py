@@ -3,10 +3,12 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offload.plan import Footprint, Pace, minimum_budget_bytes, plan
+from offload.plan import Footprint, PrefillSchedule, minimum_budget_bytes, plan
 
 sizes = st.integers(0, 500)
-paces = st.lists(st.builds(Pace, st.just(256), st.just(2048), sizes, sizes), min_size=1, max_size=3).map(tuple)
+schedules = st.lists(st.builds(PrefillSchedule, st.just(256), st.just(2048), sizes, sizes), min_size=1, max_size=3).map(
+    tuple
+)
 footprints = st.builds(
     Footprint,
     runtime_bytes=sizes,
@@ -17,8 +19,8 @@ footprints = st.builds(
     load_bytes=sizes,
     vision_bytes=sizes,
     decode_bytes=sizes,
-    resident_paces=paces,
-    streaming_paces=paces,
+    resident_schedules=schedules,
+    streaming_schedules=schedules,
     drafter_bytes=sizes,
     table_bytes=sizes,
     pageable_bytes=sizes,

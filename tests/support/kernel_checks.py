@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from glimmer_local.model.attention import Attention, twin_run
+from glimmer_local.model.attention import Attention, reference_run
 from quantized.formats import ggml
 from quantized.formats.dense import Dense
 from quantized.formats.fp8 import FP8
@@ -77,7 +77,7 @@ def all_tilings(format):
 
 def check_tile_attention(attend, device, dtype, tolerance, codecs=CODECS):
     """Lengths that end inside, at and just past a tile, so that some queries see nothing of the last."""
-    twin = Attention(twin_run).packed
+    twin = Attention(reference_run).packed
     for codec in codecs:
         k, v = torch.randn(2, 2, 5 * TILE, codec.size, device=device) * (0.2 + torch.rand(5 * TILE, 1, device=device))
         codec.seal(k, v + 0.5, records := torch.empty(2, 5, codec.record_bytes, dtype=torch.uint8, device=device))

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.engine import placement
-from glimmer_local.engine.prefix_cache import Prefix
+from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.engine.runner import Runner
 from glimmer_local.model.attention import Attention, fused_run
 from glimmer_local.model.decoder import Decoder
@@ -21,7 +21,7 @@ from glimmer_local.model.towers.vit import Block
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import Budgets
 from glimmer_local.planning.footprint import checkpoint_count
-from glimmer_local.planning.model_spec import read_blueprint
+from glimmer_local.planning.model_spec import read_model_spec
 from glimmer_local.planning.planner import Planner
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PlacedImage, Prompt
@@ -81,41 +81,39 @@ def trace(monkeypatch, folder, budget_bytes, layers, **options):
     _skip_blocks_after(monkeypatch, layers)
     options = LoadOptions(**options)
     target, checkpoint = Target.choose(options), open_checkpoint(folder, options)
-    blueprint = read_blueprint(checkpoint, options)
-    planner = Planner(checkpoint, blueprint, options, target, Budgets(budget_bytes, 0, False)).drafting("")
-    plan, blueprint = planner.plan(), planner.blueprint
+    spec = read_model_spec(checkpoint, options)
+    planner = Planner(checkpoint, spec, options, target, Budgets(budget_bytes, 0, False)).drafting("")
+    plan, spec = planner.plan(), planner.spec
     kernels = _kernels_that_only_allocate(monkeypatch, target)
     monkeypatch.setattr("offload.disk.File.read", Nothing())
-    monkeypatch.setattr(placement, "_disk_bank", lambda recipe, _: recipe.stored)
+    monkeypatch.setattr(placement, "_disk_bank", lambda bank_spec, _: bank_spec.stored)
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # the checks for finite weights
     monkeypatch.setattr("quantized.formats.int8.row_tiles", first_tiles)
     monkeypatch.setattr("quantized.formats.nvfp4.row_tiles", first_tiles)
     device = Nothing()
     device.allocate, device.current = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8), nullcontext
 
-    pace, tokens = plan.placement.pace, blueprint.vision.processor.max_tokens
-    side = int((tokens * blueprint.vision.processor.token_pixels) ** 0.5)
+    schedule, tokens = plan.placement.schedule, spec.vision.processor.max_tokens
+    side = int((tokens * spec.vision.processor.token_pixels) ** 0.5)
     picture = SimpleNamespace(digest=b"image", height=side, width=side)
     with FakeTensorMode(), LiveBytes() as count:
         # Beside a GPU, pixels are in host memory. An expanded scalar has their shape and takes no room.
         pixels = torch.empty(()).expand if target.is_cuda else torch.empty
-        monkeypatch.setattr(blueprint.vision.processor, "pixels", lambda _: pixels(1, 3, side, side))
-        placed = placement.place(blueprint, plan.placement, device, kernels, Nothing())
-        layout, end = blueprint.cache_layout(target.cache_dtype), blueprint.context - 16
+        monkeypatch.setattr(spec.vision.processor, "pixels", lambda _: pixels(1, 3, side, side))
+        placed = placement.place(spec, plan.placement, device, kernels, Nothing())
+        layout, end = spec.cache_layout(target.cache_dtype), spec.context - 16
         cache = layout.allocate("cpu", Attention(fused_run, None if target.is_cuda else kvarn.attend))
         copies = [
             torch.empty_like(cache.rings) for _ in range(0 if target.is_cuda else checkpoint_count(layout, target))
         ]
-        prefix = Prefix(cache, copies, Nothing())
-        prefix.wrote([0] * (end - pace.segment_rows))
+        prefix = PrefixCache(cache, copies, Nothing())
+        prefix.wrote([0] * (end - schedule.segment_rows))
         allocated, like = count.live, torch.empty(0, dtype=target.dtype)
-        drafter = blueprint.drafter and Drafter(
-            blueprint.drafter.config, placed.drafter, cache.drafter_rings, Attention(fused_run)
+        drafter = spec.drafter and Drafter(
+            spec.drafter.config, placed.drafter, cache.drafter_rings, Attention(fused_run)
         )
-        runner = Runner(
-            blueprint, placed, cache.layers, prefix, pace, like, Features(), Nothing(), count.enter, drafter
-        )
-        prompt = Prompt([0] * end, [PlacedImage(picture, list(range(end - min(tokens, pace.segment_rows), end)))])
+        runner = Runner(spec, placed, cache.layers, prefix, schedule, like, Features(), Nothing(), count.enter, drafter)
+        prompt = Prompt([0] * end, [PlacedImage(picture, list(range(end - min(tokens, schedule.segment_rows), end)))])
         count.enter("prefill")
         for _ in runner.prefill(prompt, []):
             pass

@@ -11,8 +11,8 @@ def force_streaming(monkeypatch, blocks, slots=2, segment_rows=None):
 
     def forced(*arguments):
         found = plan(*arguments)
-        pace = dataclasses.replace(found.pace, segment_rows=segment_rows or found.pace.segment_rows)
-        return dataclasses.replace(found, streamed=tuple(blocks), slots=slots, pace=pace)
+        schedule = dataclasses.replace(found.schedule, segment_rows=segment_rows or found.schedule.segment_rows)
+        return dataclasses.replace(found, streamed=tuple(blocks), slots=slots, schedule=schedule)
 
     monkeypatch.setattr(planner, "plan", forced)
 

@@ -20,7 +20,7 @@ from glimmer_local.sampling.sample import Sampler
 from glimmer_local.server.app import make_app
 from glimmer_local.server.guard import Guard
 from glimmer_local.server.listen import bound, listening
-from glimmer_local.server.queue import Line
+from glimmer_local.server.queue import RequestQueue
 from tests.support.commands import GLIMMER, ROOT
 
 CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
@@ -85,7 +85,7 @@ def real_server(*flags, key="none"):
 @contextmanager
 def server_here(model, places=2):
     replies = []
-    line = Line(model, places, replies.append)
+    line = RequestQueue(model, places, replies.append)
     worker = threading.Thread(target=line.work)
     with bound("127.0.0.1", 0) as listener, listening(make_app(line, Guard("127.0.0.1"), "toy"), listener) as url:
         worker.start()

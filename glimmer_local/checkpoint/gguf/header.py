@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.source import Read, check_complete, damaged
 from glimmer_local.checkpoint.tensors import StoredTensor
 from glimmer_local.errors import CheckpointError
@@ -44,7 +44,7 @@ class Strings:
 
 @dataclass(frozen=True)
 class GgufFile:
-    metadata: Settings
+    metadata: ConfigReader
     tensors: dict[str, StoredTensor]
 
 
@@ -101,7 +101,7 @@ def read_gguf(path: Path, file: File, read: Read) -> GgufFile:
         if (version := cursor.numbers("I", 1)[0]) not in (2, 3):
             raise CheckpointError(f"{path} is GGUF version {version}. Get a little-endian file of version 3.")
         tensor_count, key_count = cursor.count("Q", MAX_ENTRIES), cursor.count("Q", MAX_ENTRIES)
-        metadata = Settings({cursor.string(): cursor.value() for _ in range(key_count)}, str(path))
+        metadata = ConfigReader({cursor.string(): cursor.value() for _ in range(key_count)}, str(path))
         entries = [cursor.entry() for _ in range(tensor_count)]
         start = cursor.at + -cursor.at % metadata.integer("general.alignment", 32)
         tensors = {name: _tensor(path, file, name, shape, kind, start + at) for name, shape, kind, at in entries}

@@ -5,7 +5,7 @@ from math import isqrt
 from pathlib import Path
 from typing import Any
 
-from glimmer_local.checkpoint.config_reader import MAX_LAYERS, Settings
+from glimmer_local.checkpoint.config_reader import MAX_LAYERS, ConfigReader
 from glimmer_local.checkpoint.gguf import file_names, tokenizer
 from glimmer_local.checkpoint.gguf.header import GgufFile, read_gguf
 from glimmer_local.checkpoint.gguf.tensors import QK_NORM, drafter_tensors, text_tensors, vision_tensors
@@ -29,7 +29,7 @@ def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) ->
     text = _text_config(model, weights_are_here=isinstance(files, LocalFiles))
     config: dict[str, Any] = {"model_type": "muse_glimmer", "text_config": text}
     index = text_tensors(model.tensors, text["num_attention_heads"], text["num_key_value_heads"])
-    images, why_no_vision = Settings({}, str(path)), None
+    images, why_no_vision = ConfigReader({}, str(path)), None
     if not text_only:
         try:
             tower = _tower(path, files, mmproj, text["hidden_size"])
@@ -44,7 +44,7 @@ def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) ->
     return Checkpoint(
         path=path,
         index=index,
-        config=Settings(config, str(path)),
+        config=ConfigReader(config, str(path)),
         images=lambda: images,
         videos=lambda: images,
         generation=partial(_generation, metadata),
@@ -56,7 +56,7 @@ def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) ->
     )
 
 
-def open_drafter(path: Path, files: Files) -> tuple[Settings, Index]:
+def open_drafter(path: Path, files: Files) -> tuple[ConfigReader, Index]:
     """A dflash file's config and tensors, as the publisher's safetensors release has them."""
     drafter = _read_parts(path, files)
     metadata = drafter.metadata
@@ -70,7 +70,7 @@ def open_drafter(path: Path, files: Files) -> tuple[Settings, Index]:
         "mask_token_id": metadata.integer("tokenizer.ggml.mask_token_id", least=0),
         "target_layer_ids": [tap - 1 for tap in taps],  # llama.cpp counts the layer that a state goes into
     }
-    return Settings(config, str(path)), drafter_tensors(drafter.tensors)
+    return ConfigReader(config, str(path)), drafter_tensors(drafter.tensors)
 
 
 def _read_parts(path: Path, files: Files) -> GgufFile:
@@ -85,7 +85,7 @@ def _read_parts(path: Path, files: Files) -> GgufFile:
     return GgufFile(read[0].metadata, {name: tensor for part in read for name, tensor in part.tensors.items()})
 
 
-def _shared_config(metadata: Settings, prefix: str) -> dict[str, Any]:
+def _shared_config(metadata: ConfigReader, prefix: str) -> dict[str, Any]:
     def integer(key: str, most: int = 2**31) -> int:
         return metadata.integer(f"{prefix}.{key}", most=most)
 
@@ -183,22 +183,22 @@ def _vision_config(tower: GgufFile) -> dict[str, Any]:
     return {"vision_config": vision, "projector_hidden_size": rows("mm.0.weight"), "projector_hidden_act": "gelu"}
 
 
-def _image_settings(metadata: Settings, vision: dict[str, Any]) -> Settings:
+def _image_settings(metadata: ConfigReader, vision: dict[str, Any]) -> ConfigReader:
     values = {key: metadata.get(f"clip.vision.{key}") for key in ("image_mean", "image_std")}
     values |= {
         "patch_size": vision["patch_size"],
         "merge_size": vision["merge_size"],
         "max_image_tokens": MAX_IMAGE_TOKENS,
     }
-    return Settings(values, metadata.origin)
+    return ConfigReader(values, metadata.origin)
 
 
-def _generation(metadata: Settings) -> Settings:
+def _generation(metadata: ConfigReader) -> ConfigReader:
     values = {name: metadata.get(f"general.sampling.{key}", usual) for name, (key, usual) in SAMPLING.items()}
-    return Settings(values | {"do_sample": True, "eos_token_id": tokenizer.stop_ids(metadata)}, metadata.origin)
+    return ConfigReader(values | {"do_sample": True, "eos_token_id": tokenizer.stop_ids(metadata)}, metadata.origin)
 
 
-def _template(metadata: Settings) -> str:
+def _template(metadata: ConfigReader) -> str:
     if not isinstance(template := metadata.get("tokenizer.chat_template"), str):
         raise metadata.refuse("tokenizer.chat_template", "a chat template")
     return template

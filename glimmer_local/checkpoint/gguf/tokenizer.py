@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.gguf.header import Strings
 
 CONTROL, USER_DEFINED = 3, 4
@@ -18,22 +18,22 @@ SPLIT = "|".join(
 )
 
 
-def strings(metadata: Settings, key: str) -> Strings:
+def strings(metadata: ConfigReader, key: str) -> Strings:
     if not isinstance(value := metadata.get(f"tokenizer.ggml.{key}"), Strings):
         raise metadata.refuse(f"tokenizer.ggml.{key}", "a list of strings")
     return value
 
 
-def token_id(metadata: Settings, name: str) -> int:
+def token_id(metadata: ConfigReader, name: str) -> int:
     return metadata.integer(f"tokenizer.ggml.{name}_token_id", least=0, most=strings(metadata, "tokens").count - 1)
 
 
-def named_tokens(metadata: Settings) -> Settings:
+def named_tokens(metadata: ConfigReader) -> ConfigReader:
     tokens = list(strings(metadata, "tokens"))
-    return Settings({f"{name}_token": tokens[token_id(metadata, name)] for name in ("bos", "eos")}, metadata.origin)
+    return ConfigReader({f"{name}_token": tokens[token_id(metadata, name)] for name in ("bos", "eos")}, metadata.origin)
 
 
-def stop_ids(metadata: Settings) -> list[int]:
+def stop_ids(metadata: ConfigReader) -> list[int]:
     """Converters disagree on which of the two is "eos". `<|eom|>` is never one, whatever the file says."""
     listed = {token_id(metadata, name) for name in ("eos", "eot") if metadata.get(f"tokenizer.ggml.{name}_token_id")}
     return [
@@ -43,7 +43,7 @@ def stop_ids(metadata: Settings) -> list[int]:
     ]
 
 
-def tokenizer_json(metadata: Settings) -> str:
+def tokenizer_json(metadata: ConfigReader) -> str:
     metadata.choice("tokenizer.ggml.model", ["gpt2"])
     metadata.choice("tokenizer.ggml.pre", ["llama4", "gpt-4o"])
     tokens, kinds = list(strings(metadata, "tokens")), metadata.get("tokenizer.ggml.token_type")

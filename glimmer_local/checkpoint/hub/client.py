@@ -12,7 +12,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.files import INDEX, SINGLE, SMALL_FILES, shard_names
 from glimmer_local.checkpoint.gguf import file_names
 from glimmer_local.checkpoint.locate import ALIASES
@@ -174,7 +174,7 @@ def _cache_folder(repository: str) -> Path:
 
 
 def _has_key(path: Path, key: str) -> bool:
-    return Settings.read(path).get(key) is not None
+    return ConfigReader.read(path).get(key) is not None
 
 
 def _reporting_bar(report: Callable[[int], None]) -> Any:

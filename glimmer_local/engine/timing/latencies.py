@@ -52,7 +52,7 @@ class RandomText:
         self._chance = random.Random(0)
 
     def tokens(self, count: int) -> list[int]:
-        return self._chance.choices(range(self.runner.blueprint.vocabulary), k=count)
+        return self._chance.choices(range(self.runner.spec.vocabulary), k=count)
 
     def read(self, count: int) -> int:
         """A prompt, from an empty cache, and the token after it. No later request will take the cache for its own."""
@@ -86,7 +86,7 @@ class Latencies:
         if not runner.drafter:
             return None
         rows = runner.drafter.config.block
-        if (start := min(self.position, runner.blueprint.context - rows - 1)) < 0:
+        if (start := min(self.position, runner.spec.context - rows - 1)) < 0:
             return None
         tokens = self.text.tokens(start + rows + 1)
         runner.step(tokens[start:-1], start)
@@ -98,7 +98,7 @@ class Latencies:
         return 1000 * self._median_seconds(turn)
 
     def short_prompt_ms(self) -> float | None:
-        if self.text.runner.blueprint.context <= SHORT_PROMPT_TOKENS:
+        if self.text.runner.spec.context <= SHORT_PROMPT_TOKENS:
             return None
         return 1000 * self._median_seconds(lambda: self.text.read(SHORT_PROMPT_TOKENS))
 
@@ -106,7 +106,7 @@ class Latencies:
         """This one is not a median, and has no round before it: a stall at first use is one that users feel."""
         end = FIRST_SEALING + WATCHED_TOKENS
         estimate = FIRST_SEALING * self.prompt_token_s + WATCHED_TOKENS * self.new_token_s
-        if end > self.text.runner.blueprint.context or estimate > LONGEST_SECONDS:
+        if end > self.text.runner.spec.context or estimate > LONGEST_SECONDS:
             return None
         token = self.text.read(FIRST_SEALING)
         worst = 0.0
@@ -118,10 +118,10 @@ class Latencies:
 
     def vision_s(self) -> float | None:
         runner = self.text.runner
-        if not (vision := runner.blueprint.vision):
+        if not (vision := runner.spec.vision):
             return None
-        tokens = min(vision.processor.max_tokens, runner.blueprint.context)
-        weights = sum(prod(shape) for recipe in vision.recipes for shape in recipe.unit.matrices.values())
+        tokens = min(vision.processor.max_tokens, runner.spec.context)
+        weights = sum(prod(shape) for bank_spec in vision.bank_specs for shape in bank_spec.unit.matrices.values())
         estimate = 2 * weights * tokens * vision.config.merge**2 / self.flops_a_second
         side = isqrt(tokens) * isqrt(vision.processor.token_pixels)
         picture = Picture.open(Image.linear_gradient("L").resize((side, side)))
@@ -131,7 +131,7 @@ class Latencies:
 
     def _pass_ms(self, rows: int) -> float | None:
         runner = self.text.runner
-        if (start := min(self.position, runner.blueprint.context - rows)) < 0 or not self._has_room_for(rows):
+        if (start := min(self.position, runner.spec.context - rows)) < 0 or not self._has_room_for(rows):
             return None
         tokens = self.text.tokens(rows)
         return 1000 * self._median_seconds(lambda: GREEDY.choose(runner.target_pass(tokens, start)[-1], start))
@@ -139,12 +139,12 @@ class Latencies:
     def _has_room_for(self, rows: int) -> bool:
         """The plan counts a pass of drafts only if there are drafts, and none that is wider."""
         runner = self.text.runner
-        if rows == 1 or (runner.stepper and rows <= runner.stepper.most_rows):
+        if rows == 1 or (runner.step_runner and rows <= runner.step_runner.most_rows):
             return True
-        like, blueprint = runner.like, runner.blueprint
-        logit_bytes = rows * blueprint.vocabulary * (like.itemsize + 4)  # the head's product, and then as float32
-        workspace_bytes = select.workspace_bytes(like.device, like.dtype, matrices_of([blueprint.head]))
-        return rows <= runner.pace.chunk_rows and logit_bytes + workspace_bytes <= self.transient_bytes
+        like, spec = runner.like, runner.spec
+        logit_bytes = rows * spec.vocabulary * (like.itemsize + 4)  # the head's product, and then as float32
+        workspace_bytes = select.workspace_bytes(like.device, like.dtype, matrices_of([spec.head]))
+        return rows <= runner.schedule.chunk_rows and logit_bytes + workspace_bytes <= self.transient_bytes
 
     def _median_seconds(self, work: Callable[[], object]) -> float:
         work()

@@ -65,11 +65,11 @@ def measure(
     runner: Runner, prompt_tokens: int, new_tokens: int, rounds: int, latencies: bool, transient_bytes: int
 ) -> Generator[Progress | Benchmark, None, None]:
     """Decoding follows the prompt. `transient_bytes` is what the budget has beside the resident memory."""
-    blueprint = runner.blueprint
+    spec = runner.spec
     text = RandomText(runner)
-    if (total := prompt_tokens + new_tokens) > blueprint.context:
-        message = f"The benchmark takes {total:,} tokens, and the context holds {blueprint.context:,}."
-        raise ContextError(f"{message} Lower --prompt-tokens or raise --context.", total, blueprint.context)
+    if (total := prompt_tokens + new_tokens) > spec.context:
+        message = f"The benchmark takes {total:,} tokens, and the context holds {spec.context:,}."
+        raise ContextError(f"{message} Lower --prompt-tokens or raise --context.", total, spec.context)
 
     def one_round(prompt_tokens: int, new_tokens: int) -> tuple[float, float]:
         started = time.perf_counter()
@@ -79,7 +79,9 @@ def measure(
             token = text.next_token(token, position)
         return prefilled - started, time.perf_counter() - prefilled
 
-    one_round(min(prompt_tokens, runner.pace.chunk_rows), 1)  # for whatever is compiled or paged in at its first use
+    one_round(
+        min(prompt_tokens, runner.schedule.chunk_rows), 1
+    )  # for whatever is compiled or paged in at its first use
     stages = rounds + 1 if latencies else rounds
     seconds = []
     for done in range(rounds):
@@ -91,9 +93,9 @@ def measure(
         new_tokens=new_tokens,
         prefill_tokens_s=prompt_tokens / prefill_s,
         decode_tokens_s=new_tokens / decode_s,
-        read_bytes=sum(recipe.layout.nbytes for recipe in (*blueprint.blocks, blueprint.head)),
+        read_bytes=sum(bank_spec.layout.nbytes for bank_spec in (*spec.blocks, spec.head)),
         streamed_bytes=sum(buffer.nbytes for buffer in runner.placed.blocks.streamer.buffers.values()),
-        prefill_flops=sum(2 * r * c for recipe in blueprint.blocks for r, c in recipe.unit.matrices.values()),
+        prefill_flops=sum(2 * r * c for bank_spec in spec.blocks for r, c in bank_spec.unit.matrices.values()),
         rounds=seconds,
     )
     if latencies:

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Content, Event, Finished, Reasoning, ToolCall
-from glimmer_local.server.dialect import Json, Occasion, Refusal, sent
+from glimmer_local.server.dialect import Json, Refusal, ReplyContext, sent
 from glimmer_local.server.request import Count, Effort, Fields, Part, Parts, Request, Share, reasoning_options
 from glimmer_local.server.thoughts import call_id
 
@@ -172,14 +172,14 @@ def failure(refusal: Refusal) -> str:
 
 
 class Message:
-    def __init__(self, occasion: Occasion) -> None:
-        self._occasion = occasion
+    def __init__(self, reply_context: ReplyContext) -> None:
+        self._occasion = reply_context
         self._blocks: list[Json] = []
         self._message: Json = {
-            "id": f"msg_{occasion.key}",
+            "id": f"msg_{reply_context.key}",
             "type": "message",
             "role": "assistant",
-            "model": occasion.model,
+            "model": reply_context.model,
             "content": self._blocks,
             "stop_reason": None,
             "stop_sequence": None,
@@ -247,8 +247,8 @@ class Message:
         return counts | {"cache_read_input_tokens": cached, "cache_creation_input_tokens": 0}
 
 
-def writer(occasion: Occasion) -> Message:
-    return Message(occasion)
+def writer(reply_context: ReplyContext) -> Message:
+    return Message(reply_context)
 
 
 def _event(kind: str, **fields: Any) -> str:

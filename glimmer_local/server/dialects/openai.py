@@ -9,7 +9,7 @@ from pydantic import Field
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Content, Event, Finished, Reasoning, Token, ToolCall
-from glimmer_local.server.dialect import Json, Occasion, Refusal, sent
+from glimmer_local.server.dialect import Json, Refusal, ReplyContext, sent
 from glimmer_local.server.request import (
     MAX_LOGPROBS,
     Count,
@@ -169,9 +169,9 @@ def failure(refusal: Refusal) -> str:
 
 
 class Completion:
-    def __init__(self, occasion: Occasion) -> None:
-        self._occasion, self._top = occasion, occasion.style["top_logprobs"]
-        self._head = {"id": f"chatcmpl-{occasion.key}", "created": int(time.time()), "model": occasion.model}
+    def __init__(self, reply_context: ReplyContext) -> None:
+        self._occasion, self._top = reply_context, reply_context.style["top_logprobs"]
+        self._head = {"id": f"chatcmpl-{reply_context.key}", "created": int(time.time()), "model": reply_context.model}
         self._calls: list[Json] = []
         self._logprobs: list[Json] = []  # of the answer's tokens
         self._streamed = self._reasoning_tokens = 0
@@ -237,5 +237,5 @@ class Completion:
         return {"token": data.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(data)}
 
 
-def writer(occasion: Occasion) -> Completion:
-    return Completion(occasion)
+def writer(reply_context: ReplyContext) -> Completion:
+    return Completion(reply_context)

@@ -16,7 +16,7 @@ from glimmer_local.engine.model import Model
 from glimmer_local.errors import GlimmerError
 from glimmer_local.events import Progress
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.model_spec import Blueprint, read_blueprint
+from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
 from glimmer_local.planning.target import Target
 from glimmer_local.tasks.doctor import REPORT, Check, kernels, machine, published
 from glimmer_local.tasks.doctor.tilings import tilings
@@ -45,17 +45,17 @@ def examine(
         options = replace(options, image_max_tokens=CPU_IMAGE_TOKENS)
     try:
         checkpoint = open_checkpoint(path := find(), options)
-        blueprint = read_blueprint(checkpoint, options)
+        spec = read_model_spec(checkpoint, options)
     except GlimmerError as error:
         yield _failed("model", error)
         return
-    yield from _tried("disk", lambda: [machine.disk(blueprint.embedding.table.file.path)])
+    yield from _tried("disk", lambda: [machine.disk(spec.embedding.table.file.path)])
     loads = _Loads(name, path, options, target, on_progress, confirm)
-    yield from _tried("model", lambda: loads.checks(checkpoint, blueprint))
+    yield from _tried("model", lambda: loads.checks(checkpoint, spec))
     with torch.cuda.device(target.where.index if target.where.type == "cuda" else -1):
-        products = list(_tried("products", lambda: kernels.products(blueprint, target)))
+        products = list(_tried("products", lambda: kernels.products(spec, target)))
         if select.family(target.where) == "gpu":
-            products += _tried("tiling", lambda: tilings(blueprint, target))
+            products += _tried("tiling", lambda: tilings(spec, target))
     yield from products
     if not target.is_cuda:
         yield from _tried("threads", lambda: [machine.threads()])
@@ -87,7 +87,7 @@ class _Loads:
     on_progress: Callable[[Progress], None]
     confirm: Confirm
 
-    def checks(self, checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[Check]:
+    def checks(self, checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[Check]:
         with self._loaded(self.options) as (model, fallbacks):
             plan = model.plan
             blocks = plan.blocks["decoder"]
@@ -103,7 +103,7 @@ class _Loads:
                 largest = Image.linear_gradient("L").resize((1792, 1792))
                 model.chat([{"role": "user", "content": [{"type": "image", "image": largest}]}], max_tokens=2)
             yield _peak(model)
-            yield from published.outputs(model, checkpoint, blueprint)
+            yield from published.outputs(model, checkpoint, spec)
         if not blocks["resident"]:
             yield Check("streaming", "skipped", "no block is resident at this budget, so there is nothing to compare")
             return

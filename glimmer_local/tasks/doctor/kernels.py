@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from glimmer_local.engine.warm_up import open_kernels
-from glimmer_local.planning.model_spec import Blueprint
+from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.target import Target
 from glimmer_local.tasks.doctor import REPORT, Check
 from quantized.formats.matrix import Format, Matrix, random_matrix
@@ -27,12 +27,12 @@ def remedy(target: Target) -> str:
     return GPU_REMEDY if target.is_cuda else CPU_REMEDY
 
 
-def products(blueprint: Blueprint, target: Target) -> Iterator[Check]:
+def products(spec: ModelSpec, target: Target) -> Iterator[Check]:
     cases: dict[Format, set[tuple[int, int, bool]]] = {}
-    for recipe in blueprint.recipes:
-        for module, (rows, columns) in recipe.unit.matrices.items():
-            case = min(rows, MOST_VALUES // columns), columns, module in recipe.unit.sensitive
-            cases.setdefault(recipe.formats[module], set()).add(case)
+    for bank_spec in spec.bank_specs:
+        for module, (rows, columns) in bank_spec.unit.matrices.items():
+            case = min(rows, MOST_VALUES // columns), columns, module in bank_spec.unit.sensitive
+            cases.setdefault(bank_spec.formats[module], set()).add(case)
     kernels = open_kernels(target)
     for format, shapes in cases.items():
         name = f"{str(getattr(format, 'dtype', type(format).__name__)).removeprefix('torch.')} products"

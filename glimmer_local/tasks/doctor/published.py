@@ -15,7 +15,7 @@ from glimmer_local.engine.generate import Prepared
 from glimmer_local.engine.model import Model
 from glimmer_local.events import Finished
 from glimmer_local.options import RequestOptions
-from glimmer_local.planning.model_spec import Blueprint
+from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.prompt.builder import Prompt
 from glimmer_local.tasks.doctor import REPORT, Check
 from quantized.formats.dense import Dense
@@ -43,8 +43,8 @@ TOLERANCES = {"16-bit": 0.5, "packed": 1.5}  # two generations of GPU differ by 
 REMEDY = f"Download the model again, and try --dtype float32 --head exact. If it persists: {REPORT}"
 
 
-def outputs(model: Model, checkpoint: Checkpoint, blueprint: Blueprint) -> Iterator[Check]:
-    known, norm = GLIMMER, checkpoint.index[blueprint.decoder.final_norm].read().float()
+def outputs(model: Model, checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[Check]:
+    known, norm = GLIMMER, checkpoint.index[spec.decoder.final_norm].read().float()
     if not torch.allclose(norm[: len(known.final_norm)], torch.tensor(known.final_norm), atol=0.02):
         yield Check("published outputs", "skipped", "these are not Muse Glimmer 30B's weights")
         return
@@ -58,7 +58,7 @@ def outputs(model: Model, checkpoint: Checkpoint, blueprint: Blueprint) -> Itera
 
     answer = continued(known.question, 1)
     yield Check.of("published answer", answer == [known.answer], f"{text(answer)} for {text([known.answer])}", REMEDY)
-    dense = all(isinstance(format, Dense) for block in blueprint.blocks for format in block.formats.values())
+    dense = all(isinstance(format, Dense) for block in spec.blocks for format in block.formats.values())
     *_, logits = model.logits(list(known.opening))
     error, most = (
         float((logits[: len(known.logits)] - torch.tensor(known.logits)).abs().max()),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from glimmer_local.engine.warm_up import STEP_TOKENS, open_kernels, tuned_shapes
-from glimmer_local.planning.model_spec import Blueprint
+from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.speed import Bandwidth, Bandwidths
 from glimmer_local.planning.target import Target
 from glimmer_local.tasks.doctor import Check
@@ -12,11 +12,11 @@ from quantized.kernels.products import LaunchShape
 from quantized.kernels.select import Kernels
 
 
-def tilings(blueprint: Blueprint, target: Target) -> Iterator[Check]:
+def tilings(spec: ModelSpec, target: Target) -> Iterator[Check]:
     """It must follow a load, which makes the choices."""
     kernels = open_kernels(target)
     bandwidth = Bandwidths.here(target, None, None).device
-    shapes = [shape for stage in tuned_shapes(blueprint, target.dtype) for shape in stage]
+    shapes = [shape for stage in tuned_shapes(spec, target.dtype) for shape in stage]
     for shape in (one for one in shapes if one.tokens in STEP_TOKENS):
         size = f"{'+'.join(map(str, shape.rows))} x {shape.operands.columns}"
         tokens = "1 token" if shape.tokens == 1 else f"{shape.tokens} tokens"

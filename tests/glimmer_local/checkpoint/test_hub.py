@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from glimmer_local.checkpoint.drafters import PUBLISHERS
+from glimmer_local.checkpoint.hub import client
 from glimmer_local.checkpoint.locate import ALIASES
 from tests.support.commands import GLIMMER, process
 from tests.support.fake_hub import serve
@@ -134,7 +135,7 @@ def test_the_progress_of_a_xet_download_only_rises():
     xet, seen = pytest.importorskip("huggingface_hub.utils._xet_progress_reporting"), []
     if not hasattr(xet, "XetDownloadProgressReporter"):
         pytest.skip("this huggingface_hub drives only one bar")
-    bar = repository._reporting_bar(seen.append)
+    bar = client._reporting_bar(seen.append)
     rates = dict(total_bytes=100, total_bytes_completion_rate=1, total_transfer_bytes_completion_rate=1)
     with xet.XetDownloadProgressReporter(reconstruction_desc="", total=100, log_level=0, tqdm_class=bar) as reporter:
         for written, received in [(0, 40), (10, 80), (100, 103)]:

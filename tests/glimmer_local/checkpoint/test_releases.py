@@ -7,7 +7,7 @@ import pytest
 from glimmer_local import load
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.model_spec import read_blueprint
+from glimmer_local.planning.model_spec import read_model_spec
 from tests.support.releases import inventory
 
 RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf"]
@@ -38,12 +38,12 @@ def test_the_toy_gives_its_expected_answers(toy, release, quantize, dtype):
 
 @pytest.mark.parametrize(("release", "count", "block_mib"), [("bf16", 1436, 923), ("nvfp4", 2684, 260)])
 def test_every_name_and_shape_of_the_30b_is_accounted_for(shared, releases, release, count, block_mib):
-    blueprint = read_blueprint(open_checkpoint(releases[release], LoadOptions()), LoadOptions(head="exact"))
-    placed = {blueprint.decoder.embedding_name: blueprint.embedding.table.shape}
-    for recipe in (*blueprint.blocks, blueprint.head, *blueprint.vision.recipes):
-        placed |= {recipe.unit.prefix + name: field.shape for name, field in recipe.layout.fields.items()}
+    spec = read_model_spec(open_checkpoint(releases[release], LoadOptions()), LoadOptions(head="exact"))
+    placed = {spec.decoder.embedding_name: spec.embedding.table.shape}
+    for bank_spec in (*spec.blocks, spec.head, *spec.vision.bank_specs):
+        placed |= {bank_spec.unit.prefix + name: field.shape for name, field in bank_spec.layout.fields.items()}
     listed = {row["name"]: tuple(map(int, row["shape"].split("x"))) for row in inventory(shared, release)}
     assert len(listed) == count
     # Only the scales for 4-bit activations are left out.
     assert placed == {name: shape for name, shape in listed.items() if not name.endswith(".input_global_scale")}
-    assert {round(recipe.layout.nbytes / 2**20) for recipe in blueprint.blocks} == {block_mib}
+    assert {round(bank_spec.layout.nbytes / 2**20) for bank_spec in spec.blocks} == {block_mib}

@@ -60,8 +60,8 @@ def test_a_prefill_chunk_is_at_most_50_launches_a_block(loaded, tokens):
     """It is counted beyond the window, where a chunk also seals tiles and attends to records."""
     runner = loaded.runner
     x = runner.like.new_empty(tokens, 6656)
-    segment = runner.new_segment(runner.blueprint.decoder, x, 8192, runner.pace.chunk_rows)
-    assert runner.pace.chunk_rows == 4096
+    segment = runner.new_segment(runner.spec.decoder, x, 8192, runner.schedule.chunk_rows)
+    assert runner.schedule.chunk_rows == 4096
     for layer in (0, 3):  # a sliding layer and a packed one
         with loaded.gpu.counting() as work:
             segment.advance(runner.placed.blocks.units[layer], layer, runner.cache[layer], slice(0, tokens), 0)
@@ -119,5 +119,5 @@ def test_bench_takes_every_latency_within_the_budget(loaded):
 
 def test_the_caches_checkpoints_are_pinned(loaded):
     assert loaded.model.plan.host_bytes["pageable"] == 0
-    ring_bytes = loaded.runner.blueprint.cache_layout(torch.bfloat16).ring_bytes
+    ring_bytes = loaded.runner.spec.cache_layout(torch.bfloat16).ring_bytes
     assert list(loaded.gpu.cuda.pinned.values()).count(ring_bytes) >= 4

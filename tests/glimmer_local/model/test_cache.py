@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from benchmarks import synthetic
-from glimmer_local.checkpoint.config_reader import Settings
+from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.model.attention import checked_attention
 from glimmer_local.model.cache import SINK, SLACK, TAIL, CacheLayout
 from glimmer_local.model.config import Layer, read_config
 from quantized.kvarn import TILE, Codec, hadamard
 
 LENGTH, WINDOW, CODEC = 2400, 300, Codec(4, 2, 64)  # coarse, so that reading one key the wrong way shows
-REAL = read_config(Settings(synthetic.config(52, 1), "")).text
+REAL = read_config(ConfigReader(synthetic.config(52, 1), "")).text
 CONFIG = dataclasses.replace(REAL, heads=4, head_size=64, layers=(Layer(None, False), Layer(WINDOW, True)))
 Q, K, V = (torch.randn(LENGTH, n, 64, generator=torch.Generator().manual_seed(i)) for i, n in enumerate((4, 2, 2)))
 

@@ -107,7 +107,7 @@ def fail(error):
     return raising
 
 
-@pytest.mark.parametrize("where", ["engine.load.Prefix", "engine.runner.Runner.step"], ids=["load", "decode"])
+@pytest.mark.parametrize("where", ["engine.load.PrefixCache", "engine.runner.Runner.step"], ids=["load", "decode"])
 @pytest.mark.parametrize(
     "failure",
     [

@@ -253,7 +253,7 @@ def grammar_of(schema, **beside):
 )
 def test_a_parameter_is_held_to_its_schema_however_that_is_written(model, schema, right, wrong):
     def fits(value):
-        matcher = llguidance.LLMatcher(model._engine.guidance._tokens, grammar_of(schema), log_level=0)
+        matcher = llguidance.LLMatcher(model._engine.grammar_masks._tokens, grammar_of(schema), log_level=0)
         tokens = model._engine.prompts.tokenizer.encode(invoke("f", a=value))
         return matcher.validate_tokens(tokens) == len(tokens)
 

@@ -14,7 +14,7 @@ import pytest
 
 from glimmer_local.engine.model import Model
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.server.queue import Line
+from glimmer_local.server.queue import RequestQueue
 from tests.support.serving import (
     CHAT,
     MESSAGES,
@@ -96,8 +96,8 @@ def test_a_long_call_is_kept_alive_and_can_be_left(here, model, monkeypatch, pat
 @pytest.mark.parametrize("padding", [0, 100_000])
 def test_those_who_leave_during_a_long_reply_are_forgotten_at_once(here, model, monkeypatch, padding):
     script(monkeypatch, model, turn(("user", "Hello")), gate := Gate(2))
-    join, jobs = Line.join, weakref.WeakSet()
-    monkeypatch.setattr(Line, "join", lambda line, job, nbytes: (jobs.add(job), join(line, job, nbytes)))
+    join, jobs = RequestQueue.join, weakref.WeakSet()
+    monkeypatch.setattr(RequestQueue, "join", lambda line, job, nbytes: (jobs.add(job), join(line, job, nbytes)))
     monkeypatch.setattr(Model, "spare_bytes", 0)
     body = {"messages": user("Hello"), "max_tokens": 20, "stream": True}
     with here.open(CHAT, body) as running:
