@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from glimmer_local.errors import DoesNotFitError, InputError
+from offload.atomic import written_whole
+
+__all__ = ["cache_folder", "read_text", "read_text_file", "writable", "written_whole"]
 
 MAX_BYTES = 16 * 10**6
 
