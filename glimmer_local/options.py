@@ -9,7 +9,6 @@ from datetime import date
 from typing import Any, Literal, Self, get_args
 
 from glimmer_local.errors import InputError
-from glimmer_local.prompt.schemas import Schema, checked_object
 from glimmer_local.units import parse_budget, parse_tokens
 
 KvCache = Literal["exact", "k8v8", "k6v4", "k5v4", "k4v4", "k4v2"]
@@ -18,9 +17,18 @@ Quantize = Literal["auto", "none", "nvfp4", "nf4"]
 Head = Literal["auto", "exact", "int8", "nvfp4"]
 Dtype = Literal["auto", "float32"]
 Strength = Literal["low", "medium", "high", "xhigh"]
+Schema = Mapping[str, Any]
+
+ALIASES = {
+    "glimmer": "RedHatAI/Muse-Glimmer-30B-NVFP4",
+    "glimmer-gguf": "meta-models/Muse-Glimmer-30B-GGUF:Q4_K_M",
+    "smol": "HuggingFaceTB/SmolVLM-256M-Instruct",
+}
 
 MAX_LOGPROBS = 1 << 20
-MAX_STOP_STRINGS, MAX_STOP_CHARACTERS = 64, 256
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 256
+MAX_DEPTH = 64  # of objects and lists inside one another. A schema spends two on each level of what it describes.
 
 
 class _Options:
@@ -153,3 +161,24 @@ class RequestOptions(_Options):
 
 def default_model() -> str:
     return os.environ.get("GLIMMER_MODEL") or "glimmer"
+
+
+def checked_json(value: object, what: str, depth: int = 0) -> Any:
+    """A copy of `value` that is made of JSON's own types. `what` names the value in the error."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: checked_json(inner, what, depth + 1) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [checked_json(inner, what, depth + 1) for inner in value]
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise InputError(f"{what} holds {value!r:.40}, which is not JSON.")
+
+
+def checked_object(value: object, what: str) -> dict[str, Any]:
+    """As `checked_json`, for a value that must be a JSON object."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"{what} must be a JSON object, not {type(value).__name__}.")
+    checked: dict[str, Any] = checked_json(value, what)
+    return checked
