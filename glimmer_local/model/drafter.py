@@ -12,6 +12,9 @@ from glimmer_local.model.decoder import block_matrices, block_stacks
 from glimmer_local.model.layers import Rotation, rms_norm, swiglu
 from glimmer_local.model.weights import Unit, Weights
 
+OBSERVED_ROWS = 256  # the most rows of the target's states that the drafter takes in at once
+DRAFT_DEPTHS = (0, 3, 7, 15)  # They make passes of 1, 4, 8 and 16 rows, which fill the kernels' tiles.
+
 
 def drafter_units(c: DrafterConfig) -> list[Unit]:
     """The encoder of the context, and then the blocks."""

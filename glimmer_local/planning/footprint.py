@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import torch
 
-from glimmer_local.engine.runner import OBSERVED_ROWS
 from glimmer_local.media.picture import ORDINARY_DECODE_BYTES
 from glimmer_local.model.attention import RUN_KEYS
 from glimmer_local.model.buffers import ActivationLayout
 from glimmer_local.model.cache import SINK, TAIL, CacheLayout
 from glimmer_local.model.config import GlimmerVisionConfig
+from glimmer_local.model.drafter import OBSERVED_ROWS
 from glimmer_local.model.fused_drafter import DrafterLayout
 from glimmer_local.model.step import StepLayout
 from glimmer_local.model.towers import fused_vit
@@ -22,7 +22,6 @@ from glimmer_local.planning.bank_spec import BankSpec, matrices_of
 from glimmer_local.planning.model_spec import ModelSpec, Vision
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt import tokenizer
-from glimmer_local.sampling import sample
 from glimmer_local.units import MIB
 from offload.cuda_meter import resident_threads
 from offload.heap import CAN_DISCARD
@@ -31,6 +30,8 @@ from quantized.formats.matrix import PACK_WORKSPACE_BYTES
 from quantized.kernels import reference, select
 from quantized.kernels.splits import MAX_ROWS, MAX_SPLITS
 from quantized.kvarn import TILE
+
+SAMPLER_BYTES_PER_LOGIT = 56  # the logits, their order, and the probabilities in float64
 
 # With more rows in a chunk, a GPU expands each matrix once for more of them.
 CHUNKS = {"cuda": (4096, 2048, 1024, 512, 256, 128), "cpu": (256, 128, 64)}
@@ -154,7 +155,7 @@ def _step_bytes(cache: CacheLayout, target: Target, rows: int, workspace: int) -
         max(2 * keys * (2 * size + 2 * cache.packs), 28 * cache.packs * (rows + TILE)) * text.kv_heads * text.head_size
     )
     attention = normed + queries + max(rows * keys * (size + 1) + run, workspace)
-    return max(norm, mlp, attention, workspace + text.vocabulary * sample.WORKSPACE_BYTES)
+    return max(norm, mlp, attention, workspace + text.vocabulary * SAMPLER_BYTES_PER_LOGIT)
 
 
 def _tap_bytes(cache: CacheLayout, target: Target, rows: int) -> int:

@@ -8,10 +8,10 @@ from math import prod
 import torch
 from torch import Tensor
 
+from glimmer_local.model.drafter import DRAFT_DEPTHS
 from glimmer_local.planning.bank_spec import BankSpec
 from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.target import Target
-from glimmer_local.sampling.draft_depth import DEPTHS
 from offload.plan import Plan
 
 ACCEPTANCE = 0.78  # of each next drafted token: 4.5 tokens a pass, the low end of what BeeLlama reports for DFlash
@@ -78,7 +78,7 @@ def tokens_a_second(spec: ModelSpec, plan: Plan, target: Target, rates: Bandwidt
             seconds += computing([*spec.drafter.bank_specs, spec.head], spec.drafter.config.block)
         return sum(ACCEPTANCE**run for run in range(1 + depth)) / seconds
 
-    return max(map(rate, DEPTHS[1:])) if spec.drafter else rate(0)
+    return max(map(rate, DRAFT_DEPTHS[1:])) if spec.drafter else rate(0)
 
 
 def matmul_rate(target: Target) -> float:
