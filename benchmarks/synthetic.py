@@ -32,6 +32,7 @@ TEMPLATE = (
 )
 SMALL_TEXT = dict(hidden_size=64, intermediate_size=96, num_attention_heads=4, head_dim=16, sliding_window=8)
 SMALL_VISION = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, pos_emb_height=4, pos_emb_width=4)
+FULL_SIZE_DRAFTER = dict(layers=5, taps=[1, 13, 25, 37, 49])  # as in the published drafter
 
 
 def config(blocks, vision_blocks, text=(), vision=(), adapter_width=4096):
@@ -60,6 +61,11 @@ def small_config(blocks=5, **text):
     return config(blocks, 3, SMALL_TEXT | {"max_position_embeddings": 4096} | text, SMALL_VISION, adapter_width=48)
 
 
+def full_size_config():
+    """The 30B release's shapes, block counts and vocabulary."""
+    return config(52, 50, {"vocab_size": 202_048})
+
+
 def write_checkpoint(folder, settings, nvfp4=True, sparse=False):
     """With `sparse`, the weights are a hole in the file: real headers and lengths that take no disk."""
     write_small_files(folder, settings)
@@ -78,7 +84,7 @@ def write_checkpoint(folder, settings, nvfp4=True, sparse=False):
     return folder
 
 
-def write_drafter(folder, settings, layers, taps, **changes):
+def write_drafter(folder, settings, layers, taps, sparse=False, **changes):
     """A random DFlash drafter for a model of these settings. It is all but always wrong."""
     shared = ("hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "sliding_window", "rms_norm_eps")
     drafter = {key: settings["text_config"][key] for key in (*shared, "rope_parameters")}
@@ -89,9 +95,8 @@ def write_drafter(folder, settings, layers, taps, **changes):
     units = drafter_units(read_drafter_config(ConfigReader(drafter, ""), read_config(ConfigReader(settings, "")).text))
     shapes = {unit.prefix + name: shape for unit in units for name, shape in unit.tensors.items()}
     shapes |= {f"{unit.prefix}{name}.weight": shape for unit in units for name, shape in unit.matrices.items()}
-    write_safetensors(
-        folder / "model.safetensors", {n: Stored(torch.bfloat16, s) for n, s in shapes.items()}, sparse=False
-    )
+    tensors = {name: Stored(torch.bfloat16, shape) for name, shape in shapes.items()}
+    write_safetensors(folder / "model.safetensors", tensors, sparse)
     return folder
 
 

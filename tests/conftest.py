@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import tempfile
@@ -65,6 +66,28 @@ def small_bf16(tmp_path_factory):
     from benchmarks import synthetic
 
     return synthetic.write_checkpoint(tmp_path_factory.mktemp("small-bf16"), synthetic.small_config(), nvfp4=False)
+
+
+@pytest.fixture(scope="session")
+def full_size(tmp_path_factory):
+    """An NVFP4 checkpoint with the 30B's shapes and sampling defaults. Its weights are a hole that takes no disk."""
+    from benchmarks import synthetic
+
+    folder = tmp_path_factory.mktemp("full-size")
+    synthetic.write_checkpoint(folder, synthetic.full_size_config(), sparse=True)
+    path = folder / "generation_config.json"
+    sampling = {"do_sample": True, "temperature": 1.0, "top_p": 0.95, "top_k": 64}
+    path.write_text(json.dumps(json.loads(path.read_text()) | sampling))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def full_size_drafter(tmp_path_factory):
+    """A drafter for `full_size` with the published drafter's shapes. Its weights are a hole too."""
+    from benchmarks import synthetic
+
+    folder = tmp_path_factory.mktemp("full-size-drafter")
+    return synthetic.write_drafter(folder, synthetic.full_size_config(), **synthetic.FULL_SIZE_DRAFTER, sparse=True)
 
 
 @pytest.fixture
