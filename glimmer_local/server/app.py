@@ -7,8 +7,8 @@ from fastapi import Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from glimmer_local.server.dialect import Dialect, Json, Refusal
 from glimmer_local.server.dialects import anthropic, openai
+from glimmer_local.server.dialects.protocol import Dialect, Json, Refusal
 from glimmer_local.server.exchange import Exchange, refusing
 from glimmer_local.server.guard import Guard
 from glimmer_local.server.queue import RequestQueue

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Finished
-from glimmer_local.server.dialect import Dialect, Json, Refusal, ReplyContext, Writer
+from glimmer_local.server.dialects.protocol import Dialect, Json, Refusal, ReplyContext, Writer
 from glimmer_local.server.queue import Job, RequestQueue
 from glimmer_local.server.request import MAX_BODY_BYTES, Request
 

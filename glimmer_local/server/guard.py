@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from glimmer_local.errors import InputError
-from glimmer_local.server.dialect import Refusal
+from glimmer_local.server.dialects.protocol import Refusal
 
 
 def is_loopback(host: str) -> bool:

@@ -17,9 +17,9 @@ from glimmer_local.engine.model import Model
 from glimmer_local.errors import InputError
 from glimmer_local.events import Event, Finished, Progress, Reply
 from glimmer_local.prompt.tokenizer import encoding_bytes
-from glimmer_local.server.dialect import Refusal
+from glimmer_local.server.dialects.protocol import Refusal
+from glimmer_local.server.reasoning_cache import Thoughts
 from glimmer_local.server.request import Request
-from glimmer_local.server.thoughts import Thoughts
 
 ALWAYS_AFFORDED_BYTES = 8 << 20  # part of the plan's allowance for the runtime
 PARSED_COPIES = 4  # of a body, at once: its bytes, their text, the values, and an image decoded from base64

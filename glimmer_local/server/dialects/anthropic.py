@@ -8,9 +8,9 @@ from pydantic import Field
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Content, Event, Finished, Reasoning, ToolCall
-from glimmer_local.server.dialect import Json, Refusal, ReplyContext, sent
+from glimmer_local.server.dialects.protocol import Json, Refusal, ReplyContext, sent
+from glimmer_local.server.reasoning_cache import call_id
 from glimmer_local.server.request import Count, Effort, Fields, Part, Parts, Request, Share, reasoning_options
-from glimmer_local.server.thoughts import call_id
 
 KEEP_ALIVE = sent({"type": "ping"}, "ping")
 SIGNATURE = "glimmer"  # clients send a thinking block back only if it has one

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Content, Event, Finished, Reasoning, Token, ToolCall
-from glimmer_local.server.dialect import Json, Refusal, ReplyContext, sent
+from glimmer_local.server.dialects.protocol import Json, Refusal, ReplyContext, sent
+from glimmer_local.server.reasoning_cache import call_id
 from glimmer_local.server.request import (
     MAX_LOGPROBS,
     Count,
@@ -21,7 +22,6 @@ from glimmer_local.server.request import (
     Share,
     reasoning_options,
 )
-from glimmer_local.server.thoughts import call_id
 
 KEEP_ALIVE = ": keep-alive\n\n"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
