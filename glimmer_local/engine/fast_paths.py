@@ -1,4 +1,4 @@
-"""Chooses the fused kernels at load. Each is run beside its twin, and is kept only if the two agree.
+"""Chooses the fused kernels at load. Each is run beside its reference, and is kept only if the two agree.
 
 The checks use the model's real widths with made-up weights, since they come before any weight is read.
 """
@@ -37,13 +37,16 @@ from quantized.kvarn import TILE, Codec, hadamard
 
 GPU_HEAD_SIZES = (16, 32, 64, 128)
 SAMPLE_WINDOW = 100
-SAMPLE_START = SINK + TAIL + 2 * TILE - 3  # two tiles have been sealed, and a few rows more will need a third
+SAMPLE_QUERY_SCALE = 1.25  # the model's own makes a sharper softmax, which would magnify mere rounding
+SAMPLE_SEALED_TILES = 2
+SAMPLE_PATCH_SPANS = (slice(0, 24), slice(24, 48), slice(48, 64))  # windows of two lengths
+SAMPLE_START = SINK + TAIL + SAMPLE_SEALED_TILES * TILE - 3  # a few rows more will need another tile
 SAMPLE_CHUNK_ROWS = SLACK + 32  # more than a ring has room for
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Where one is None, its twin runs."""
+    """Where one is None, its reference runs."""
 
     attention: Attention
     step: Step | None = None
@@ -97,7 +100,7 @@ class _Checks:
             in_turn(step.block(weights, layer, cache.layers[layer], len(x)))
             return step.inputs.first(len(x)).x.cpu() - x, cache.layers[layer].keys.rows.clone()
 
-        plain = partial(self._advanced, PlainSegment, torch.float32, weights)
+        plain = partial(self._run_block, PlainSegment, torch.float32, weights)
         if _agree("fused step", fused, plain, self._block_samples({1, layout.rows})):
             return Step(layout, self._kernels(), self._device)
         return None
@@ -105,8 +108,8 @@ class _Checks:
     def prefill(self) -> Prefill:
         weights = self._weights(self._spec.blocks[0])
         segment = partial(FusedSegment, self._kernels())
-        fused = partial(self._advanced, segment, self._target.dtype, weights)
-        plain = partial(self._advanced, PlainSegment, torch.float32, weights)
+        fused = partial(self._run_block, segment, self._target.dtype, weights)
+        plain = partial(self._run_block, PlainSegment, torch.float32, weights)
         agrees = _agree("fused prefill", fused, plain, self._block_samples([MAX_ROWS, SAMPLE_CHUNK_ROWS]))
         return segment if agrees else PlainSegment
 
@@ -134,25 +137,25 @@ class _Checks:
         step = DrafterStep(DrafterLayout(config, rows, self._target.dtype), self._kernels(), self._device)
         prompt_rows = config.window + SLACK - 5  # so that the ring wraps
 
-        def drafter() -> Drafter:
+        def new_drafter() -> Drafter:
             shape = 2, config.kv_heads, config.window + SLACK, config.head_size
             ring = Ring(torch.zeros(shape, dtype=self._target.cache_dtype, device=self._device))
             return Drafter(config, units, [ring], self.attention)
 
         def fused(taps: Tensor, x: Tensor) -> Tensor:
-            one = drafter()
+            drafter = new_drafter()
             taps = taps.to(self._device, self._target.dtype)
-            step.observe(one, taps[:prompt_rows], 0)
+            step.observe(drafter, taps[:prompt_rows], 0)
             step.inputs.send(prompt_rows, rows)
-            in_turn(step.intake(one, taps[prompt_rows:].chunk(len(config.taps), 1)))
+            in_turn(step.intake(drafter, taps[prompt_rows:].chunk(len(config.taps), 1)))
             step.inputs.send(len(taps), len(x), x)
-            in_turn(step.block(one))
+            in_turn(step.block(drafter))
             return step.states[1:]
 
         def plain(taps: Tensor, x: Tensor) -> Tensor:
-            one = drafter()
-            one.observe(taps.to(self._device), 0)
-            return one(x.to(self._device), len(taps))
+            drafter = new_drafter()
+            drafter.observe(taps.to(self._device), 0)
+            return drafter(x.to(self._device), len(taps))
 
         sample = (
             self._noise(prompt_rows + rows, len(config.taps) * config.width),
@@ -163,20 +166,20 @@ class _Checks:
     def tower(self, vision: Vision) -> Advance | None:
         config = vision.config
         weights = self._weights(vision.bank_specs[1])
-        spans = [slice(0, 24), slice(24, 48), slice(48, 64)]
+        patches = SAMPLE_PATCH_SPANS[-1].stop
         rotation = None
         if isinstance(config, GlimmerVisionConfig):
-            rotation = Rotation.by(self._noise(64, config.width // config.heads // 2).to(self._device))
+            rotation = Rotation.by(self._noise(patches, config.width // config.heads // 2).to(self._device))
 
-        def advanced(advance: Advance, dtype: torch.dtype, x: Tensor) -> Tensor:
+        def run_block(advance: Advance, dtype: torch.dtype, x: Tensor) -> Tensor:
             state = x.to(self._device, dtype, copy=True)
-            advance(weights, state, spans, rotation)
+            advance(weights, state, SAMPLE_PATCH_SPANS, rotation)
             return state.cpu() - x
 
         block = FusedVitBlock(vision.tower.block, import_module("quantized.kernels.gpu.tower"))
-        fused = partial(advanced, block, self._target.dtype)
-        plain = partial(advanced, vision.tower.block, torch.float32)
-        return block if _agree("fused vision", fused, plain, [(self._noise(64, config.width),)]) else None
+        fused = partial(run_block, block, self._target.dtype)
+        plain = partial(run_block, vision.tower.block, torch.float32)
+        return block if _agree("fused vision", fused, plain, [(self._noise(patches, config.width),)]) else None
 
     @property
     def _device(self) -> torch.device:
@@ -188,10 +191,10 @@ class _Checks:
     @cached_property
     def _decoder(self) -> Decoder:
         """With one layer of each kind."""
-        c = self._spec.decoder.config
-        kinds = dict.fromkeys(Layer(one.window and min(one.window, SAMPLE_WINDOW), one.rotary) for one in c.layers)
-        glimmer = c.glimmer and replace(c.glimmer, query_scale=1.25)  # a sharper softmax would magnify mere rounding
-        return Decoder(replace(c, layers=tuple(kinds), glimmer=glimmer))
+        config = self._spec.decoder.config
+        layers = [Layer(layer.window and min(layer.window, SAMPLE_WINDOW), layer.rotary) for layer in config.layers]
+        glimmer = config.glimmer and replace(config.glimmer, query_scale=SAMPLE_QUERY_SCALE)
+        return Decoder(replace(config, layers=tuple(dict.fromkeys(layers)), glimmer=glimmer))
 
     @cached_property
     def _noisy_cache(self) -> tuple[Cache, list[Tensor]]:
@@ -210,10 +213,10 @@ class _Checks:
         for layer, rows in zip(cache.layers, saved, strict=True):
             layer.keys.rows.copy_(rows)
             if layer.keys.records is not None:
-                layer.keys.records[:, 2:] = 0
+                layer.keys.records[:, SAMPLE_SEALED_TILES:] = 0
         return cache
 
-    def _advanced(
+    def _run_block(
         self, prefill: Prefill, dtype: torch.dtype, weights: Weights, x: Tensor, layer: int
     ) -> tuple[Tensor, ...]:
         """What a block adds to x, and the rows that it leaves in its cache."""
@@ -223,8 +226,8 @@ class _Checks:
         return state.cpu() - x, cache.keys.rows.clone()
 
     def _block_samples(self, row_counts: Iterable[int]) -> list[tuple[Tensor, int]]:
-        c = self._decoder.config
-        return [(self._noise(rows, c.width), layer) for rows in row_counts for layer in range(len(c.layers))]
+        config = self._decoder.config
+        return [(self._noise(rows, config.width), layer) for rows in row_counts for layer in range(len(config.layers))]
 
     def _weights(self, bank_spec: BankSpec) -> Weights:
         """Each product only picks some of its input's columns, which takes no memory and rounds nothing."""

@@ -1,16 +1,19 @@
 """One request, from messages to a reply, as a stream of events."""
 
 import time
-from collections.abc import Callable, Generator
+from array import array
+from collections.abc import Generator
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from torch import Tensor
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
-from glimmer_local.engine.memory_guard import Profiler
+from glimmer_local.engine.memory_guard import MemoryGuard
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.speculate import Decoding, DraftCounts
+from glimmer_local.engine.sequence import Sequence
+from glimmer_local.engine.speculate import Propose, decode
 from glimmer_local.engine.timing.throughput import Benchmark, measure
 from glimmer_local.errors import CheckpointError, ContextError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Token, Usage
@@ -20,11 +23,14 @@ from glimmer_local.prompt.builder import Prompt, PromptBuilder
 from glimmer_local.prompt.tokenizer import encoding_bytes
 from glimmer_local.prompt.tools import Tool, read_tools
 from glimmer_local.reply.splitter import ReplySplitter
-from glimmer_local.sampling.constraints import ConstrainedDecoder, Constraints, Rule
+from glimmer_local.sampling.constraints import ConstrainedDecoder, Constraints
+from glimmer_local.sampling.draft_depth import DraftDepth
 from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.sampling.sample import Sampler, check_finite, top_logprobs
 
 ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and makes a better message.
+ROUGH_COUNT_MARGIN = 1.01
+IMAGE_TOKEN_CHARACTERS = 4  # an image's token costs the tokenizer as much memory as so many characters of text
 
 
 @dataclass(frozen=True)
@@ -44,45 +50,64 @@ class Prepared:
 @dataclass(frozen=True)
 class Engine:
     runner: Runner
-    decoding: Decoding
+    propose: Propose | None
+    draft_depth: DraftDepth
     prompts: PromptBuilder
     grammar_masks: GrammarMasks
     defaults: ConfigReader  # generation_config.json
     stop_ids: frozenset[int]
     load_s: float
-    profiler: Profiler
+    memory: MemoryGuard
 
     @property
     def context(self) -> int:
         return self.runner.spec.context
 
+    @property
+    def fuses(self) -> bool:
+        return self.runner.step_runner is not None
+
+    @property
+    def graph_count(self) -> int:
+        return self.runner.step_runner.graph_count if self.runner.step_runner else 0
+
+    @property
+    def cached_tokens(self) -> int:
+        return len(self.runner.prefix)
+
+    @property
+    def drafter_is_parked(self) -> bool:
+        return self.draft_depth.parked
+
     def prepare(
         self, messages: object, tools: object, options: RequestOptions, alone: bool = True, spare_bytes: float = 0
     ) -> Prepared:
-        """Unless it is `alone`, it touches nothing that a running request uses.
+        """Check and tokenize a request. Unless it is `alone`, this touches nothing that a running request uses.
 
-        New images that can be decoded in `spare_bytes` are, to find damage now.
+        A new image is decoded if that fits in `spare_bytes`, so that damage is found now.
         """
-        declared = read_tools(tools)
-        with self.profiler.running("prefill") if alone else nullcontext():
-            text, pictures = self.prompts.render(messages, options, self._screen, declared)
-            constraints = Constraints.of(options, declared, self.prompts.has_channels)
+        declared_tools = read_tools(tools)
+        with self.memory.running("prefill") if alone else nullcontext():
+            text, pictures = self.prompts.render(messages, options, self._refuse_if_far_too_long, declared_tools)
+            constraints = Constraints.of(options, declared_tools, self.prompts.has_channels)
             image_tokens = self.prompts.image_tokens(pictures)
-            self._screen(text, image_tokens)
+            self._refuse_if_far_too_long(text, image_tokens)
             if alone:
-                needed = encoding_bytes(len(text) + 4 * image_tokens)
-                self.runner.room.require(needed, "Tokenizing the prompt", "Shorten it")
+                needed_bytes = encoding_bytes(len(text) + IMAGE_TOKEN_CHARACTERS * image_tokens)
+                self.memory.require(needed_bytes, "Tokenizing the prompt", "Shorten it")
             prompt = self.prompts.encode(text, pictures)
             if len(prompt.token_ids) >= self.context:
-                raise self._too_long(len(prompt.token_ids), bool(pictures))
+                raise self._too_long(len(prompt.token_ids), has_images=bool(pictures))
         self._check_ids(prompt.token_ids)
-        for picture in (one for one in pictures if isinstance(one, Picture)):
-            if picture.decode_bytes <= spare_bytes and picture.digest not in self.runner.features:
+        for picture in pictures:
+            if not isinstance(picture, Picture) or picture.decode_bytes > spare_bytes:
+                continue
+            if picture.digest not in self.runner.image_cache:
                 picture.check()
-        return Prepared(prompt, options, declared if options.tool_choice != "none" else {}, constraints)
+        return Prepared(prompt, options, {} if options.tool_choice == "none" else declared_tools, constraints)
 
     def generate(self, request: Prepared) -> Generator[Event, None, None]:
-        with self.profiler.running("prefill"):
+        with self.memory.running("prefill"):
             finished = yield from self._reply(request)
         yield finished
 
@@ -90,7 +115,7 @@ class Engine:
         if len(token_ids) > self.context:
             raise self._too_long(len(token_ids), has_images=False)
         self._check_ids(token_ids)
-        with self.profiler.running("prefill"):
+        with self.memory.running("prefill"):
             for item in self.runner.every_logit(token_ids):
                 if isinstance(item, Tensor):
                     check_finite(item)
@@ -99,93 +124,107 @@ class Engine:
     def bench(
         self, prompt_tokens: int, new_tokens: int, rounds: int, latencies: bool, transient_bytes: int
     ) -> Generator[Progress | Benchmark, None, None]:
-        with self.profiler.running("prefill"):
+        with self.memory.running("prefill"):
             yield from measure(self.runner, prompt_tokens, new_tokens, rounds, latencies, transient_bytes)
 
-    def _check_ids(self, token_ids: list[int]) -> None:
-        if not token_ids or not all(0 <= token < self.runner.spec.vocabulary for token in token_ids):
-            raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
-
-    def _screen(self, text: str, image_tokens: int = 0) -> None:
-        """A rough count, which takes little memory and stops early, comes before the real one."""
-        about = image_tokens + self.prompts.tokenizer.rough_count(text, self.context)
-        if about > max(1.01 * self.context, ALWAYS_COUNTED):
-            raise self._too_long(about, image_tokens > 0, "about ")
-
-    def _too_long(self, count: int, has_images: bool, about: str = "") -> ContextError:
-        message = (
-            f"The prompt has {about}{count:,} tokens, and the context holds {self.context:,} with the reply. "
-            f"Shorten the prompt{', lower --image-max-tokens' * has_images} or raise --context."
-        )
-        return ContextError(message, count, self.context)
-
-    def _steering(self, constraints: Constraints | None) -> tuple[Rule | None, Callable[[int], None]]:
-        """What to make of each step's logits, and whom to tell of the token that was drawn."""
-        if constraints is None:
-            return None, lambda _: None
-        if any(constraints.recipients.values()):
-            self.runner.room.require(self.grammar_masks.bytes_to_build, "Enforcing a schema", "Raise --vram-budget")
-        steering = ConstrainedDecoder(constraints, self.prompts.tokenizer, self.stop_ids, self.grammar_masks)
-        return lambda logits: steering.rule(logits), steering.drawn
-
     def _reply(self, request: Prepared) -> Generator[Event, None, Finished]:
-        prompt, options, tokenizer = request.prompt, request.options, self.prompts.tokenizer
-        sampler, (steer, drawn) = Sampler.for_request(options, self.defaults), self._steering(request.constraints)
-        splitter = ReplySplitter(tokenizer, request.tools, options.stop, options.parallel_tool_calls)
-        end = min(self.context, len(prompt.token_ids) + (options.max_tokens or self.context))
-        started = time.perf_counter()
-        boundaries = [after for after, token in enumerate(prompt.token_ids, start=1) if token in self.stop_ids]
-        prefilled = yield from self.runner.prefill(prompt, boundaries)
-        self.profiler.enter("decode")
-        token_ids, logprobs, tally = [], [], DraftCounts()
-        for token, logits in self.decoding.tokens(prompt.token_ids, prefilled.logits, sampler, end, tally, steer):
-            token_ids.append(token)
-            ended = token in self.stop_ids
+        prompt = request.prompt
+        options = request.options
+        sequence = self._new_sequence(request)
+        splitter = ReplySplitter(self.prompts.tokenizer, request.tools, options.stop, options.parallel_tool_calls)
+        message_ends = [end for end, token in enumerate(prompt.token_ids, start=1) if token in self.stop_ids]
+
+        started_at = time.perf_counter()
+        prefilled = yield from self.runner.prefill(prompt, message_ends)
+        self.memory.enter("decode")
+        first_token_at = None  # not now, since the host has yet to wait for a GPU's prefill
+        logprobs = []
+        for token, logits in decode(sequence, prefilled.logits, self.runner, self.propose):
             last_token_at = time.perf_counter()
-            if len(token_ids) == 1:  # only now has the host waited for a GPU's prefill
-                first_token_at = last_token_at
+            first_token_at = first_token_at or last_token_at
+            ended = token in self.stop_ids
             pieces = [] if ended else splitter.feed(token)
+            likeliest = []
             if options.logprobs:
-                logprobs.append(top_logprobs(logits, options.logprobs))
+                likeliest = top_logprobs(logits, options.logprobs)
+                logprobs.append(likeliest)
             if options.each_token:
-                own = float(logits.log_softmax(0)[token]) if options.logprobs else None
-                channel = "header" if ended or token in tokenizer.special_ids else splitter.channel
-                yield Token(token, channel, own, logprobs[-1] if logprobs else [])
+                logprob = float(logits.log_softmax(0)[token]) if options.logprobs else None
+                is_markup = ended or token in self.prompts.tokenizer.special_ids
+                yield Token(token, "header" if is_markup else splitter.channel, logprob, likeliest)
             del logits  # or it would keep all of its pass's rows through the next
             yield from pieces
             if ended or splitter.stops.found:
                 break
-            drawn(token)
+            if sequence.constraints:
+                sequence.constraints.drawn(token)
         yield from splitter.finish(whole=ended)
+
+        assert first_token_at
+        token_ids = sequence.tokens[request.prompt_tokens :].tolist()
         image_tokens = sum(len(image.positions) for image in prompt.images)
-        prefill_s = first_token_at - started - prefilled.vision_s
-        decode_s = last_token_at - first_token_at
+        prefill_s = first_token_at - started_at - prefilled.vision_s
         reply = Reply(
             content=splitter.content,
             reasoning=splitter.reasoning,
-            finish_reason="length"
-            if not (ended or splitter.stops.found)
-            else "tool_calls"
-            if splitter.calls
-            else "stop",
+            finish_reason=_finish_reason(splitter, ended),
             prompt_token_ids=prompt.token_ids,
             token_ids=token_ids,
             logprobs=logprobs,
-            usage=Usage(len(prompt.token_ids), prefilled.cached_tokens, image_tokens, len(token_ids)),
-            timings=Timings(self.load_s, prefilled.vision_s, prefill_s, decode_s),
-            draft=Draft(tally.proposed, tally.accepted, tally.passes),
-            tool_calls=list(map(asdict, splitter.calls)),
+            usage=Usage(request.prompt_tokens, prefilled.cached_tokens, image_tokens, len(token_ids)),
+            timings=Timings(self.load_s, prefilled.vision_s, prefill_s, last_token_at - first_token_at),
+            draft=Draft(sequence.drafts_proposed, sequence.drafts_accepted, sequence.passes),
+            tool_calls=[asdict(call) for call in splitter.calls],
         )
         return Finished(reply, splitter.stops.found)
 
+    def _new_sequence(self, request: Prepared) -> Sequence:
+        max_tokens = request.options.max_tokens or self.context
+        return Sequence(
+            tokens=array("i", request.prompt.token_ids),
+            max_length=min(self.context, request.prompt_tokens + max_tokens),
+            cache=self.runner.prefix,
+            sampler=Sampler.for_request(request.options, self.defaults),
+            constraints=self._constrained_decoder(request.constraints) if request.constraints else None,
+            draft_depth=self.draft_depth,
+        )
+
+    def _constrained_decoder(self, constraints: Constraints) -> ConstrainedDecoder:
+        if any(constraints.recipients.values()):  # one of them has a grammar
+            self.memory.require(self.grammar_masks.bytes_to_build, "Enforcing a schema", "Raise --vram-budget")
+        return ConstrainedDecoder(constraints, self.prompts.tokenizer, self.stop_ids, self.grammar_masks)
+
+    def _check_ids(self, token_ids: list[int]) -> None:
+        vocabulary = self.runner.spec.vocabulary
+        if not token_ids or not all(0 <= token < vocabulary for token in token_ids):
+            raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
+
+    def _refuse_if_far_too_long(self, text: str, image_tokens: int = 0) -> None:
+        """A rough count, which takes little memory and stops early, comes before the real one."""
+        count = image_tokens + self.prompts.tokenizer.rough_count(text, self.context)
+        if count > max(ROUGH_COUNT_MARGIN * self.context, ALWAYS_COUNTED):
+            raise self._too_long(count, has_images=image_tokens > 0, rough=True)
+
+    def _too_long(self, count: int, has_images: bool, rough: bool = False) -> ContextError:
+        about = "about " if rough else ""
+        remedy = "Shorten the prompt, lower --image-max-tokens" if has_images else "Shorten the prompt"
+        message = f"The prompt has {about}{count:,} tokens, and the context holds {self.context:,} with the reply."
+        return ContextError(f"{message} {remedy} or raise --context.", count, self.context)
+
+
+def _finish_reason(splitter: ReplySplitter, ended: bool) -> Literal["stop", "length", "tool_calls"]:
+    if not ended and not splitter.stops.found:
+        return "length"
+    return "tool_calls" if splitter.calls else "stop"
+
 
 def stop_ids(defaults: ConfigReader, prompts: PromptBuilder) -> frozenset[int]:
-    """Without a generation config: the tokenizer's end token, and Muse Glimmer's end of turn, which only that lists."""
+    """The generation config lists them. Without one, they are the tokenizer's end and Muse Glimmer's end of turn."""
     listed = defaults.get("eos_token_id")
     if listed is None:
-        names = (prompts.template.tokens.get("eos_token") or "", "<|eot|>")
-        return frozenset(number for name in names if (number := prompts.tokenizer.id_of(name)) is not None)
+        names = prompts.template.tokens.get("eos_token") or "", "<|eot|>"
+        return frozenset(token for token in map(prompts.tokenizer.id_of, names) if token is not None)
     ids = listed if isinstance(listed, list) else [listed]
-    if not all(type(number) is int for number in ids):
+    if not all(type(token) is int for token in ids):
         raise defaults.refuse("eos_token_id", "a token id or a list of them")
     return frozenset(ids)

@@ -11,15 +11,17 @@ from glimmer_local.errors import GlimmerError
 from glimmer_local.model.layers import chunks
 
 CAPACITY_BYTES = 512 << 20  # nine of Muse Glimmer's largest images in bfloat16
-PIECE_ROWS = 256
+IN_MEMORY_BYTES = 1 << 20  # up to here, no file is made
+PIECE_ROWS = 256  # that pass through the host at once
 
 
 class ImageCache:
     """A ring: the newest image overwrites the oldest."""
 
     def __init__(self, width: int, dtype: torch.dtype) -> None:
-        self._dtype, self._row_bytes = dtype, width * dtype.itemsize
-        self._file = tempfile.SpooledTemporaryFile(1 << 20)  # noqa: SIM115
+        self._dtype = dtype
+        self._row_bytes = width * dtype.itemsize
+        self._file = tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES)  # noqa: SIM115
         self._spans: dict[Hashable, range] = {}  # of bytes
         self._end = 0
 
@@ -27,10 +29,12 @@ class ImageCache:
         return key in self._spans
 
     def put(self, key: Hashable, features: Tensor) -> None:
-        """features [tokens, width], on any device."""
+        """The features are [tokens, width], on any device."""
         start = self._end if self._end + features.nbytes <= CAPACITY_BYTES else 0
         span = range(start, start + features.nbytes)
-        self._spans = {k: s for k, s in self._spans.items() if s.stop <= span.start or s.start >= span.stop}
+        for other_key, other in list(self._spans.items()):
+            if other.start < span.stop and span.start < other.stop:
+                del self._spans[other_key]
         try:
             self._file.seek(start)
             for rows in chunks(0, len(features), PIECE_ROWS):
@@ -40,7 +44,8 @@ class ImageCache:
             raise GlimmerError(
                 f"Cannot keep an encoded image in a temporary file: {error.strerror}. Set TMPDIR to a folder with room."
             ) from error
-        self._spans[key], self._end = span, span.stop
+        self._spans[key] = span
+        self._end = span.stop
 
     def rows(self, key: Hashable, rows: slice) -> Tensor:
         out = torch.empty(rows.stop - rows.start, self._row_bytes, dtype=torch.uint8)

@@ -16,19 +16,19 @@ from glimmer_local.engine.fast_paths import FastPaths, checked_fast_paths
 from glimmer_local.engine.generate import Engine, stop_ids
 from glimmer_local.engine.graphs import StepRunner
 from glimmer_local.engine.image_cache import ImageCache
-from glimmer_local.engine.memory_guard import Profiler
+from glimmer_local.engine.memory_guard import MemoryGuard
 from glimmer_local.engine.model import Model
-from glimmer_local.engine.placement import place
+from glimmer_local.engine.placement import PlacedWeights, place
 from glimmer_local.engine.prefix_cache import PrefixCache
-from glimmer_local.engine.room import Room
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.speculate import Decoding, look_up
+from glimmer_local.engine.speculate import Propose, propose_ngram
 from glimmer_local.engine.warm_up import warm_kernels
 from glimmer_local.errors import CheckpointError, GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.model.cache import Cache
 from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.fused_drafter import FusedDrafter
+from glimmer_local.model.step import Step
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import resolve_budgets
 from glimmer_local.planning.footprint import GROWTH_BYTES, checkpoint_count, step_layout
@@ -43,8 +43,8 @@ from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.units import format_bytes
 from offload.bank import HostBank
 from offload.device import Device
+from offload.plan import Plan
 from quantized.kernels import select
-from quantized.kernels.select import Kernels
 
 
 def load_path(
@@ -56,103 +56,71 @@ def load_path(
     profile_path: Path | None = None,
     streams_all: bool = False,
 ) -> Model:
-    started, target = time.perf_counter(), Target.choose(options)
+    started = time.perf_counter()
+    target = Target.choose(options)
     target.require()
     with ExitStack() as resources:
         meter = resources.enter_context(closing(target.meter()))
-        profiler = Profiler(meter, profile_path)
-        with profiler.running("load"):
-            checkpoint, budgets = open_checkpoint(path, options), resolve_budgets(options, target, meter)
+        memory = MemoryGuard(meter, profile_path)
+        with memory.running("load"):
+            checkpoint = open_checkpoint(path, options)
+            budgets = resolve_budgets(options, target, meter)
             spec = read_model_spec(checkpoint, options)
             planner = Planner(checkpoint, spec, options, target, budgets, streams_all=streams_all).drafting(model)
-            profiler.plan = planner.plan()
-            if (fetched := _with_drafters_weights(planner, on_progress, confirm)) is not planner:
-                planner, profiler.plan = fetched, fetched.plan()
-            meter.hold(profiler.plan.budget_bytes)
-            on_progress(Progress("load", 0, sum(bank_spec.layout.nbytes for bank_spec in planner.spec.bank_specs)))
-            prompts, defaults = _prompt_builder(checkpoint, planner.spec), checkpoint.generation()
+            plan = planner.plan()  # if none holds, the drafter is not downloaded
+            memory.enforce(plan)
+            if planner.drafter and planner.drafter.fetch:
+                planner = _fetch_drafter(planner, on_progress, confirm)
+                plan = planner.plan()
+                memory.enforce(plan)
+            for note in planner.notes:
+                warnings.warn(note, GlimmerWarning, stacklevel=2)
+            spec = planner.spec
+            on_progress(Progress("load", 0, sum(bank_spec.layout.nbytes for bank_spec in spec.bank_specs)))
+            prompts = _prompt_builder(checkpoint, spec)
+            defaults = checkpoint.generation()
             stops = stop_ids(defaults, prompts)
-            meter.trim()
+            memory.trim()
             device = resources.enter_context(closing(target.open()))
             with torch.inference_mode(), device.current():
-                kernels = warm_kernels(planner.spec, target)
-                meter.trim()  # or lasting buffers would be cut from the larger blocks that tuning has freed
-                paths = checked_fast_paths(planner.spec, target, step_layout(planner.spec, target, options))
-                meter.trim()
-                profiler.runtime_bytes = meter.used_bytes()
-                profiler.plan = _checked(profiler.plan, planner, profiler.runtime_bytes)
-                runner = _runner(planner, profiler, device, kernels, paths, resources, on_progress)
-                meter.trim()
-                meter.hold(profiler.plan.budget_bytes)  # graphs take memory outside the allocator
-        propose = runner.draft if runner.drafter else look_up if options.draft == "ngram" else None
-        decoding = Decoding(
-            runner, propose, DraftDepth(None if options.draft_depth == "auto" else int(options.draft_depth))
-        )
-        grammar_masks = GrammarMasks(prompts.tokenizer, planner.spec.vocabulary)
+                kernels = warm_kernels(spec, target)
+                memory.trim()  # or lasting buffers would be cut from the larger blocks that tuning has freed
+                paths = checked_fast_paths(spec, target, step_layout(spec, target, options))
+                memory.trim()
+                memory.runtime_bytes = memory.used_bytes()
+                plan = _replan_if_over_allowance(plan, planner, memory.runtime_bytes)
+                memory.enforce(plan)
+                placed = place(spec, plan.placement, device, kernels, on_progress)
+                runner = _build_runner(spec, target, plan.placement, placed, device, paths, memory, resources)
+                memory.trim()
+                memory.enforce(plan)  # again, since graphs take memory outside the allocator
         engine = Engine(
-            runner, decoding, prompts, grammar_masks, defaults, stops, time.perf_counter() - started, profiler
+            runner=runner,
+            propose=_proposer(runner, options),
+            draft_depth=DraftDepth(None if options.draft_depth == "auto" else int(options.draft_depth)),
+            prompts=prompts,
+            grammar_masks=GrammarMasks(prompts.tokenizer, spec.vocabulary),
+            defaults=defaults,
+            stop_ids=stops,
+            load_s=time.perf_counter() - started,
+            memory=memory,
         )
         try:
-            return Model(engine, device, profiler.plan, resources.pop_all())
+            return Model(engine, device, plan, resources.pop_all())
         finally:
             # Compilers leave tracebacks behind that hold this frame, and it would keep the weights after `close`.
-            del runner, paths, propose, decoding, engine
+            del placed, runner, paths, engine
 
 
-def _with_drafters_weights(
+def _fetch_drafter(
     planner: Planner, on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]
 ) -> Planner:
-    if planner.drafter and planner.drafter.fetch:
-        try:
-            planner = planner.with_drafter(planner.drafter.fetch(on_progress, confirm))
-        except CheckpointError as error:
-            planner = planner.without_drafter(error)
-    for note in planner.notes:
-        warnings.warn(note, GlimmerWarning, stacklevel=2)
-    return planner
-
-
-def _runner(
-    planner: Planner,
-    profiler: Profiler,
-    device: Device,
-    kernels: Kernels,
-    paths: FastPaths,
-    resources: ExitStack,
-    on_progress: Callable[[Progress], None],
-) -> Runner:
-    """Allocates what the plan says, and reads the weights."""
-    spec, target, plan = planner.spec, planner.target, profiler.plan
-    assert plan
-    profiler.ledger.meter.hold(plan.budget_bytes)
-    placed = place(spec, plan.placement, device, kernels, on_progress)
-    resources.callback(placed.staging.hand_to, None)  # a cycle, which would keep the weights after `close`
-    profiler.ledger.streamed_bytes = placed.staging.streamed
-    layout = spec.cache_layout(target.cache_dtype)
-    cache = layout.allocate(device.where, paths.attention, paths.seal)
-    copies = [HostBank(layout.ring_bytes) for _ in range(checkpoint_count(layout, target))]
-    profiler.pinned_bytes = placed.pinned_bytes
-    if plan.placement.pins_checkpoints:
-        profiler.pinned_bytes += sum(bank.nbytes for bank in takewhile(device.pin, copies))
-    drafter = None
-    if spec.drafter:
-        drafter = Drafter(spec.drafter.config, placed.drafter, cache.drafter_rings, paths.attention)
-    device.synchronize()
-    runner = Runner(
-        spec=spec,
-        placed=placed,
-        cache=cache.layers,
-        prefix=PrefixCache(cache, [bank.bytes.zero_() for bank in copies], device.synchronize),
-        schedule=plan.placement.schedule,
-        like=torch.empty(0, dtype=target.dtype, device=device.where),
-        features=resources.enter_context(closing(ImageCache(spec.decoder.config.width, target.dtype))),
-        room=Room(profiler.ledger.meter, None if target.is_cuda else plan.budget_bytes, placed.staging),
-        enter=profiler.enter,
-        drafter=drafter,
-        new_segment=paths.prefill,
-        vision_block=paths.tower,
-    )
-    return _with_step(runner, paths, cache, device)
+    assert planner.drafter
+    assert planner.drafter.fetch
+    try:
+        return planner.with_drafter(planner.drafter.fetch(on_progress, confirm))
+    except CheckpointError as error:
+        return planner.without_drafter(error)
 
 
 def _prompt_builder(checkpoint: Checkpoint, spec: ModelSpec) -> PromptBuilder:
@@ -163,39 +131,86 @@ def _prompt_builder(checkpoint: Checkpoint, spec: ModelSpec) -> PromptBuilder:
     return PromptBuilder(tokenizer, template, None, why_no_vision=checkpoint.why_no_vision)
 
 
-def _with_step(runner: Runner, paths: FastPaths, cache: Cache, device: Device) -> Runner:
-    if not (step := paths.step):
-        return runner
-    if select.family(device.where) == "cpu":
-        from quantized.kernels.cpu.launching import share_threads
-
-        return replace(runner, step_runner=StepRunner(step, runner.placed, cache, pads=False, ready=share_threads))
-    step_runner = StepRunner(step, runner.placed, cache, pads=True, ready=lambda: None)
-    context = runner.spec.context
-    if not step_runner.capture(device.capture, runner.host_inputs, context):
-        return runner
-    fused = None
-    if runner.drafter and paths.drafter:
-        head = runner.spec.decoder.head_module
-        taps = [step.taps[layer] for layer in runner.drafter.config.taps]
-        eager = FusedDrafter.bound(
-            runner.drafter, paths.drafter, taps, step.scores, lambda x, out: runner.placed.head.bind(x, {head: out})
-        )
-        fused = step_runner.capture_drafter(eager, device.capture, runner.spec.embedding.rows, context)
-    return replace(runner, step_runner=step_runner, fused_drafter=fused)
-
-
-def _checked(plan: MemoryPlan, planner: Planner, runtime_bytes: int) -> MemoryPlan:
-    allowance, needed = plan.resident_bytes["runtime"], runtime_bytes + GROWTH_BYTES[plan.device]
-    if needed <= allowance:
+def _replan_if_over_allowance(plan: MemoryPlan, planner: Planner, runtime_bytes: int) -> MemoryPlan:
+    allowed_bytes = plan.resident_bytes["runtime"]
+    needed_bytes = runtime_bytes + GROWTH_BYTES[plan.device]
+    if needed_bytes <= allowed_bytes:
         return plan
-    revised = planner.plan(needed)
-    before, after = (one.blocks["decoder"]["streamed"] for one in (plan, revised))
+    revised = planner.plan(needed_bytes)
+    before = plan.blocks["decoder"]["streamed"]
+    after = revised.blocks["decoder"]["streamed"]
     if after != before:
         warnings.warn(
-            f"The runtime needs {format_bytes(needed)} here, where the plan allowed "
-            f"{format_bytes(allowance)}. To hold the budget, {after} decoder blocks stream instead of {before}.",
+            f"The runtime needs {format_bytes(needed_bytes)} here, where the plan allowed "
+            f"{format_bytes(allowed_bytes)}. To hold the budget, {after} decoder blocks stream instead of {before}.",
             GlimmerWarning,
             stacklevel=2,
         )
     return revised
+
+
+def _build_runner(
+    spec: ModelSpec,
+    target: Target,
+    plan: Plan,
+    placed: PlacedWeights,
+    device: Device,
+    paths: FastPaths,
+    memory: MemoryGuard,
+    resources: ExitStack,
+) -> Runner:
+    """Allocate the caches beside the weights, and bind the fused kernels to both."""
+    resources.callback(placed.staging.hand_to, None)  # it breaks a cycle, which would keep the weights after `close`
+    resources.enter_context(memory.watching(placed.staging))
+    layout = spec.cache_layout(target.cache_dtype)
+    cache = layout.allocate(device.where, paths.attention, paths.seal)
+    snapshot_banks = [HostBank(layout.ring_bytes) for _ in range(checkpoint_count(layout, target))]
+    memory.pinned_bytes = placed.pinned_bytes
+    if plan.pins_checkpoints:
+        memory.pinned_bytes += sum(bank.nbytes for bank in takewhile(device.pin, snapshot_banks))
+    drafter = None
+    if spec.drafter:
+        drafter = Drafter(spec.drafter.config, placed.drafter, cache.drafter_rings, paths.attention)
+    device.synchronize()
+    runner = Runner(
+        spec=spec,
+        placed=placed,
+        cache=cache.layers,
+        prefix=PrefixCache(cache, [bank.bytes.zero_() for bank in snapshot_banks], device.synchronize),
+        schedule=plan.schedule,
+        like=torch.empty(0, dtype=target.dtype, device=device.where),
+        image_cache=resources.enter_context(closing(ImageCache(spec.decoder.config.width, target.dtype))),
+        memory=memory,
+        drafter=drafter,
+        new_segment=paths.prefill,
+        vision_block=paths.tower,
+    )
+    if not paths.step:
+        return runner
+    if select.family(device.where) == "gpu":
+        return _with_graphs(runner, paths.step, paths, cache, device)
+    from quantized.kernels.cpu.launching import share_threads  # which imports Numba
+
+    return replace(runner, step_runner=StepRunner(paths.step, placed, cache, pads=False, before_step=share_threads))
+
+
+def _with_graphs(runner: Runner, step: Step, paths: FastPaths, cache: Cache, device: Device) -> Runner:
+    spec = runner.spec
+    step_runner = StepRunner(step, runner.placed, cache, pads=True)
+    if not step_runner.capture(device.capture, runner.host_inputs, spec.context):
+        return runner
+    if not runner.drafter or not paths.drafter:
+        return replace(runner, step_runner=step_runner)
+    head = runner.placed.head
+    taps = [step.taps[layer] for layer in runner.drafter.config.taps]
+    eager_drafter = FusedDrafter.bound(
+        runner.drafter, paths.drafter, taps, step.scores, lambda x, out: head.bind(x, {spec.decoder.head_module: out})
+    )
+    fused_drafter = step_runner.capture_drafter(eager_drafter, device.capture, spec.embedding.rows, spec.context)
+    return replace(runner, step_runner=step_runner, fused_drafter=fused_drafter)
+
+
+def _proposer(runner: Runner, options: LoadOptions) -> Propose | None:
+    if runner.drafter:
+        return runner.draft
+    return propose_ngram if options.draft == "ngram" else None

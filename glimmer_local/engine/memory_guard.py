@@ -1,88 +1,149 @@
-"""Keeps the books of a run: measures each phase, holds the budget, explains failures and writes the profile."""
+"""Holds a run to its budget: measures each phase, makes room for requests, explains failures and saves a profile."""
 
 import errno
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from glimmer_local.errors import DoesNotFitError, GlimmerError, GlimmerWarning
 from glimmer_local.files import cache_folder
+from glimmer_local.media.picture import Picture
 from glimmer_local.planning.planner import MemoryPlan
-from glimmer_local.units import format_bytes
+from glimmer_local.units import MIB, format_bytes
+from offload import heap
 from offload.atomic import written_whole
 from offload.disk import ReadError
 from offload.ledger import Ledger
 from offload.meter import Meter
+from offload.streamer import Staging
 
+PROFILE_VERSION = 1
+PHASE_KEYS = ("name", "seconds", "resident_bytes", "transient_bytes", "streamed_bytes")
+CUSHION_BYTES = 16 * MIB  # for an image decoder's own code and tables
 # torch has a type for its CUDA allocator's failures, but only words for the driver's, cuBLAS's and the CPU's.
 OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
-PAGE_FILE_TOO_SMALL = 1455  # Windows' error
+PAGE_FILE_TOO_SMALL = 1455  # Windows' error number
 
 
-class Profiler:
-    def __init__(self, meter: Meter, path: Path | None) -> None:
-        self.ledger, self._path = Ledger(meter, sampling=path is not None), path
+class MemoryGuard:
+    def __init__(self, meter: Meter, profile_path: Path | None) -> None:
         self.plan: MemoryPlan | None = None
         self.runtime_bytes = 0  # as measured after warm-up
         self.pinned_bytes = 0
-        self._loaded = self._warned = False
+        self._meter = meter
+        self._ledger = Ledger(meter, sampling=profile_path is not None)
+        self._profile_path = profile_path
+        self._staging: Staging | None = None
+        self._loaded = False
+        self._warned_of_excess = False
         self._outcome = "ok"
 
+    @property
+    def peak_bytes(self) -> int:
+        return self._ledger.peak_bytes
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._ledger.resident_bytes
+
+    def used_bytes(self) -> int:
+        return self._meter.used_bytes()
+
+    def trim(self) -> None:
+        """Give freed memory back to the system."""
+        self._meter.trim()
+
+    def enforce(self, plan: MemoryPlan) -> None:
+        """On a GPU, this caps the allocator at the budget less what now lies outside it."""
+        self.plan = plan
+        self._meter.hold(plan.budget_bytes)
+
+    @contextmanager
+    def watching(self, staging: Staging) -> Iterator[None]:
+        """Count what is streamed through these slots, and borrow their pages if need be.
+
+        The guard outlives a closed model, and must not then keep its weights alive.
+        """
+        self._staging = staging
+        self._ledger.streamed_bytes = staging.streamed
+        try:
+            yield
+        finally:
+            self._staging = None
+
     def enter(self, phase: str) -> None:
-        self.ledger.meter.trim()
-        self.ledger.enter(phase)
+        self.trim()
+        self._ledger.enter(phase)
         if self.plan:
-            self.ledger.meter.hold(self.plan.budget_bytes)
+            self.enforce(self.plan)
 
     @contextmanager
     def running(self, phase: str) -> Iterator[None]:
-        """Around the load, and around each request. However it ends, the profile is brought up to date."""
+        """It goes around the load and around each request. However they end, the profile is brought up to date."""
         failure = None
         try:
             self._outcome = "interrupted"
             self.enter(phase)
             yield
-            self._outcome, self._loaded = "ok", True
+            self._outcome = "ok"
+            self._loaded = True
         except Exception as error:
-            self._outcome, failure = "failed", self._explained(error)
+            self._outcome = "failed"
+            failure = self._explain(error)
             if failure is None:
                 raise
             cause = error
         finally:
             with suppress(RuntimeError):  # a GPU that has failed also fails to say what it holds
-                self.ledger.settle()
-            path = self._path or (cache_folder() / "last-failure.json" if failure else None)
-            saved = path and self._save(path)
+                self._ledger.settle()
+            saved_at = self._save_profile(failed=failure is not None)
         if failure:
-            raise type(failure)(f"{failure}{f' A memory profile is in {path}.' if saved else ''}") from cause
-        if self.plan and self.ledger.peak_bytes > self.plan.budget_bytes and not self._warned:
-            self._warned, over = True, format_bytes(self.ledger.peak_bytes - self.plan.budget_bytes)
-            message = f"The process went {over} over its budget. --memory-profile shows when."
-            warnings.warn(message, GlimmerWarning, stacklevel=2)
+            pointer = f" A memory profile is in {saved_at}." if saved_at else ""
+            raise type(failure)(f"{failure}{pointer}") from cause
+        self._warn_if_over_budget()
+
+    # No plan can know the size of a request's own input, such as a photograph being decoded or a text being tokenized.
+    # Beside a GPU that is host memory, which is outside the budget. On a CPU it must fit in what the budget has left.
+
+    def require(self, nbytes: int, work: str, remedy: str) -> None:
+        if not self._make_room(nbytes):
+            raise DoesNotFitError(
+                f"{work} takes {format_bytes(nbytes)}, which is {format_bytes(self._shortfall(nbytes))} more than "
+                f"the budget has left. {remedy}."
+            )
+
+    def fit(self, picture: Picture, cost: Callable[[Picture], int]) -> Picture:
+        """Make room to decode a picture: at its full size, or if that cannot be, at a smaller one."""
+        sizes = [picture, *picture.shrunk()]
+        chosen = next((size for size in sizes if self._make_room(cost(size))), sizes[-1])
+        self.require(cost(chosen), f"Decoding {picture.name}", "Scale it down, or save it as a plain JPEG")
+        if chosen is not picture:
+            _warn(f"{picture.name} is decoded at 1/{chosen.shrink} of its width and height, to fit the budget.")
+        return chosen
 
     def to_json(self) -> dict[str, Any]:
-        ledger, keys = self.ledger, ("name", "seconds", "resident_bytes", "transient_bytes", "streamed_bytes")
-        allocated, host = 0, {}
+        ledger = self._ledger
+        allocated_bytes = 0
+        host_bytes = {}
         if self.plan and self._loaded:
-            allocated = sum(nbytes for part, nbytes in self.plan.resident_bytes.items() if part != "runtime")
-            unpinned = self.plan.host_bytes["pinned"] - self.pinned_bytes
-            host = self.plan.host_bytes | {"pinned": self.pinned_bytes}
-            host["pageable"] += unpinned
+            allocated_bytes = sum(nbytes for part, nbytes in self.plan.resident_bytes.items() if part != "runtime")
+            host_bytes = self.plan.host_bytes | {"pinned": self.pinned_bytes}
+            host_bytes["pageable"] += self.plan.host_bytes["pinned"] - self.pinned_bytes  # what would not pin
         measured = {
             "peak_bytes": ledger.peak_bytes,
-            "source": ledger.meter.source,
+            "source": self._meter.source,
             "runtime_bytes": self.runtime_bytes,
-            "allocated_bytes": allocated,
-            "unaccounted_bytes": max(0, ledger.resident_bytes - self.runtime_bytes - allocated),
-            "host_bytes": host,
-            "phases": [{key: getattr(phase, key) for key in keys} for phase in ledger.phases.values()],
+            "allocated_bytes": allocated_bytes,
+            "unaccounted_bytes": max(0, ledger.resident_bytes - self.runtime_bytes - allocated_bytes),
+            "host_bytes": host_bytes,
+            "phases": [{key: getattr(phase, key) for key in PHASE_KEYS} for phase in ledger.phases.values()],
         }
         return {
-            "version": 1,
+            "version": PROFILE_VERSION,
             "outcome": self._outcome,
             "plan": self.plan.to_json() if self.plan else {},
             "measured": measured,
@@ -90,33 +151,67 @@ class Profiler:
             "spans": [list(span) for span in ledger.spans],
         }
 
-    def _explained(self, error: Exception) -> GlimmerError | None:
+    def _make_room(self, nbytes: int) -> bool:
+        """Whether this much can be taken now. If need be the slots give up their pages, until their next use."""
+        if self._shortfall(nbytes) > 0:
+            self.trim()
+        if self._shortfall(nbytes) > 0 and self._staging:
+            self._staging.drain()
+            heap.discard(self._staging.buffer)
+        return self._shortfall(nbytes) <= 0
+
+    def _shortfall(self, nbytes: int) -> int:
+        if not self.plan or not self._budget_covers_host:
+            return 0
+        return self.used_bytes() + nbytes + CUSHION_BYTES - self.plan.budget_bytes
+
+    @property
+    def _budget_covers_host(self) -> bool:
+        return self._meter.source == "rss"
+
+    def _warn_if_over_budget(self) -> None:
+        if not self.plan or self._warned_of_excess:
+            return
+        excess = self.peak_bytes - self.plan.budget_bytes
+        if excess > 0:
+            self._warned_of_excess = True
+            _warn(f"The process went {format_bytes(excess)} over its budget. --memory-profile shows when.")
+
+    def _explain(self, error: Exception) -> GlimmerError | None:
+        """None if the error has nothing to do with memory or with reading weights."""
         if isinstance(error, ReadError):
             return GlimmerError(f"{error} Keep the model's files in place and unchanged while it is loaded.")
         if not _is_out_of_memory(error):
             return None
-        used = f" with {format_bytes(self.ledger.meter.used_bytes())} in use"
+        used = f" with {format_bytes(self.used_bytes())} in use"
         budget = f" of a budget of {format_bytes(self.plan.budget_bytes)}" if self.plan else ""
         return DoesNotFitError(
             f"Memory ran out{used}{budget}. If another program has taken it, close that or lower --vram-budget."
         )
 
-    def _save(self, path: Path) -> bool:
+    def _save_profile(self, failed: bool) -> Path | None:
         """A profile that cannot be written must not cost the user the reply, nor hide another error."""
+        if not self._profile_path and not failed:
+            return None
+        path = self._profile_path or cache_folder() / "last-failure.json"
         try:
-            if path != self._path:
+            if not self._profile_path:
                 path.parent.mkdir(parents=True, exist_ok=True)
             with written_whole(path) as file:
                 file.write(json.dumps(self.to_json()).encode())
         except OSError as error:
-            warnings.warn(f"Cannot write the memory profile {path}: {error.strerror}.", GlimmerWarning, stacklevel=2)
-            return False
-        return True
+            _warn(f"Cannot write the memory profile {path}: {error.strerror}.")
+            return None
+        return path
 
 
 def _is_out_of_memory(error: Exception) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM or getattr(error, "winerror", None) == PAGE_FILE_TOO_SMALL
-    return isinstance(error, MemoryError) or (
-        isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
-    )
+    if isinstance(error, RuntimeError):
+        return bool(OUT_OF_MEMORY.search(str(error)))
+    return isinstance(error, MemoryError)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, GlimmerWarning, stacklevel=3)

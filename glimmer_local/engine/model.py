@@ -27,12 +27,10 @@ class Model:
 
     def __init__(self, engine: Engine, device: Device, plan: MemoryPlan, resources: ExitStack) -> None:
         self.plan, self.budget_bytes, self.context = plan, plan.budget_bytes, engine.context
-        self.fuses = engine.runner.step_runner is not None  # whether decoding runs as fused steps
-        self.graphs = (
-            engine.runner.step_runner.graphs if engine.runner.step_runner else 0
-        )  # and as how many CUDA graphs
+        self.fuses = engine.fuses  # whether decoding runs as fused steps
+        self.graphs = engine.graph_count  # and as how many CUDA graphs
         self._engine: Engine | None = engine
-        self._device, self._profiler, self._resources = device, engine.profiler, resources
+        self._device, self._memory, self._resources = device, engine.memory, resources
         self._lock = threading.RLock()
         self._running: Generator[object, None, None] | None = None
 
@@ -113,17 +111,17 @@ class Model:
     @property
     def peak_bytes(self) -> int:
         """The most that the process has used on the device since loading began, as measured."""
-        return self._profiler.ledger.peak_bytes
+        return self._memory.peak_bytes
 
     @property
     def resident_bytes(self) -> int:
         """What it used when the last request had ended."""
-        return self._profiler.ledger.resident_bytes
+        return self._memory.resident_bytes
 
     @property
     def used_bytes(self) -> int:
         """What it uses now."""
-        return self._profiler.ledger.meter.used_bytes()
+        return self._memory.used_bytes()
 
     @property
     def spare_bytes(self) -> float:
@@ -132,7 +130,7 @@ class Model:
 
     @property
     def cached_tokens(self) -> int:
-        return len(self._open_engine().runner.prefix)
+        return self._open_engine().cached_tokens
 
     @property
     def abilities(self) -> dict[str, bool]:
@@ -146,11 +144,11 @@ class Model:
     @property
     def drafter_is_parked(self) -> bool:
         """Whether drafting has stopped paying for now."""
-        return self._engine is not None and self._engine.decoding.depth.parked
+        return self._engine is not None and self._engine.drafter_is_parked
 
     def memory_profile(self) -> dict[str, Any]:
         """What `--memory-profile` writes."""
-        return self._profiler.to_json()
+        return self._memory.to_json()
 
     def close(self) -> None:
         with self._lock:

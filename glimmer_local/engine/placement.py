@@ -47,62 +47,97 @@ class PlacedWeights:
 def place(
     spec: ModelSpec, plan: Plan, device: Device, kernels: Kernels, report: Callable[[Progress], None]
 ) -> PlacedWeights:
-    sizes = plan.resident_bytes
     drafter_specs = spec.drafter.bank_specs if spec.drafter else []
-    drafter_bytes = sum(bank_spec.layout.nbytes for bank_spec in drafter_specs)
-    # One allocation for all, since CUDA's allocator would round each block up by as much as 2 MiB.
-    arena = device.allocate(sizes["staging"] + sizes["head"] + sizes["decoder"] + drafter_bytes)
-    staging = Staging(device, arena[: sizes["staging"]].zero_())  # touched now, so that the first image adds nothing
     vision_specs = spec.vision.bank_specs if spec.vision else []
-    used, done = sizes["staging"], 0
-    total = sum(bank_spec.layout.nbytes for bank_spec in spec.bank_specs)
-    pinning, pinned_bytes = True, 0
-
-    def advance(bank_spec: BankSpec) -> None:
-        nonlocal done
-        done += bank_spec.layout.nbytes
-        report(Progress("load", done, total))
-
-    def resident(bank_spec: BankSpec) -> Tensor:
-        nonlocal used
-        buffer = arena[used : used + bank_spec.layout.nbytes]
-        used += len(buffer)
-        bank_spec.fill(device, buffer)
-        advance(bank_spec)
-        return buffer
-
-    def streamed(bank_spec: BankSpec, on_host: bool) -> Bank:
-        nonlocal pinning, pinned_bytes
-        bank: Bank
-        if on_host:
-            bank = _host_bank(bank_spec, staging)
-            if pinning and not (pinning := device.pin(bank)):
-                message = "The system refused to pin more memory. The remaining weights stream more slowly."
-                warnings.warn(message, GlimmerWarning, stacklevel=2)
-            pinned_bytes += pinning * bank.nbytes
-        else:
-            bank = _disk_bank(bank_spec, staging)
-        advance(bank_spec)
-        return bank
-
-    def stack(name: str, bank_specs: Sequence[BankSpec], numbers: Sequence[int], slots: int) -> Stack:
-        banks = {n: streamed(bank_specs[n], (name, n) in plan.on_host) for n in numbers}
-        streamer = Streamer(staging, len(bank_specs), banks, slots, repeats=name == "decoder")
-        buffers = [streamer.buffers[n] if n in streamer.buffers else resident(r) for n, r in enumerate(bank_specs)]
-        return Stack([r.weights(buffer, kernels) for r, buffer in zip(bank_specs, buffers, strict=True)], streamer)
-
-    report(Progress("load", 0, total))
+    sizes = plan.resident_bytes
+    weight_bytes = sizes["decoder"] + sizes["head"] + _bytes_of(drafter_specs)
+    # One allocation holds everything, since CUDA's allocator would round each block up by as much as 2 MiB.
+    arena = device.allocate(sizes["staging"] + weight_bytes)
+    slots = arena[: sizes["staging"]].zero_()  # touched now, so that the first image adds nothing
+    staging = Staging(device, slots)
+    loader = _Loader(arena[len(slots) :], staging, kernels, plan, _bytes_of(spec.bank_specs), report)
     return PlacedWeights(
-        blocks=stack("decoder", spec.blocks, plan.streamed, plan.slots),
-        head=spec.head.weights(resident(spec.head), kernels),
-        drafter=[bank_spec.weights(resident(bank_spec), kernels) for bank_spec in drafter_specs],
-        vision=stack("vision", vision_specs, range(len(vision_specs)), SLOTS),
+        blocks=loader.stack("decoder", spec.blocks, plan.streamed, plan.slots),
+        head=loader.resident(spec.head),
+        drafter=[loader.resident(bank_spec) for bank_spec in drafter_specs],
+        vision=loader.stack("vision", vision_specs, range(len(vision_specs)), SLOTS),
         staging=staging,
-        pinned_bytes=pinned_bytes,
+        pinned_bytes=loader.pinned_bytes,
     )
 
 
-def _built_in_slot(bank_spec: BankSpec, staging: Staging) -> Tensor:
+class _Loader:
+    """Reads one bank after another into its place, and reports how far it has come."""
+
+    def __init__(
+        self,
+        arena: Tensor,
+        staging: Staging,
+        kernels: Kernels,
+        plan: Plan,
+        total_bytes: int,
+        report: Callable[[Progress], None],
+    ) -> None:
+        self.pinned_bytes = 0
+        self._free_arena = arena
+        self._staging = staging
+        self._kernels = kernels
+        self._plan = plan
+        self._total_bytes = total_bytes
+        self._loaded_bytes = 0
+        self._report = report
+        self._can_pin = True
+        report(Progress("load", 0, total_bytes))
+
+    def resident(self, bank_spec: BankSpec) -> Weights:
+        buffer = self._free_arena[: bank_spec.layout.nbytes]
+        self._free_arena = self._free_arena[len(buffer) :]
+        bank_spec.fill(self._staging.device, buffer)
+        self._count_as_loaded(bank_spec)
+        return bank_spec.weights(buffer, self._kernels)
+
+    def stack(self, name: str, bank_specs: Sequence[BankSpec], streamed: Sequence[int], slots: int) -> Stack:
+        banks = {
+            number: self._streamed_bank(bank_specs[number], on_host=(name, number) in self._plan.on_host)
+            for number in streamed
+        }
+        streamer = Streamer(self._staging, len(bank_specs), banks, slots, repeats=name == "decoder")
+        units = [
+            bank_spec.weights(streamer.buffers[number], self._kernels) if number in banks else self.resident(bank_spec)
+            for number, bank_spec in enumerate(bank_specs)
+        ]
+        return Stack(units, streamer)
+
+    def _streamed_bank(self, bank_spec: BankSpec, on_host: bool) -> Bank:
+        bank: Bank
+        if on_host:
+            bank = _host_bank(bank_spec, self._staging)
+            self._pin(bank)
+        else:
+            bank = _disk_bank(bank_spec, self._staging)
+        self._count_as_loaded(bank_spec)
+        return bank
+
+    def _pin(self, bank: HostBank) -> None:
+        if not self._can_pin:
+            return
+        self._can_pin = self._staging.device.pin(bank)
+        if self._can_pin:
+            self.pinned_bytes += bank.nbytes
+        else:
+            message = "The system refused to pin more memory. The remaining weights stream more slowly."
+            warnings.warn(message, GlimmerWarning, stacklevel=2)
+
+    def _count_as_loaded(self, bank_spec: BankSpec) -> None:
+        self._loaded_bytes += bank_spec.layout.nbytes
+        self._report(Progress("load", self._loaded_bytes, self._total_bytes))
+
+
+def _bytes_of(bank_specs: Sequence[BankSpec]) -> int:
+    return sum(bank_spec.layout.nbytes for bank_spec in bank_specs)
+
+
+def _build_in_slot(bank_spec: BankSpec, staging: Staging) -> Tensor:
     """Quantizing is done on the device, in the slots, which are idle while loading."""
     buffer = staging.buffer[: bank_spec.layout.nbytes]
     bank_spec.fill(staging.device, buffer)
@@ -112,7 +147,7 @@ def _built_in_slot(bank_spec: BankSpec, staging: Staging) -> Tensor:
 def _host_bank(bank_spec: BankSpec, staging: Staging) -> HostBank:
     bank = HostBank(bank_spec.layout.nbytes)
     if bank_spec.to_pack:
-        bank.bytes.copy_(_built_in_slot(bank_spec, staging))
+        bank.bytes.copy_(_build_in_slot(bank_spec, staging))
     else:
         bank_spec.stored.read(0, bank.bytes)
     return bank
@@ -127,7 +162,7 @@ def _disk_bank(bank_spec: BankSpec, staging: Staging) -> Bank:
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bank"
     if bank := saved_bank(path, bank_spec.layout.nbytes):
         return bank
-    buffer = _built_in_slot(bank_spec, staging)
+    buffer = _build_in_slot(bank_spec, staging)
     try:
         return save_bank(path, buffer)
     except OSError as error:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,16 +17,21 @@ from torch import Tensor
 from glimmer_local.errors import GlimmerWarning
 from glimmer_local.files import cache_folder
 
-PLACES = 3
+MOST_ENTRIES = 3
 PIECE_BYTES = 8 << 20  # that pass through the host at once, on their way to or from a GPU
+
+
+class RingState(NamedTuple):
+    position: int  # the rings are right for this many tokens
+    reach: int  # how far they had been written, which may be further
 
 
 @dataclass(eq=False)
 class StoredPrefix:
     tokens: list[int]
-    states: list[tuple[int, int]]  # the position and reach of each copy of the rings
+    states: list[RingState]  # of the cache's own rings, and then of each snapshot in the file
     file: IO[bytes]
-    worth: float  # its tokens, halved each time that another is shelved
+    worth: float  # its tokens, halved each time that another is stored
 
     def read(self, tensors: Sequence[Tensor]) -> None:
         """Fill tensors like the first of those that were written."""
@@ -42,18 +47,19 @@ class PrefixStore:
     def __init__(self) -> None:
         self.entries: list[StoredPrefix] = []
 
-    def put(self, tokens: list[int], states: list[tuple[int, int]], tensors: Sequence[Tensor]) -> None:
+    def put(self, tokens: list[int], states: list[RingState], tensors: Sequence[Tensor]) -> None:
         """A failure costs only time later, so the request goes on."""
-        if len(self.entries) == PLACES:
+        if len(self.entries) == MOST_ENTRIES:
             self.entries.remove(min(self.entries, key=lambda entry: entry.worth))
         try:
             cache_folder().mkdir(parents=True, exist_ok=True)
             # Not in the system's folder for temporary files, which may well be RAM.
-            new = StoredPrefix(tokens, states, tempfile.TemporaryFile(dir=cache_folder()), len(tokens))  # noqa: SIM115
-            weakref.finalize(new, _discard, new.file)
+            file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+            new = StoredPrefix(tokens, states, file, worth=len(tokens))
+            weakref.finalize(new, _discard, file)
             for piece in _pieces(tensors):
-                new.file.write(piece.cpu().numpy().data)
-            new.file.flush()
+                file.write(piece.cpu().numpy().data)
+            file.flush()
         except OSError as error:
             message = f"Cannot set a conversation aside in {cache_folder()}: {error.strerror}. It will be read again."
             warnings.warn(message, GlimmerWarning, stacklevel=2)

@@ -4,7 +4,7 @@ import time
 import warnings
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,16 +12,16 @@ from torch import Tensor
 
 from glimmer_local.engine.graphs import StepRunner
 from glimmer_local.engine.image_cache import ImageCache
+from glimmer_local.engine.memory_guard import MemoryGuard
 from glimmer_local.engine.placement import PlacedWeights
 from glimmer_local.engine.prefix_cache import PrefixCache
-from glimmer_local.engine.room import Room
 from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.media.glimmer_videos import Clip
 from glimmer_local.media.picture import Picture
 from glimmer_local.model.cache import SLACK, LayerCache
 from glimmer_local.model.config import GlimmerVisionConfig
-from glimmer_local.model.drafter import Drafter
+from glimmer_local.model.drafter import OBSERVED_ROWS, Drafter
 from glimmer_local.model.fused_drafter import FusedDrafter
 from glimmer_local.model.layers import chunks
 from glimmer_local.model.prefill import PlainSegment, Prefill
@@ -30,9 +30,8 @@ from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.prompt.builder import Prompt
 from offload.plan import PrefillSchedule
 
-OBSERVED_ROWS = 256  # that the drafter takes in at once
 LARGE_SEGMENT_ROWS = 512  # beside whose time, giving memory back to the driver costs nothing
-LOGIT_ROWS = 8  # at once, when every position's are wanted. The room for sampling holds them.
+LOGIT_ROWS = 8  # at once, when every position's logits are wanted. The sampler's workspace holds so many.
 
 
 @dataclass(frozen=True)
@@ -49,10 +48,9 @@ class Runner:
     cache: list[LayerCache]
     prefix: PrefixCache
     schedule: PrefillSchedule
-    like: Tensor  # has the activations' dtype and device
-    features: ImageCache
-    room: Room
-    enter: Callable[[str], None]  # told of each change of phase
+    like: Tensor  # an empty tensor that has the activations' dtype and device
+    image_cache: ImageCache
+    memory: MemoryGuard
     drafter: Drafter | None
     new_segment: Prefill = PlainSegment
     vision_block: Advance | None = None  # in place of the tower's own
@@ -62,7 +60,8 @@ class Runner:
     def prefill(self, prompt: Prompt, boundaries: Sequence[int]) -> Generator[Progress, None, Prefilled]:
         """Take in what the cache lacks of the prompt. `boundaries` are the positions at which its messages end."""
         identity = prompt.identity()
-        cached, vision_s = self.prefix.resume(identity), 0.0
+        cached = self.prefix.resume(identity)
+        vision_s = 0.0
         yield Progress("prefill", cached, len(identity))
         for segment in self.prefix.segments(identity, boundaries, self.schedule.segment_rows):
             x = self._new_rows(segment)
@@ -123,49 +122,50 @@ class Runner:
             del x
 
     def encode(self, picture: Picture | Clip) -> Generator[Progress, None, None]:
-        """From a file's pixels to `features`."""
+        """Decode an image or a piece of video, run the tower on it, and put its features in `image_cache`."""
         vision = self.spec.vision
         assert vision
-        self.enter("vision")
+        self.memory.enter("vision")
         yield Progress("vision", 0, len(vision.config.windowed))
         if isinstance(picture, Clip):
             pixels = self._clip_pixels(picture)
         else:
-            pixels = vision.processor.pixels(self.room.fit(picture, vision.processor.pixels_bytes))
-        self.room.meter.trim()
-        self.features.put(picture.digest, (yield from self.see(pixels)))
-        del pixels
-        self.enter("prefill")
-
-    def see(self, pixels: Tensor) -> Generator[Progress, None, Tensor]:
-        """An image's features, on the device."""
-        assert self.spec.vision
-        tower = self.spec.vision.tower
-        return tower.encode(iter(self.placed.vision), pixels, self.like, self.vision_block or tower.block)
+            pixels = vision.processor.pixels(self.memory.fit(picture, vision.processor.pixels_bytes))
+        self.memory.trim()
+        block = self.vision_block or vision.tower.block
+        features = yield from vision.tower.encode(iter(self.placed.vision), pixels, self.like, block)
+        self.image_cache.put(picture.digest, features)
+        del pixels, features
+        self.memory.enter("prefill")
 
     def _advance(
         self, x: Tensor, start: int, total: int, chunk_rows: int, unwanted: int = 0
     ) -> Generator[Progress, None, None]:
-        """Layer by layer over all of x, so that a streamed block is fetched once for it.
+        """Take all of x through one layer after another, so that a streamed block is fetched once for it.
 
         No logits will be asked for of the first `unwanted` rows, which spares them most of the last block.
         """
-        drafter = self.drafter
-        tapped = drafter.config.taps if drafter else ()
-        first = max(0, len(x) - drafter.config.window - SLACK) if drafter else len(x)  # its rings hold no more
-        taps = x.new_empty(len(x) - first, len(tapped), x.shape[1])
+        layer_count = len(self.cache)
+        tapped_layers: Sequence[int] = ()
+        first_tapped_row = len(x)
+        if self.drafter:
+            tapped_layers = self.drafter.config.taps
+            first_tapped_row = max(0, len(x) - self.drafter.config.window - SLACK)  # its rings hold no more
+        taps = x.new_empty(len(x) - first_tapped_row, len(tapped_layers), x.shape[1])
         segment = self.new_segment(self.spec.decoder, x, start, chunk_rows)
         for layer, weights in enumerate(self.placed.blocks):
-            spared = unwanted if layer == len(self.cache) - 1 and layer not in tapped else 0
+            output_is_needed = layer < layer_count - 1 or layer in tapped_layers
+            spared = 0 if output_is_needed else unwanted
             for rows in chunks(0, len(x), chunk_rows):
                 segment.advance(weights, layer, self.cache[layer], rows, max(0, spared - rows.start))
-                yield Progress("prefill", start + (layer * len(x) + rows.stop) // len(self.cache), total)
-            for place in (place for place, tap in enumerate(tapped) if tap == layer):
-                taps[:, place] = x[first:]
-        del segment
-        if observer := self.fused_drafter or drafter:
+                yield Progress("prefill", start + (layer * len(x) + rows.stop) // layer_count, total)
+            for number, tapped_layer in enumerate(tapped_layers):
+                if tapped_layer == layer:
+                    taps[:, number] = x[first_tapped_row:]
+        del segment  # and its activations, before the drafter needs their room
+        if drafter := self.fused_drafter or self.drafter:
             for rows in chunks(0, len(taps), min(chunk_rows, OBSERVED_ROWS)):
-                observer.observe(taps[rows].flatten(1), start + first + rows.start)
+                drafter.observe(taps[rows].flatten(1), start + first_tapped_row + rows.start)
 
     def _draft_inputs(self, token: int) -> Tensor:
         """The embeddings of this token and of the masks after it, with no norm, on the host."""
@@ -180,7 +180,7 @@ class Runner:
     def _new_rows(self, segment: slice) -> Tensor:
         rows = segment.stop - segment.start
         if rows > LARGE_SEGMENT_ROWS and self.like.is_cuda:
-            self.room.meter.trim()  # or these rows could pin a freed block that the activations have outgrown
+            self.memory.trim()  # or these rows could pin a freed block that the activations have outgrown
         return self.like.new_empty(rows, self.spec.decoder.config.width)
 
     def _fill(self, x: Tensor, prompt: Prompt, segment: slice) -> Generator[Progress, None, float]:
@@ -192,14 +192,15 @@ class Runner:
             x[rows] = self._embed(prompt.token_ids[segment][rows])
         seconds = 0.0
         for image in prompt.images:
-            first, last = (bisect_left(image.positions, end) for end in (segment.start, segment.stop))
-            if first < last and image.picture.digest not in self.features:
+            first = bisect_left(image.positions, segment.start)
+            last = bisect_left(image.positions, segment.stop)
+            if first < last and image.picture.digest not in self.image_cache:
                 started = time.perf_counter()
                 yield from self.encode(image.picture)
                 seconds += time.perf_counter() - started
             for rows in chunks(first, last, self.schedule.chunk_rows):
                 places = [position - segment.start for position in image.positions[rows]]
-                x[places] = self._inputs(self.features.rows(image.picture.digest, rows))
+                x[places] = self._inputs(self.image_cache.rows(image.picture.digest, rows))
         return seconds
 
     def _clip_pixels(self, clip: Clip) -> Tensor:
@@ -207,7 +208,7 @@ class Runner:
         assert vision
         assert vision.videos
         assert isinstance(vision.config, GlimmerVisionConfig)
-        self.room.require(vision.videos.pixels_bytes(clip), f"Decoding {clip.video.name}", "Scale it down")
+        self.memory.require(vision.videos.pixels_bytes(clip), f"Decoding {clip.video.name}", "Scale it down")
         pixels = vision.videos.pixels(clip)
         if vision.config.time_slots == vision.videos.slots:
             return pixels

@@ -18,7 +18,6 @@ from quantized.kernels import select
 GREEDY_BELOW = 1e-6
 BATCHED_TOP_K = 1024  # up to here, the candidates of all of a pass's rows take little memory
 BIN_SHIFT = 46  # leaves a float64's exponent and six bits more, so that a bin's chances are within 1.6% of each other
-WORKSPACE_BYTES = 56  # for each entry of the vocabulary: logits, their order, and probabilities in float64
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,8 @@ class Sampler:
     def for_request(cls, options: RequestOptions, defaults: ConfigReader) -> "Sampler":
         """A checkpoint that is greedy by default samples as soon as any sampling option is given."""
         asked = any(value is not None for value in (options.top_k, options.top_p, options.min_p))
-        temperature = defaults.number("temperature", 1) if asked or defaults.get("do_sample") else 0
+        samples = asked or defaults.get("do_sample")
+        temperature = defaults.number("temperature", 1) if samples else 0
         return cls(
             temperature=temperature if options.temperature is None else options.temperature,
             top_k=defaults.integer("top_k", 0, least=0) if options.top_k is None else options.top_k,
@@ -53,7 +53,7 @@ class Sampler:
         """
         together = select.family(rows.device) == "gpu" and (self._greedy or 0 < self.top_k <= BATCHED_TOP_K)
         for batch in rows.split(len(rows) if together else 1):
-            for token in self._picked(batch, position).tolist():
+            for token in self._pick(batch, position).tolist():
                 if token < 0:
                     raise _not_a_number()
                 yield token
@@ -84,7 +84,7 @@ class Sampler:
         """Above zero, so that the likeliest token always stays."""
         return max(self.top_p, sys.float_info.min)
 
-    def _picked(self, rows: Tensor, position: int) -> Tensor:
+    def _pick(self, rows: Tensor, position: int) -> Tensor:
         """An id for each row, or -1 where the logits are not numbers."""
         if self._greedy:
             highest, tokens = rows.max(1)

@@ -18,19 +18,20 @@ BLOCKS = 52
 STRING = {"type": "json_schema", "json_schema": {"name": "word", "schema": {"type": "string"}}}
 
 
-def words(count):
-    return ask("word " * count)
+def prompt(tokens):
+    """The synthetic tokenizer has a token for each byte."""
+    return ask("x" * tokens)
 
 
 @pytest.fixture(scope="module")
-def loaded(releases):
-    with on_meta_gpu(releases["nvfp4"], vram_budget="22GB", draft=releases["assistant"], draft_depth=15) as found:
+def loaded(full_size, full_size_drafter):
+    with on_meta_gpu(full_size, vram_budget="22GB", draft=full_size_drafter, draft_depth=15) as found:
         yield found
 
 
 def test_a_drafted_round_is_three_graphs(loaded):
     with loaded.gpu.counting() as work:
-        reply = loaded.model.chat(words(3), max_tokens=33, temperature=0)
+        reply = loaded.model.chat(prompt(3), max_tokens=33, temperature=0)
     assert reply.draft.passes == 2
     assert work.launches["replay"] == 3 * reply.draft.passes
 
@@ -70,7 +71,7 @@ def test_a_prefill_chunk_is_at_most_50_launches_a_block(loaded, tokens):
 
 def test_a_prompt_of_4096_tokens_is_at_most_50_launches_a_block_with_all_around_them(loaded):
     with loaded.gpu.counting() as work:
-        reply = loaded.model.chat([{"role": "system", "content": "word " * 4000}, *words(1)], max_tokens=1)
+        reply = loaded.model.chat([{"role": "system", "content": "x" * 4000}, *prompt(1)], max_tokens=1)
     assert reply.usage.prompt_tokens - reply.usage.cached_tokens > 4000
     assert work.launches.total() <= 50 * BLOCKS
 
@@ -88,7 +89,7 @@ def test_a_prompt_of_4096_tokens_is_at_most_50_launches_a_block_with_all_around_
     ids=str,
 )
 def test_a_token_moves_under_4_kb_to_the_host(loaded, sampling):
-    events = loaded.model.stream(words(5), max_tokens=17, each_token=True, **sampling)
+    events = loaded.model.stream(prompt(5), max_tokens=17, each_token=True, **sampling)
     while isinstance(next(events), Progress):
         pass
     with loaded.gpu.counting() as work:
@@ -105,8 +106,8 @@ def test_the_largest_image_with_its_prefill_is_under_7000_launches(loaded):
 
 
 def test_the_plan_holds_and_no_request_compiles_a_kernel(loaded):
-    loaded.model.chat(ask("word " * 4500, LARGEST_IMAGE.rotate(1, fillcolor="red")), max_tokens=20)
-    loaded.model.chat(ask("word " * 333, Image.new("RGB", (333, 777))), max_tokens=20)
+    loaded.model.chat(ask("x" * 4500, LARGEST_IMAGE.rotate(1, fillcolor="red")), max_tokens=20)
+    loaded.model.chat(ask("x" * 333, Image.new("RGB", (333, 777))), max_tokens=20)
     assert_within_the_plan(loaded.model)
     assert list(loaded.gpu.variants) == loaded.at_load
 

@@ -34,7 +34,7 @@ def test_the_least_budget_holds_is_tight_and_changes_no_token(real_shapes, photo
 
 
 @pytest.mark.slow
-def test_it_holds_with_a_cold_compile_a_large_photograph_and_a_full_context(real_shapes, tmp_path):
+def test_the_least_budget_holds_with_a_cold_compile_a_large_photograph_and_a_full_context(real_shapes, tmp_path):
     options = flags(context=700)
     least = minimum_budget(real_shapes, options)
     reply, profile, peak = run(real_shapes, options, least, large_photo(tmp_path), "x" * 426, cold=True)
@@ -70,7 +70,8 @@ def test_a_prompt_far_beyond_the_context_is_refused_within_the_budget(small, tmp
         *["--image", tmp_path / "largest.png"] * images,
     ]
     finished, peak = measured(command, line * 590_000)
-    assert (finished.returncode, f"about {about}" in finished.stderr) == (3, True)
+    assert finished.returncode == 3
+    assert f"about {about}" in finished.stderr
     assert peak <= least
 
 

@@ -31,9 +31,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(params=["k8v8", "exact"])
 def options(request):
-    return OPTIONS | {
-        "kv_cache": request.param
-    }  # 8 bits, so that a code that rounds the other way is lost in the noise
+    """With 8 bits, a code that rounds the other way is lost in the noise."""
+    return OPTIONS | {"kv_cache": request.param}
 
 
 @pytest.fixture
@@ -156,7 +155,7 @@ def test_a_conversation_outlasts_side_requests_of_any_length(reused, model):
     assert 300 < reused(said("Anew.", system=words(1, 300))).cached_tokens < 330
 
 
-def test_a_shelf_that_cannot_be_written_costs_only_time(model, monkeypatch, photo):
+def test_a_prefix_store_that_cannot_be_written_costs_only_time(model, monkeypatch, photo):
     monkeypatch.setenv("GLIMMER_CACHE", str(photo))
     expected = model.chat(said(words(0, 200)), max_tokens=3).token_ids
     with pytest.warns(GlimmerWarning, match="Cannot set a conversation aside"):

@@ -77,8 +77,8 @@ def test_a_broken_seal_and_a_wrong_replay_are_caught_at_load(windowed_and_packed
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_every_triton_kernel_that_it_launches_builds_with_no_spills(releases, architecture):
-    with on_meta_gpu(releases["nvfp4"], architecture, vram_budget="22GB", draft=releases["assistant"]) as loaded:
+def test_every_triton_kernel_that_it_launches_builds_with_no_spills(full_size, full_size_drafter, architecture):
+    with on_meta_gpu(full_size, architecture, vram_budget="22GB", draft=full_size_drafter) as loaded:
         variants = loaded.at_load
     assert {"over_records", "seal_tiles", "write_keys", "expand", "rotate_pairs"} < {one.name for one in variants}
     for variant in variants:
@@ -86,8 +86,8 @@ def test_every_triton_kernel_that_it_launches_builds_with_no_spills(releases, ar
 
 
 @pytest.mark.slow
-def test_attention_fits_the_shared_memory_of_a_card_before_ampere(releases):
-    with on_meta_gpu(releases["nvfp4"], TURING, vram_budget="22GB", draft="ngram", text_only=True) as loaded:
+def test_attention_fits_the_shared_memory_of_a_card_before_ampere(full_size):
+    with on_meta_gpu(full_size, TURING, vram_budget="22GB", draft="ngram", text_only=True) as loaded:
         attention = [one for one in loaded.at_load if one.name in ("over_rows", "over_records", "seal_tiles")]
     assert len(attention) >= 4
     for variant in attention:

@@ -1,6 +1,7 @@
 """Drafts change how many passes a reply takes, and nothing else."""
 
 import json
+import math
 import re
 from collections import Counter
 from types import SimpleNamespace
@@ -34,13 +35,18 @@ def tokens_a_pass(reply):
 
 def script_drafts(monkeypatch, propose):
     """`--draft ngram` then proposes whatever this makes of the tokens so far."""
-    monkeypatch.setattr("glimmer_local.engine.load.look_up", propose)
+    monkeypatch.setattr("glimmer_local.engine.load.propose_ngram", propose)
 
 
 def foresight(reply, right=15):
     """Knows a reply in advance, and is right that many tokens deep."""
     whole = reply.prompt_token_ids + reply.token_ids + [0] * 16
-    return lambda tokens: [token ^ (n >= right) for n, token in enumerate(whole[len(tokens) :][:15])]
+
+    def propose(tokens):
+        following = whole[len(tokens) :][:15]
+        return following[:right] + [token ^ 1 for token in following[right:]]
+
+    return propose
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["resident", "streamed"])
@@ -49,17 +55,19 @@ def test_the_toy_says_the_same_in_fewer_passes(toy, monkeypatch, model, drafter,
     def replies(**options):
         with load(toy / model, dtype="float32", **options) as loaded:
             count = loaded.chat(ask("Count to 30."), temperature=0)
-            image = loaded.chat(first := ask("What is in this image?", toy / "red-blue.png"), temperature=0)
+            first = ask("What is in this image?", toy / "red-blue.png")
+            image = loaded.chat(first, temperature=0)
             second = loaded.chat([*first, image.as_message(), *ask("Count to 10.")], temperature=0, max_tokens=60)
             return count, image, second
 
     plain = replies()
     if streams:
         force_streaming(monkeypatch, [0, 1, 3])
-    count, image, second = drafted = replies(draft=toy / drafter, draft_depth=15)
+    drafted = replies(draft=toy / drafter, draft_depth=15)
+    count, image, second = drafted
     assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
-    print(tokens_a_pass(count), tokens_a_pass(image))
-    assert (tokens_a_pass(count) >= 10, tokens_a_pass(image) >= 5) == (True, True)
+    assert tokens_a_pass(count) >= 10
+    assert tokens_a_pass(image) >= 5
     assert second.draft.accepted > 0
     assert second.usage.cached_tokens == plain[2].usage.cached_tokens  # so the stop token cut the cache too
 
@@ -81,7 +89,8 @@ def test_rollback_across_tiles_and_a_seeded_reply_at_any_depth(endless, monkeypa
     with load(endless, dtype="float32", draft="ngram", draft_depth=15) as model:
         reply = model.chat(**request)
     assert reply.token_ids == expected.token_ids
-    assert (reply.draft.passes, reply.draft.accepted) == (passes := -(-39 // (right + 1)), 39 - passes)
+    assert reply.draft.passes == math.ceil(39 / (right + 1))
+    assert reply.draft.accepted == 39 - reply.draft.passes
 
 
 def test_a_limit_or_a_stop_inside_a_block_cuts_it_but_the_end_of_reasoning_does_not(toy, monkeypatch):
@@ -111,13 +120,15 @@ def test_ngrams_need_no_weights(toy):
     [([1, 2, 3, 4, 9, 2, 3], [4, 9, 2, 3, 4]), ([1, 2, 7, 5, 1, 2, 8, 1, 2], [8, 1, 2, 8, 1]),
      ([1, 2, 3], []), ([5], []), ([256, 512, 0, 9, 1, 2], [])],  # whose bytes, but not whose tokens, repeat
 )  # fmt: skip
-def test_the_look_up(tokens, proposal):
-    assert speculate.look_up(speculate.array("i", tokens))[:5] == proposal
+def test_ngrams_propose_what_followed_the_same_ending(tokens, proposal):
+    assert speculate.propose_ngram(speculate.array("i", tokens))[:5] == proposal
 
 
 def accept_generously(monkeypatch):
     """A tempting rule: accept a draft that is at least a third as likely as the likeliest."""
-    step, choose_each, drafts = Runner.step, Sampler.choose_each, {}
+    step = Runner.step
+    choose_each = Sampler.choose_each
+    drafts = {}
 
     def noting_step(runner, tokens, position):
         drafts.clear()
@@ -166,9 +177,9 @@ def test_sampling_keeps_the_targets_distribution(tmp_path, monkeypatch, biased):
     with load(folder, dtype="float32", draft="ngram", draft_depth=1) as model:
         replies = [model.chat(ask("Hi"), max_tokens=3, seed=seed, **settings) for seed in range(500)]
     counts = Counter(tuple(reply.token_ids[:2]) for reply in replies)
-    assert (counts.keys() <= joint.keys(), len(joint) >= 9, sum(reply.draft.accepted for reply in replies) > 50) == (
-        True,
-    ) * 3
+    assert counts.keys() <= joint.keys()
+    assert len(joint) >= 9
+    assert sum(reply.draft.accepted for reply in replies) > 50
     statistic = sum((counts[pair] - 500 * p) ** 2 / (500 * p) for pair, p in joint.items())
     p_value = torch.special.gammaincc(torch.tensor((len(joint) - 1) / 2), torch.tensor(statistic / 2))
     assert (p_value < 0.001) == biased
@@ -180,18 +191,22 @@ def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, mo
     with load(endless, dtype="float32") as model:
         expected = model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1)
     assert len(expected.token_ids) == 300
-    clock, depths, step = SimpleNamespace(now=0.0, stalls=0), {}, Runner.step
+    clock = SimpleNamespace(now=0.0, stalls=0)
+    depths = {}
+    step = Runner.step
 
     def timed_step(runner, tokens, position):
         clock.now += 1 + row_cost * (len(tokens) - 1)
         if len(tokens) - 1 not in depths.values():  # a stall, the first time that each kernel runs
-            clock.now, clock.stalls = clock.now + 30, clock.stalls + 30
+            clock.now += 30
+            clock.stalls += 30
         depths[position - expected.usage.prompt_tokens] = len(tokens) - 1
         return step(runner, tokens, position)
 
     def propose(tokens):
         clock.now += 0.15
-        return foresight(expected, right * (len(tokens) > expected.usage.prompt_tokens + 60))(tokens)
+        is_early = len(tokens) <= expected.usage.prompt_tokens + 60
+        return foresight(expected, 0 if is_early else right)(tokens)
 
     monkeypatch.setattr(Runner, "step", timed_step)
     monkeypatch.setattr(speculate, "time", SimpleNamespace(perf_counter=lambda: clock.now))
@@ -217,16 +232,19 @@ def test_the_30b_with_vision_a_drafter_and_128k_fits_in_18_gib(releases, drafter
 
 
 @pytest.mark.parametrize(("budget", "note"), [("11GiB", None), ("4GiB", "not fit"), (None, "instead of")])
-def test_auto_takes_the_drafter_only_where_it_pays(releases, monkeypatch, budget, note):
-    monkeypatch.setattr(
-        "glimmer_local.checkpoint.drafters.PUBLISHERS", {str(releases["nvfp4"]): str(releases["assistant"])}
-    )
+def test_auto_takes_the_drafter_only_where_it_pays(full_size, full_size_drafter, monkeypatch, budget, note):
+    monkeypatch.setattr("glimmer_local.checkpoint.drafters.PUBLISHERS", {str(full_size): str(full_size_drafter)})
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     options = dict(device="cuda", host_budget=0)  # so a block that the drafter displaces comes from disk
-    budget = budget or plan(releases["nvfp4"], vram_budget="22GB", draft="none", **options).peak_bytes
-    found = plan(releases["nvfp4"], vram_budget=budget, **options)
-    assert (found.resident_bytes["drafter"] > 0, len(found.notes)) == (not note, bool(note))
-    assert not note or note in found.notes[0]
+    budget = budget or plan(full_size, vram_budget="22GB", draft="none", **options).peak_bytes
+    found = plan(full_size, vram_budget=budget, **options)
+    if note:
+        (said,) = found.notes
+        assert note in said
+        assert found.resident_bytes["drafter"] == 0
+    else:
+        assert found.notes == []
+        assert found.resident_bytes["drafter"] > 0
 
 
 def test_a_drafter_that_cannot_be_used_is_named(toy, small, copy_of):
@@ -244,6 +262,6 @@ def test_a_drafter_that_cannot_be_used_is_named(toy, small, copy_of):
         assert named in refused("--draft", folder)
     assert "for another model" in refused("--draft", toy / "assistant", model=small)
     assert "MuseGlimmerForConditionalGeneration" in refused("--draft", toy / "nvfp4")
-    assert '"dflash"' in refused("--draft", toy / "gguf" / "toy-F16.gguf")
+    assert '"dflash"' in refused("--draft", toy / "gguf" / "toy-Q4_K_M.gguf")
     assert "needs a drafter" in refused("--draft-depth", 3)
     assert "from 1 to 15" in refused("--draft", "ngram", "--draft-depth", 16)

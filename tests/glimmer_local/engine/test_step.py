@@ -19,15 +19,17 @@ def every_logprob(folder, text, count, **options):
 
 @pytest.mark.parametrize("cache", ["k8v8", "exact"])
 @pytest.mark.parametrize("length", [5, 1120])
-def test_it_agrees_from_the_sink_past_the_window_and_into_the_records(tmp_path, monkeypatch, length, cache):
+def test_the_fused_step_agrees_from_the_sink_past_the_window_and_into_the_records(tmp_path, monkeypatch, length, cache):
     folder = synthetic.write_checkpoint(tmp_path, synthetic.small_config(4, head_dim=64, sliding_window=40))
     (folder / "generation_config.json").write_text('{"eos_token_id": []}')
-    monkeypatch.setattr("glimmer_local.engine.load.look_up", lambda tokens: [tokens[-1]] * (len(tokens) % 16))
+    monkeypatch.setattr("glimmer_local.engine.load.propose_ngram", lambda tokens: [tokens[-1]] * (len(tokens) % 16))
     options = dict(kv_cache=cache, draft="ngram", draft_depth=15, context=1400)
     fuses, reply, found = every_logprob(folder, "x" * length, 170, **options)
     monkeypatch.setattr("glimmer_local.engine.fast_paths._Checks.step", lambda *_: None)
     _, plain, expected = every_logprob(folder, "x" * length, 170, **options)
-    assert (fuses, reply.token_ids, reply.draft.proposed > 15) == (True, plain.token_ids, True)
+    assert fuses
+    assert reply.token_ids == plain.token_ids
+    assert reply.draft.proposed > 15
     assert 0 < (found - expected).abs().max() < 0.05
 
 
@@ -36,7 +38,9 @@ def test_a_wrong_kernel_leaves_the_plain_blocks_with_one_warning(small, monkeypa
     monkeypatch.setattr(fused, "swiglu", lambda gate, up: lambda: gate.mul_(up))
     with pytest.warns(KernelWarning, match="fused step") as caught:
         fuses, reply, _ = every_logprob(small, "Hello", 8)
-    assert (len(caught), fuses, reply.token_ids) == (1, False, right.token_ids)
+    assert len(caught) == 1
+    assert not fuses
+    assert reply.token_ids == right.token_ids
 
 
 def test_every_half_goes_both_ways_and_others_round_as_numpy_does():

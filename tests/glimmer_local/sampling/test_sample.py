@@ -64,15 +64,21 @@ def test_a_seed_draws_what_sorting_the_whole_vocabulary_would(sampler, spread, m
 
 
 def test_without_top_k_almost_none_of_the_vocabulary_is_sorted(monkeypatch):
-    sorted_counts, sort = [], torch.Tensor.sort
-    monkeypatch.setattr(torch.Tensor, "sort", lambda x, **how: (sorted_counts.append(len(x)), sort(x, **how))[1])
+    sorted_counts = []
+
+    def counting_sort(values, **options):
+        sorted_counts.append(len(values))
+        return torch.sort(values, **options)
+
+    monkeypatch.setattr(torch.Tensor, "sort", counting_sort)
     logits = torch.randn(202_048, generator=torch.Generator().manual_seed(0))
     Sampler(1, 0, 0.95, 0, seed=0).choose(logits, 0)
     assert 0 < sum(sorted_counts) < len(logits) / 100
 
 
 def test_draws_follow_the_distribution():
-    chances, sampler = torch.tensor([0.1, 0.5, 0.15, 0.25]), Sampler(1, 0, 1, 0, seed=7)
+    chances = torch.tensor([0.1, 0.5, 0.15, 0.25])
+    sampler = Sampler(1, 0, 1, 0, seed=7)
     counts = Counter(sampler.choose(chances.log(), position) for position in range(4000))
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(chances.tolist(), abs=0.025)
 

@@ -29,12 +29,20 @@ class FakeCuda:
     """
 
     def __init__(self, first="compute", dropped=None, eager=False, pin_limit=float("inf")):
-        self.dropped, self.eager, self.pin_limit = dropped, eager, pin_limit
-        self.compute, self.copy = Stream(self, "compute"), Stream(self, "copy")
-        self._order = [self.compute, self.copy][:: 1 if first == "compute" else -1]
+        self.dropped = dropped
+        self.eager = eager
+        self.pin_limit = pin_limit
+        self.compute = Stream(self, "compute")
+        self.copy = Stream(self, "copy")
+        self._order = [self.compute, self.copy] if first == "compute" else [self.copy, self.compute]
         self._lock = threading.RLock()
-        self.pinned, self.copied_bytes = {}, 0
-        self.free, self.total, self.share, self.reserved, self.outside = 20 * 10**9, 24 * 10**9, 1.0, 0, 300 << 20
+        self.pinned = {}
+        self.copied_bytes = 0
+        self.free = 20 * 10**9
+        self.total = 24 * 10**9
+        self.share = 1.0  # of the total, that the allocator may take
+        self.outside = 300 << 20  # the context
+        self.reserved = 0
         self.most_reserved = 0
         self.sms, self.sm_threads = 82, 1536  # an RTX 3090
 

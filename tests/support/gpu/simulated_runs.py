@@ -34,7 +34,9 @@ def long(patch, folder, broken, lost_from_graphs):
         gpu = SimulatedGpu().install(gpu_patch)
         gpu.broken = set(broken.split())
         gpu.lost_from_graphs = set(lost_from_graphs.split())
-        gpu_patch.setattr("glimmer_local.engine.load.look_up", lambda tokens: [tokens[-1]] * 2 * (len(tokens) % 2))
+        gpu_patch.setattr(
+            "glimmer_local.engine.load.propose_ngram", lambda tokens: [tokens[-1]] * 2 * (len(tokens) % 2)
+        )
         with load(folder, draft="ngram", draft_depth=3, **options) as model:
             gpu.launches.clear()
             reply = model.chat(ask("All work and no play. " * 57 + "x" * 5), max_tokens=8, logprobs=512)
