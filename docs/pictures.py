@@ -1,10 +1,11 @@
-"""Records the README's pictures from the real command in a terminal of 80 columns.
+"""Records the README's pictures from the real command, in a terminal of 80 columns.
 
 python docs/pictures.py [MODEL]    # the model to plan for; its headers are enough
 """
 
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 from xml.sax.saxutils import escape
 
@@ -12,66 +13,109 @@ import pexpect
 import pyte
 
 DOCS = Path(__file__).parent
-CELL, LINE, MARGIN = 8.4, 19, 16
-COLOURS = dict(
-    default="#dcdfe4",
-    blue="#61afef",
-    cyan="#56b6c2",
-    green="#98c379",
-    magenta="#c678dd",
-    brown="#e5c07b",
-    red="#e06c75",
-)
-DIM = "#8b929e"
+COLUMNS = 80
+MAX_ROWS = 60
+TIMEOUT_SECONDS = 600  # long enough for a download and a first compilation
+
+# The picture's geometry, in pixels.
+FONT_SIZE = 14
+CELL_WIDTH = 8.4
+LINE_HEIGHT = 19
+MARGIN = 16
+
+FONT_FAMILY = "Menlo, Consolas, monospace"
+BACKGROUND_COLOUR = "#21252b"
+DIM_COLOUR = "#8b929e"
+COLOURS = {  # by pyte's names
+    "default": "#dcdfe4",
+    "blue": "#61afef",
+    "cyan": "#56b6c2",
+    "green": "#98c379",
+    "magenta": "#c678dd",
+    "brown": "#e5c07b",
+    "red": "#e06c75",
+}
+
+# Terminal escape sequences.
+BRACKETED_PASTE_ON = "\x1b[?2004h"  # the line editor sends this when it is ready for input
+DIM_ON = "\x1b[2m"
+ITALICS_ON = "\x1b[3m"
 
 
-def record(arguments, typed=()):
+def record_output(arguments, typed_lines=()):
+    """Run glimmer in a pseudo-terminal, type each line at its prompt, and return all that it wrote."""
     child = pexpect.spawn(
         sys.executable,
         ["-m", "cli", *arguments],
         cwd=DOCS.parent,
         env=os.environ | {"TERM": "xterm"},
         encoding="utf-8",
-        timeout=600,
+        timeout=TIMEOUT_SECONDS,
     )
     output = ""
-    for line in typed:
-        child.expect_exact("\x1b[?2004h")
+    for line in typed_lines:
+        child.expect_exact(BRACKETED_PASTE_ON)
         output += child.before
         child.send(line + "\r")
     return output + child.read()
 
 
-def draw(path, command, output):
-    screen = pyte.Screen(80, 60)
-    pyte.Stream(screen).feed(
-        f"$ {command}\r\n" + output.replace("\x1b[2m", "\x1b[3m")
-    )  # pyte knows italics, but not dim
-    count = max(number for number, line in enumerate(screen.display) if line.strip() not in ("", ">")) + 1
-    texts = []
-    for row in range(count):
-        looks = {}
-        for column, cell in screen.buffer[row].items():
-            if cell.data.strip():
-                colour = DIM if cell.italics else COLOURS.get(cell.fg, DIM)
-                looks.setdefault((colour, "bold" if cell.bold else "normal"), []).append((column, cell.data))
-        for (colour, weight), cells in looks.items():
-            places = " ".join(f"{MARGIN + CELL * column:.0f}" for column, _ in sorted(cells))
-            shown = escape("".join(character for _, character in sorted(cells)))
-            style = f'fill="{colour}" font-weight="{weight}"'
-            texts.append(f'<text x="{places}" y="{MARGIN + LINE * row + 14}" {style}>{shown}</text>')
-    size = f'width="{80 * CELL + 2 * MARGIN:.0f}" height="{count * LINE + 2 * MARGIN}"'
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="Menlo, Consolas, monospace" font-size="14">'
-    path.write_text("\n".join([start, f'<rect {size} rx="8" fill="#21252b"/>', *texts, "</svg>\n"]), "utf-8")
+def emulate_terminal(arguments, output):
+    """Return the screen as it looks after the command and its output."""
+    command = " ".join(["glimmer", *arguments])
+    output = output.replace(DIM_ON, ITALICS_ON)  # pyte does not track dim text, so italics stand for it
+    screen = pyte.Screen(COLUMNS, MAX_ROWS)
+    pyte.Stream(screen).feed(f"$ {command}\r\n{output}")
+    return screen
+
+
+def count_used_rows(screen):
+    """Count the rows up to the last that holds more than an empty prompt."""
+    used_rows = [row for row, line in enumerate(screen.display) if line.strip() not in ("", ">")]
+    return used_rows[-1] + 1
+
+
+def draw_row(screen, row):
+    """Yield one SVG element for each style in the row. Every character has its own x, so columns align in any font."""
+    characters_by_style = defaultdict(dict)
+    for column, cell in screen.buffer[row].items():
+        if cell.data.strip():
+            colour = DIM_COLOUR if cell.italics else COLOURS.get(cell.fg, DIM_COLOUR)
+            weight = "bold" if cell.bold else "normal"
+            characters_by_style[colour, weight][column] = cell.data
+
+    baseline = MARGIN + LINE_HEIGHT * row + FONT_SIZE
+    for (colour, weight), characters in characters_by_style.items():
+        columns = sorted(characters)
+        positions = " ".join(f"{MARGIN + CELL_WIDTH * column:.0f}" for column in columns)
+        text = escape("".join(characters[column] for column in columns))
+        yield f'<text x="{positions}" y="{baseline}" fill="{colour}" font-weight="{weight}">{text}</text>'
+
+
+def write_picture(path, arguments, output):
+    screen = emulate_terminal(arguments, output)
+    row_count = count_used_rows(screen)
+    width = COLUMNS * CELL_WIDTH + 2 * MARGIN
+    height = row_count * LINE_HEIGHT + 2 * MARGIN
+    size = f'width="{width:.0f}" height="{height}"'
+    elements = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="{FONT_FAMILY}" font-size="{FONT_SIZE}">',
+        f'<rect {size} rx="8" fill="{BACKGROUND_COLOUR}"/>',
+    ]
+    for row in range(row_count):
+        elements.extend(draw_row(screen, row))
+    elements.append("</svg>")
+    path.write_text("\n".join(elements) + "\n", "utf-8")
+
+
+def main(model):
+    chat_arguments = ["chat", "-m", "smol", "--vram-budget", "2GB", "--image-max-tokens", "320"]
+    typed_lines = ["examples/cat.jpg Describe this photo in one sentence.", "What colour are its eyes?", "/exit"]
+    write_picture(DOCS / "chat.svg", chat_arguments, record_output(chat_arguments, typed_lines))
+
+    plan_arguments = ["plan", "--device", "cuda", "--vram-budget", "15GiB", "--draft", "none"]
+    write_picture(DOCS / "plan.svg", plan_arguments, record_output([*plan_arguments, "-m", model]))
 
 
 if __name__ == "__main__":
-    chat = ["chat", "-m", "smol", "--vram-budget", "2GB", "--image-max-tokens", "320"]
-    turns = ["examples/cat.jpg Describe this photo in one sentence.", "What colour are its eyes?", "/exit"]
-    draw(DOCS / "chat.svg", " ".join(["glimmer", *chat]), record(chat, turns))
-    plan = ["plan", "--device", "cuda", "--vram-budget", "15GiB", "--draft", "none"]
-    draw(
-        DOCS / "plan.svg",
-        " ".join(["glimmer", *plan]),
-        record([*plan, "-m", sys.argv[1] if sys.argv[1:] else "glimmer"]),
-    )
+    main(sys.argv[1] if len(sys.argv) > 1 else "glimmer")
