@@ -1,3 +1,5 @@
+"""Settings and fixtures for every test. Importing this file does not import torch."""
+
 import json
 import os
 import shutil
@@ -7,17 +9,22 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support import kernel_warnings
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+GPU_TEST_SECONDS = 300  # A first load compiles for a minute or two.
 
 os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/glimmer-test-kernels"
-if "PYTEST_XDIST_WORKER" in os.environ:  # threads that spin while they wait would starve the other workers
+if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that spin while they wait would starve the other workers.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-GPU_TEST_SECONDS = 300  # a first load compiles for a minute or two
+
+def pytest_configure(config):
+    config.pluginmanager.register(kernel_warnings)
 
 
 def pytest_collection_modifyitems(items):
@@ -41,21 +48,28 @@ def _own_home(tmp_path, monkeypatch):
     monkeypatch.delenv("GLIMMER_MODEL", raising=False)
 
 
-@pytest.fixture(scope="session")
-def shared():
-    if not SHARED.is_dir():
-        pytest.skip("needs the toy model and the release's headers in a folder `shared` beside the checkout")
-    return SHARED
+@pytest.fixture
+def photo():
+    return ROOT / "examples" / "cat.jpg"
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    """A function that copies a checkpoint, for a test that changes one. The session's checkpoints must not change."""
+    return lambda folder: shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
 
 
 @pytest.fixture(scope="session")
-def toy(shared):
-    return shared / "toy"
+def toy(tmp_path_factory):
+    """A folder with the trained toy in every format, as tests/data/toy/README.md describes it."""
+    from tests.support.toy import unpack_toy
+
+    return unpack_toy(tmp_path_factory.mktemp("toy"))
 
 
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
-    """A random NVFP4 checkpoint of five blocks. Copy it before changing it."""
+    """A random NVFP4 checkpoint of five blocks."""
     from benchmarks import synthetic
 
     return synthetic.write_checkpoint(tmp_path_factory.mktemp("small"), synthetic.small_config())
@@ -63,6 +77,7 @@ def small(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_bf16(tmp_path_factory):
+    """A random bf16 checkpoint of the same shapes as `small`."""
     from benchmarks import synthetic
 
     return synthetic.write_checkpoint(tmp_path_factory.mktemp("small-bf16"), synthetic.small_config(), nvfp4=False)
@@ -90,23 +105,22 @@ def full_size_drafter(tmp_path_factory):
     return synthetic.write_drafter(folder, synthetic.full_size_config(), **synthetic.FULL_SIZE_DRAFTER, sparse=True)
 
 
-@pytest.fixture
-def photo():
-    return ROOT / "examples" / "cat.jpg"
+@pytest.fixture(scope="session")
+def shared():
+    """The folder that holds the release's own files, which are the publisher's. Only tests of those may use it."""
+    if not SHARED.is_dir():
+        pytest.skip("needs the release's own files in a folder `shared` beside the checkout")
+    return SHARED
 
 
 @pytest.fixture(scope="session")
 def releases(shared, tmp_path_factory):
+    """The published checkpoints by name, with their real small files and tensor headers, and holes for weights."""
     from tests.support.gguf_files import sparse_dflash, sparse_gguf_release
     from tests.support.releases import INVENTORIES, sparse_assistant, sparse_release
 
-    folders = {name: sparse_release(shared, name, tmp_path_factory.mktemp("30b") / name) for name in INVENTORIES}
-    folders["assistant"] = sparse_assistant(shared, tmp_path_factory.mktemp("assistant"))
-    folders["dflash"] = sparse_dflash(shared, tmp_path_factory.mktemp("dflash"))
-    return folders | {"gguf": sparse_gguf_release(shared, folders["bf16"], tmp_path_factory.mktemp("30b"))}
-
-
-@pytest.fixture
-def copy_of(tmp_path):
-    """Copies a checkpoint to change it."""
-    return lambda folder: shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    paths = {name: sparse_release(shared, name, tmp_path_factory.mktemp("30b") / name) for name in INVENTORIES}
+    paths["assistant"] = sparse_assistant(shared, tmp_path_factory.mktemp("assistant"))
+    paths["dflash"] = sparse_dflash(shared, tmp_path_factory.mktemp("dflash"))
+    paths["gguf"] = sparse_gguf_release(shared, paths["bf16"], tmp_path_factory.mktemp("30b"))
+    return paths
