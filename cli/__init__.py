@@ -1,1 +1,1 @@
-"""The `glimmer` command: one file for each subcommand, and rendering. It has no logic that the Python API lacks."""
+"""The `glimmer` command: its subcommands and their rendering. It uses only what the Python API offers."""

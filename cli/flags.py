@@ -7,7 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from glimmer_local import options
-from glimmer_local.checkpoint.locate import ALIASES
+
+
+def _complete_alias(incomplete: str) -> list[str]:
+    return [alias for alias in options.ALIASES if alias.startswith(incomplete)]
 
 
 def _loading(*names: str, help: str, metavar: str | None = None, **more: Any) -> Any:
@@ -20,7 +23,7 @@ ModelName = Annotated[
         "--model",
         "-m",
         metavar="MODEL",
-        autocompletion=lambda incomplete: [alias for alias in ALIASES if alias.startswith(incomplete)],
+        autocompletion=_complete_alias,
         help="glimmer (the default, or set GLIMMER_MODEL), "
         "glimmer-gguf, smol, a hub id, repo:QUANT, a folder or a .gguf file.",
     ),
@@ -66,7 +69,11 @@ DraftDepth = Annotated[
 ]
 PrefillChunk = Annotated[
     int | None,
-    _loading("--prefill-chunk", metavar="ROWS", help="Rows a prefill step. Fix it for the same results at any budget."),
+    _loading(
+        "--prefill-chunk",
+        metavar="ROWS",
+        help="Tokens in each prefill step. Set it to get the same results at any budget.",
+    ),
 ]
 ImageMaxTokens = Annotated[
     int | None, _loading("--image-max-tokens", metavar="TOKENS", help="Cap for each image. Default: the checkpoint's.")
@@ -100,20 +107,20 @@ def _loading_flags(
     text_only: TextOnly = False,
     device: Device = None,
     dtype: Dtype = None,
-) -> None: ...
+) -> None:
+    """Only this function's signature is used, by `with_loading_flags`."""
 
 
 def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Typer reads flags from a signature. This puts the loading flags in the place of a command's `**loading`."""
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    parameters = inspect.signature(command).parameters.values()
+    own = [parameter for parameter in parameters if parameter.kind is not inspect.Parameter.VAR_KEYWORD]
     shared = inspect.signature(_loading_flags).parameters.values()
     command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     command.__annotations__ |= _loading_flags.__annotations__
     return command
 
 
-def keywords(kind: type[options.LoadOptions | options.RequestOptions], arguments: dict[str, Any]) -> dict[str, Any]:
-    """Those of a command's arguments that are fields of `kind`, checked."""
-    chosen = {name: value for name, value in arguments.items() if name in kind.__dataclass_fields__}
-    kind.of(chosen)
-    return chosen
+def keywords(kind: type[options.LoadOptions], arguments: dict[str, Any]) -> None:
+    """Checks those of a command's arguments that are fields of `kind`, so that a bad one is refused at once."""
+    kind.of({name: value for name, value in arguments.items() if name in kind.__dataclass_fields__})

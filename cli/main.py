@@ -35,27 +35,28 @@ app.command()(bench)
 app.command()(doctor)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"glimmer {version('glimmer-local')}")
         raise typer.Exit
 
 
 @app.callback()
-def _common(
+def _global_flags(
     _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    pass
+    """Declares the flags that come before a command."""
 
 
 def main() -> None:
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # we explain the hub's failures ourselves
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # glimmer explains the hub's failures itself.
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A legacy code page cannot show every answer. Windows would use one for a pipe or a file too.
         redirected = sys.platform == "win32" and not sys.stdout.isatty()
         sys.stdout.reconfigure(encoding="utf-8" if redirected else None, errors="replace")
     try:
-        app(prog_name="glimmer", windows_expand_args=False)  # or `*` and `%PATH%` in a prompt would be expanded
+        # On Windows, Click would otherwise expand `*` and `%PATH%` in a prompt.
+        app(prog_name="glimmer", windows_expand_args=False)
     except SystemExit as ending:
         if "torch" in sys.modules and isinstance(ending.code, int):
             _exit_without_unloading(ending.code)
@@ -66,6 +67,6 @@ def _exit_without_unloading(status: int) -> None:
     """As a CUDA build of torch unloads, it pages in 110 MiB of kernels, which would count against the budget."""
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError):  # the reader has gone
+        with suppress(OSError):  # The reader may have gone.
             stream.flush()
     os._exit(status)

@@ -1,13 +1,16 @@
 """Muse Glimmer on a desktop, inside a memory budget. Start with `load`.
 
-Importing this package is quick: torch is imported when a model is first loaded.
+Importing this package is quick. Each function checks its arguments first and imports the heavy modules after, so a
+mistake is reported before torch is imported.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Unpack, get_args
 
 from glimmer_local.errors import (
     CheckpointError,
@@ -17,76 +20,129 @@ from glimmer_local.errors import (
     GlimmerWarning,
     InputError,
 )
-from glimmer_local.events import Content, Event, Finished, Progress, Reasoning, Reply, Token, ToolCall
+from glimmer_local.events import (
+    ConfirmDownload,
+    Content,
+    Event,
+    Finished,
+    OnProgress,
+    Progress,
+    Reasoning,
+    Reply,
+    Token,
+    ToolCall,
+)
 from glimmer_local.files import writable
-from glimmer_local.options import LoadOptions, PackedFormat, RequestOptions, default_model
+from glimmer_local.media.attachments import Kind as AttachmentKind
+from glimmer_local.media.attachments import attachment
+from glimmer_local.options import (
+    LoadKeywords,
+    LoadOptions,
+    PackedFormat,
+    RequestKeywords,
+    RequestOptions,
+    default_model,
+)
+from glimmer_local.tasks.doctor.check import Check
+from glimmer_local.tasks.profiles import Profile, read_profile
+
+# These classes' modules are slow to import, so each is imported when its class is first asked for.
+_LAZY_MODULES = {
+    "Benchmark": "glimmer_local.engine.timing.throughput",
+    "Conversation": "glimmer_local.prompt.conversation",
+    "Evaluation": "glimmer_local.tasks.evaluate",
+    "MemoryPlan": "glimmer_local.planning.planner",
+    "Model": "glimmer_local.engine.model",
+    "Quantized": "glimmer_local.tasks.quantize",
+}
 
 if TYPE_CHECKING:
     from glimmer_local.engine.model import Model
     from glimmer_local.engine.timing.throughput import Benchmark
     from glimmer_local.planning.planner import MemoryPlan
-    from glimmer_local.tasks.doctor import Check
+    from glimmer_local.prompt.conversation import Conversation
     from glimmer_local.tasks.evaluate import Evaluation
     from glimmer_local.tasks.quantize import Quantized
+else:  # A type checker that saw this function would accept any misspelt name.
+
+    def __getattr__(name: str) -> type:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_LAZY_MODULES[name]), name)
+
 
 __all__ = [
+    "AttachmentKind",
+    "Benchmark",
+    "Check",
     "CheckpointError",
     "Content",
     "ContextError",
+    "Conversation",
     "DoesNotFitError",
+    "Evaluation",
     "Event",
     "Finished",
     "GlimmerError",
     "GlimmerWarning",
     "InputError",
+    "LoadKeywords",
+    "MemoryPlan",
+    "Model",
+    "Profile",
     "Progress",
+    "Quantized",
     "Reasoning",
     "Reply",
+    "RequestKeywords",
     "Token",
     "ToolCall",
+    "attachment",
     "bench",
     "diagnose",
     "evaluate",
     "load",
     "plan",
     "quantize",
+    "read_profile",
 ]
+
+_MAX_BANDWIDTH_GB_S = 1e6  # A larger number was probably meant as bytes a second.
 
 
 def load(
     model: str | PathLike[str] | None = None,
     *,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-    confirm_download: Callable[[str, int], bool] = lambda *_: True,
+    on_progress: OnProgress = lambda _: None,
+    confirm_download: ConfirmDownload = lambda *_: True,
     memory_profile: str | PathLike[str] | None = None,
-    **options: Any,
+    **options: Unpack[LoadKeywords],
 ) -> "Model":
     """Load a model. Close it, or use it in a `with` block, to give its memory back.
 
     Args:
         model: An alias, a hub id, `repo:QUANT`, a folder or a GGUF file. The default is `GLIMMER_MODEL` or `glimmer`.
-        on_progress: Told how far the download and the loading have come.
-        confirm_download: Asked, with the hub id and the size in bytes, before a download of many GB.
-        memory_profile: A file to keep a profile in. It is rewritten as the load and each request end, well or not.
-        **options: The command's loading options as keywords, such as `vram_budget="22GB"`: see `LoadOptions`.
+        on_progress: Called as the download and the loading advance.
+        confirm_download: Called with the hub id and the size in bytes before a download of many GB, which it may deny.
+        memory_profile: A file to keep a profile in. It is rewritten after the load and each request, even a failed one.
+        **options: The command's loading flags as keywords, such as `vram_budget="22GB"`.
 
     Raises:
         InputError: An option or the checkpoint cannot be used.
         DoesNotFitError: No plan fits the budget. The message names the smallest that does.
     """
-    name, checked = _checked(model, options)
+    name = _model_name(model)
+    load_options = LoadOptions.of(options)
     profile_path = None if memory_profile is None else writable(memory_profile, "--memory-profile")
 
-    def confirm(repository: str, nbytes: int) -> bool:
-        plan(name, **options)  # a model that will be refused is not worth a large download
+    def confirm_if_it_fits(repository: str, nbytes: int) -> bool:
+        plan(name, **options)  # This raises for a model that would be refused, which is not worth a large download.
         return confirm_download(repository, nbytes)
 
-    from glimmer_local.checkpoint.locate import locate
-
-    path = locate(name, checked, on_progress, confirm)
+    path = _locate(name, load_options, on_progress, confirm_if_it_fits)
     from glimmer_local.engine.load import load_path
 
-    return load_path(name, path, checked, on_progress, confirm_download, profile_path)
+    return load_path(name, path, load_options, on_progress, confirm_download, profile_path)
 
 
 def plan(
@@ -94,20 +150,22 @@ def plan(
     *,
     device_bandwidth: float | None = None,
     link_bandwidth: float | None = None,
-    **options: Any,
+    **options: Unpack[LoadKeywords],
 ) -> "MemoryPlan":
-    """Where `load` would put every byte, from headers alone. With `device="cuda"` and a budget, it needs no GPU.
+    """Work out from headers alone where `load` would put every byte. Given a budget, it needs no GPU to plan for one.
 
-    Takes the same model and loading options as `load`, and raises the same errors. The bandwidths, in GB/s, are for
-    its estimate of speed.
+    It takes the same model and options as `load`, and raises the same errors. The bandwidths, in GB/s, are for its
+    estimate of speed.
     """
-    if not all(rate is None or 0 < rate < 1e6 for rate in (device_bandwidth, link_bandwidth)):
-        raise InputError("A bandwidth is a number of GB/s above zero, such as 936.")
-    name, checked = _checked(model, options)
+    for bandwidth in (device_bandwidth, link_bandwidth):
+        if bandwidth is not None and not 0 < bandwidth < _MAX_BANDWIDTH_GB_S:
+            raise InputError("A bandwidth is a number of GB/s above zero, such as 936.")
+    name = _model_name(model)
+    load_options = LoadOptions.of(options)
     from glimmer_local.checkpoint.locate import open_headers
     from glimmer_local.planning.planner import plan_from_headers
 
-    return plan_from_headers(name, open_headers(name, checked), checked, device_bandwidth, link_bandwidth)
+    return plan_from_headers(name, open_headers(name, load_options), load_options, device_bandwidth, link_bandwidth)
 
 
 def evaluate(
@@ -115,22 +173,20 @@ def evaluate(
     model: str | PathLike[str] | None = None,
     *,
     max_tokens: int | None = None,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-    confirm_download: Callable[[str, int], bool] = lambda *_: True,
-    **options: Any,
+    on_progress: OnProgress = lambda _: None,
+    confirm_download: ConfirmDownload = lambda *_: True,
+    **options: Unpack[LoadKeywords],
 ) -> "Evaluation":
-    """Perplexity on the first `max_tokens` (4,096) of a text, and KL divergence from the checkpoint run exactly.
+    """Measure the perplexity on a text, and the KL divergence from the same checkpoint run exactly.
 
-    The other arguments are those of `load`.
+    The first `max_tokens` of the text are scored, 4,096 by default. The other arguments are those of `load`.
     """
-    name, checked = _checked(model, options)
-    RequestOptions(max_tokens=max_tokens)
-    from glimmer_local.checkpoint.locate import locate
-
-    path = locate(name, replace(checked, text_only=True), on_progress, confirm_download)
+    load_options = LoadOptions.of(options)
+    RequestOptions(max_tokens=max_tokens)  # This checks it as it would be checked in a request.
+    path = _locate(_model_name(model), replace(load_options, text_only=True), on_progress, confirm_download)
     from glimmer_local.tasks.evaluate import evaluate_path
 
-    return evaluate_path(path, text, max_tokens, checked, on_progress)
+    return evaluate_path(path, text, max_tokens, load_options, on_progress)
 
 
 def quantize(
@@ -140,19 +196,20 @@ def quantize(
     format: PackedFormat = "nvfp4",
     overwrite: bool = False,
     device: str | None = None,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-    confirm_download: Callable[[str, int], bool] = lambda *_: True,
+    on_progress: OnProgress = lambda _: None,
+    confirm_download: ConfirmDownload = lambda *_: True,
 ) -> "Quantized":
     """Write a 16-bit model again with a 4-bit decoder, as a folder that appears whole or not at all."""
     if format not in get_args(PackedFormat):
         raise InputError(f"--format must be one of {', '.join(get_args(PackedFormat))}, not {format!r}.")
-    name, checked = _checked(model, {"quantize": format, "head": "exact", "device": device})
-    from glimmer_local.checkpoint.locate import locate, open_checkpoint
-    from glimmer_local.tasks.quantize import check_destination, quantize_checkpoint
+    load_options = LoadOptions.of({"quantize": format, "head": "exact", "device": device})
+    folder = Path(destination).expanduser()
+    from glimmer_local.tasks.output_folder import check_destination
+    from glimmer_local.tasks.quantize import quantize_path
 
-    check_destination(folder := Path(destination).expanduser(), overwrite)
-    checkpoint = open_checkpoint(locate(name, checked, on_progress, confirm_download), checked)
-    return quantize_checkpoint(checkpoint, folder, checked, overwrite, on_progress)
+    check_destination(folder, overwrite)  # before the download
+    path = _locate(_model_name(model), load_options, on_progress, confirm_download)
+    return quantize_path(path, folder, load_options, overwrite, on_progress)
 
 
 def bench(
@@ -162,38 +219,38 @@ def bench(
     new_tokens: int = 32,
     rounds: int = 3,
     latencies: bool = True,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-    confirm_download: Callable[[str, int], bool] = lambda *_: True,
-    **options: Any,
+    on_progress: OnProgress = lambda _: None,
+    confirm_download: ConfirmDownload = lambda *_: True,
+    **options: Unpack[LoadKeywords],
 ) -> "Benchmark":
-    """Prefill and decode speed on random tokens, their shares of what the machine can do, and some latencies."""
-    name, checked = _checked(model, options)
-    from glimmer_local.engine.timing.throughput import limits
-    from glimmer_local.planning.target import Target
+    """Measure prefill and decode speed on random tokens, their shares of the machine's limits, and some latencies."""
+    load_options = LoadOptions.of(options)
+    load_model = partial(load, model, on_progress=on_progress, confirm_download=confirm_download, **options)
+    from glimmer_local.tasks.bench import run_benchmark
 
-    measured = limits(Target.choose(checked))  # while memory is empty
-    with load(name, on_progress=on_progress, confirm_download=confirm_download, **options) as loaded:
-        return replace(loaded.bench(prompt_tokens, new_tokens, rounds, on_progress, latencies), limits=measured)
+    return run_benchmark(load_model, load_options, prompt_tokens, new_tokens, rounds, latencies, on_progress)
 
 
 def diagnose(
     model: str | PathLike[str] | None = None,
     *,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-    confirm_download: Callable[[str, int], bool] = lambda *_: True,
-    **options: Any,
-) -> Iterator["Check"]:
-    """The checks of `glimmer doctor`, each as it ends. The arguments are those of `load`."""
-    name, checked = _checked(model, options)
-    from glimmer_local.checkpoint.locate import locate
+    on_progress: OnProgress = lambda _: None,
+    confirm_download: ConfirmDownload = lambda *_: True,
+    **options: Unpack[LoadKeywords],
+) -> Iterator[Check]:
+    """Run the checks of `glimmer doctor`, and yield each as it ends. The arguments are those of `load`."""
+    name = _model_name(model)
+    load_options = LoadOptions.of(options)
     from glimmer_local.tasks.doctor.examine import examine
 
-    return examine(
-        name, lambda: locate(name, checked, on_progress, confirm_download), checked, on_progress, confirm_download
-    )
+    return examine(name, load_options, on_progress, confirm_download)
 
 
-def _checked(model: str | PathLike[str] | None, options: dict[str, Any]) -> tuple[str, LoadOptions]:
-    if "memory_budget" in options:
-        options.setdefault("vram_budget", options.pop("memory_budget"))
-    return default_model() if model is None else fspath(model), LoadOptions.of(options)
+def _model_name(model: str | PathLike[str] | None) -> str:
+    return default_model() if model is None else fspath(model)
+
+
+def _locate(name: str, options: LoadOptions, on_progress: OnProgress, confirm_download: ConfirmDownload) -> Path:
+    from glimmer_local.checkpoint.locate import locate
+
+    return locate(name, options, on_progress, confirm_download)

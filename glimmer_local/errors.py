@@ -2,6 +2,8 @@
 
 
 class GlimmerError(Exception):
+    """The base of them all. The command ends with the error's `exit_status`."""
+
     exit_status = 1
 
 
@@ -22,11 +24,12 @@ class DoesNotFitError(GlimmerError):
 
 
 class ContextError(DoesNotFitError):
-    """A prompt is longer than the context. Far past it, its tokens are an estimate."""
+    """A prompt is longer than the context. If it is far longer, `tokens` is an estimate."""
 
     def __init__(self, message: str = "", tokens: int = 0, context: int = 0) -> None:
         super().__init__(message)
-        self.tokens, self.context = tokens, context
+        self.tokens = tokens
+        self.context = context
 
 
 class GlimmerWarning(UserWarning):

@@ -1,11 +1,12 @@
 """What the library yields. It never prints: the terminal, the server and the Python API consume these same events."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 
 class _Record:
-    """Read by attribute, or by key like the JSON that it mirrors."""
+    """A record can be read by attribute, or by key like the JSON that it mirrors."""
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -29,9 +30,11 @@ class Timings(_Record):
 
 @dataclass(frozen=True)
 class Draft(_Record):
+    """The counts of speculative decoding."""
+
     proposed: int
     accepted: int
-    passes: int  # of the model, after prefill
+    passes: int  # forward passes of the target model, after prefill
 
 
 @dataclass(frozen=True)
@@ -52,14 +55,22 @@ class Reply(_Record):
 
     def as_message(self) -> dict[str, Any]:
         """The reply as the next request's history should hold it."""
-        message = {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning}
-        calls = [{"id": f"call_{n}", "type": "function", "function": call} for n, call in enumerate(self.tool_calls)]
-        return message | {"tool_calls": calls} if calls else message
+        message: dict[str, Any] = {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning}
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": f"call_{number}", "type": "function", "function": call}
+                for number, call in enumerate(self.tool_calls)
+            ]
+        return message
 
 
 @dataclass(frozen=True)
 class Progress:
-    """`done` of `total`: bytes for download, load and quantize, blocks for vision, tokens for prefill, else steps."""
+    """How far a phase has come.
+
+    `done` and `total` count bytes in download, load and quantize, blocks in vision, tokens in prefill, and stages in
+    bench.
+    """
 
     phase: Literal["download", "load", "vision", "prefill", "quantize", "bench"]
     done: int
@@ -68,11 +79,15 @@ class Progress:
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The next piece of the reasoning that comes before the answer."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Content:
+    """The next piece of the answer."""
+
     text: str
 
 
@@ -86,20 +101,23 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Token:
-    """Each generated token, before any text that it completes. Only a request with `each_token` gets these."""
+    """A generated token, which comes before any text that it completes. Only a request with `each_token` gets these."""
 
     id: int
-    channel: Literal["header", "reasoning", "content", "call"]  # a token that only routes counts as a header's
+    channel: Literal["header", "reasoning", "content", "call"]  # control tokens count as "header"
     logprob: float | None  # if the request has `logprobs`
     likeliest: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
 class Finished:
-    """Always the last event."""
+    """The whole reply, which is always the last event."""
 
     reply: Reply
-    stop_string: str | None = None  # the one of `stop` that ended it
+    stop_string: str | None = None  # the string from `stop` that ended the reply, if one did
 
 
 Event = Progress | Reasoning | Content | ToolCall | Token | Finished
+
+OnProgress = Callable[[Progress], None]
+ConfirmDownload = Callable[[str, int], bool]  # is given a hub id and a size in bytes, and says whether to fetch it

@@ -1,4 +1,8 @@
-"""The options of loading and of a request, checked before any work is done. Errors use the command's flag names."""
+"""The options of loading and of a request, checked before any work is done. Errors use the command's flag names.
+
+Each set of options is written twice: as a dataclass, which checks the values, and as a TypedDict, from which editors
+and type checkers know the keywords of `load` and `Model.chat`. A test keeps the two in step.
+"""
 
 import math
 import os
@@ -6,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from datetime import date
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypedDict, get_args
 
 from glimmer_local.errors import InputError
 from glimmer_local.units import parse_budget, parse_tokens
@@ -25,7 +29,8 @@ ALIASES = {
     "smol": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 
-MAX_LOGPROBS = 1 << 20
+MAX_DRAFT_DEPTH = 15  # A DFlash block has 16 rows, and the first is the token that was last accepted.
+MAX_LOGPROBS = 1 << 20  # more than any vocabulary
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_DEPTH = 64  # of objects and lists inside one another. A schema spends two on each level of what it describes.
@@ -33,28 +38,53 @@ MAX_DEPTH = 64  # of objects and lists inside one another. A schema spends two o
 
 class _Options:
     @classmethod
-    def of(cls, keywords: dict[str, Any]) -> Self:
-        """From keywords, where None stands for the default."""
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        """Checks keyword arguments, in which None stands for the default."""
         known = [field.name for field in fields(cls)]  # type: ignore[arg-type]
         if unknown := keywords.keys() - known:
             raise InputError(f"Unknown option {min(unknown)!r}. The options are {', '.join(known)}.")
         return cls(**{name: value for name, value in keywords.items() if value is not None})
 
-    def _choice(self, name: str, choices: object) -> None:
-        if (value := getattr(self, name)) not in (None, *get_args(choices)):
-            raise InputError(f"{_flag(name)} must be one of {', '.join(get_args(choices))}, not {value!r}.")
+    def _check_choice(self, name: str, literal: object) -> None:
+        value = getattr(self, name)
+        choices = get_args(literal)
+        if value is not None and value not in choices:
+            raise InputError(f"{_flag(name)} must be one of {', '.join(choices)}, not {value!r}.")
 
-    def _number(self, name: str, least: float, most: float = math.inf, whole: bool = True) -> None:
-        if (value := getattr(self, name)) is None:
+    def _check_number(self, name: str, least: float, most: float = math.inf, whole: bool = True) -> None:
+        value = getattr(self, name)
+        if value is None:
             return
-        numeric = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
-        if not (numeric and least <= value <= most and value != math.inf):
-            span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-            raise InputError(f"{_flag(name)} must be a {'whole ' * whole}number {span}, not {value!r}.")
+        is_number = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
+        if is_number and least <= value <= most and value != math.inf:
+            return
+        kind = "whole number" if whole else "number"
+        span = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+        raise InputError(f"{_flag(name)} must be a {kind} {span}, not {value!r}.")
 
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+class LoadKeywords(TypedDict, total=False):
+    """The loading flags of the command, as keywords. None stands for the default."""
+
+    mmproj: str | os.PathLike[str] | None
+    vram_budget: str | int | None
+    memory_budget: str | int | None  # another name for vram_budget
+    host_budget: str | int | None
+    context: str | int | None
+    kv_cache: KvCache | None
+    quantize: Quantize | None
+    head: Head | None
+    draft: str | os.PathLike[str] | None
+    draft_depth: str | int | None
+    prefill_chunk: int | None
+    image_max_tokens: int | None
+    text_only: bool | None
+    device: str | None
+    dtype: Dtype | None
 
 
 @dataclass(frozen=True)
@@ -63,7 +93,7 @@ class LoadOptions(_Options):
     vram_budget: str | int | None = None
     host_budget: str | int | None = None
     context: str | int | None = None
-    kv_cache: KvCache | None = None  # k5v4, for the head sizes that it has
+    kv_cache: KvCache | None = None  # None is k5v4 if that supports the model's head size, and otherwise exact
     quantize: Quantize = "auto"
     head: Head = "auto"
     draft: str = "auto"
@@ -74,6 +104,13 @@ class LoadOptions(_Options):
     device: str = "auto"
     dtype: Dtype = "auto"
 
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> Self:
+        keywords = dict(keywords)
+        if "memory_budget" in keywords:
+            keywords.setdefault("vram_budget", keywords.pop("memory_budget"))
+        return super().of(keywords)
+
     def __post_init__(self) -> None:
         if self.vram_budget is not None:
             parse_budget(self.vram_budget, "--vram-budget")
@@ -81,25 +118,51 @@ class LoadOptions(_Options):
             parse_budget(self.host_budget, "--host-budget", zero=True)
         if self.context is not None:
             parse_tokens(self.context, "--context")
-        self._choice("kv_cache", KvCache)
-        self._choice("quantize", Quantize)
-        self._choice("head", Head)
-        self._choice("dtype", Dtype)
+        self._check_choice("kv_cache", KvCache)
+        self._check_choice("quantize", Quantize)
+        self._check_choice("head", Head)
+        self._check_choice("dtype", Dtype)
+        self._check_drafting()
+        self._check_number("prefill_chunk", 1)
+        self._check_number("image_max_tokens", 1)
+        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(self.device)):
+            raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+
+    def _check_drafting(self) -> None:
         if isinstance(self.draft, os.PathLike):
             object.__setattr__(self, "draft", os.fspath(self.draft))
         if not isinstance(self.draft, str) or not self.draft:
             raise InputError(f"--draft must be auto, none, ngram or a DFlash model, not {self.draft!r}.")
-        if str(self.draft_depth) not in ("auto", *map(str, range(1, 16))):
-            raise InputError(f"--draft-depth must be auto or a whole number from 1 to 15, not {self.draft_depth!r}.")
-        self._number("prefill_chunk", 1)
-        self._number("image_max_tokens", 1)
-        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(self.device)):
-            raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        depths = [str(depth) for depth in range(1, MAX_DRAFT_DEPTH + 1)]
+        if str(self.draft_depth) not in ("auto", *depths):
+            raise InputError(
+                f"--draft-depth must be auto or a whole number from 1 to {MAX_DRAFT_DEPTH}, not {self.draft_depth!r}."
+            )
+
+
+class RequestKeywords(TypedDict, total=False):
+    """The options of one request, as keywords. None stands for the default."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    seed: int | None
+    logprobs: int | None
+    reasoning: Strength | None
+    max_reasoning_tokens: int | None
+    current_date: str | date | None
+    stop: str | Sequence[str] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    response_format: Mapping[str, Any] | None
+    each_token: bool | None
 
 
 @dataclass(frozen=True)
 class RequestOptions(_Options):
-    """Sampling options left at None take the checkpoint's defaults."""
+    """Sampling options that are left at None take the checkpoint's defaults."""
 
     max_tokens: int | None = None
     temperature: float | None = None
@@ -112,26 +175,22 @@ class RequestOptions(_Options):
     max_reasoning_tokens: int | None = None
     current_date: str | date | None = None
     stop: str | Sequence[str] = ()
-    tool_choice: str | Mapping[str, Any] = "auto"  # these three are as in OpenAI's API
+    tool_choice: str | Mapping[str, Any] = "auto"  # This and the next two are as in OpenAI's API.
     parallel_tool_calls: bool = True
     response_format: Mapping[str, Any] | None = None
     each_token: bool = False
 
     def __post_init__(self) -> None:
-        self._number("max_tokens", 1)
-        self._number("max_reasoning_tokens", 0)
-        self._number("temperature", 0, whole=False)
-        self._number("top_p", 0, 1, whole=False)
-        self._number("top_k", 0)
-        self._number("min_p", 0, 1, whole=False)
-        self._number("seed", -(2**63), 2**64)
-        self._number("logprobs", 0, MAX_LOGPROBS)
-        self._choice("reasoning", Strength)
-        stop = [self.stop] if isinstance(self.stop, str) else self.stop
-        strings = isinstance(stop, Sequence) and all(isinstance(one, str) and one for one in stop)
-        if not strings or len(stop) > MAX_STOP_STRINGS or any(len(one) > MAX_STOP_CHARACTERS for one in stop):
-            raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_CHARACTERS} characters.")
-        object.__setattr__(self, "stop", tuple(stop))
+        self._check_number("max_tokens", 1)
+        self._check_number("max_reasoning_tokens", 0)
+        self._check_number("temperature", 0, whole=False)
+        self._check_number("top_p", 0, 1, whole=False)
+        self._check_number("top_k", 0)
+        self._check_number("min_p", 0, 1, whole=False)
+        self._check_number("seed", -(2**63), 2**64)  # signed or unsigned 64-bit integers
+        self._check_number("logprobs", 0, MAX_LOGPROBS)
+        self._check_choice("reasoning", Strength)
+        object.__setattr__(self, "stop", _checked_stop_strings(self.stop))
         if self.tool_choice not in ("auto", "none", "required") and not self.chosen_tool:
             named = '{"type": "function", "function": {"name": ...}}'
             raise InputError(f"tool_choice must be auto, none, required or {named}.")
@@ -140,23 +199,36 @@ class RequestOptions(_Options):
 
     @property
     def chosen_tool(self) -> str | None:
-        function = self.tool_choice.get("function") if isinstance(self.tool_choice, Mapping) else None
-        return name if isinstance(function, Mapping) and isinstance(name := function.get("name"), str) else None
+        """The function that `tool_choice` names, if it names one."""
+        match self.tool_choice:
+            case {"function": {"name": str(name)}}:
+                return name
+        return None
 
     @property
     def schema(self) -> Schema | None:
-        """That the answer must have."""
+        """The JSON schema that the answer must follow, or None if it may be any text."""
         match self.response_format:
             case None | {"type": "text"}:
                 return None
-            case {"type": "json_schema", "json_schema": {"schema": schema}} | {
-                "type": "json_object",
-                "schema": {**schema},
-            }:
+            case {"type": "json_schema", "json_schema": {"schema": schema}}:
+                return checked_object(schema, "The schema")
+            case {"type": "json_object", "schema": Mapping() as schema}:  # as llama.cpp's server takes it
                 return checked_object(schema, "The schema")
             case {"type": "json_object"}:
                 return {"type": "object"}
         raise InputError('response_format needs the type text, json_object, or json_schema with a "schema" inside it.')
+
+
+def _checked_stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:
+    strings = [stop] if isinstance(stop, str) else stop
+    if (
+        isinstance(strings, Sequence)
+        and len(strings) <= MAX_STOP_STRINGS
+        and all(isinstance(string, str) and 1 <= len(string) <= MAX_STOP_CHARACTERS for string in strings)
+    ):
+        return tuple(strings)
+    raise InputError(f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_CHARACTERS} characters.")
 
 
 def default_model() -> str:

@@ -5,48 +5,68 @@ from fractions import Fraction
 
 from glimmer_local.errors import InputError
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
 
-_UNITS = {"b": 1} | {
+# Each prefix has four spellings: "g" and "gb" are decimal, and "gi" and "gib" are binary.
+_UNIT_BYTES: dict[str, int] = {"b": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
+_TOKEN_MULTIPLIERS = {"": 1, "k": 1024, "m": 1024 * 1024}
+
+_ZERO = re.compile(r"0\s*([kmgt]i?)?b?%?")
+_SIZE = re.compile(r"(?P<number>\d{0,15}[.,]?\d{1,15})\s*(?P<unit>[a-z]+|%)")
+_AMBIGUOUS_COMMA = re.compile(r"[1-9]\d*,\d{3}")  # 1,024 is about a thousand in English, and about one in German
+_TOKEN_COUNT = re.compile(r"(?P<number>\d{1,12})\s*(?P<suffix>[km]?)")
 
 
 def parse_budget(size: str | int, flag: str, zero: bool = False) -> int | Fraction:
-    """Bytes, or a share of the device for a percentage. An integer from Python is a number of bytes."""
+    """Returns bytes, or for a percentage, a share of the memory. An integer from Python is a number of bytes.
+
+    `flag` names the option in errors, and `zero` says whether a budget of nothing is allowed.
+    """
     if type(size) is int and size > 0:
         return size
-    if zero and re.fullmatch(r"0\s*([kmgt]i?)?b?%?", str(size).strip().lower()):
+    text = str(size).strip().lower()
+    if zero and _ZERO.fullmatch(text):
         return 0
-    match = re.fullmatch(r"(\d{0,15}[.,]?\d{1,15})\s*([a-z]+|%)", str(size).strip().lower())
-    if not match or match[2] not in (*_UNITS, "%"):
+    match = _SIZE.fullmatch(text)
+    if not match or match["unit"] not in (*_UNIT_BYTES, "%"):
         raise InputError(f"{flag} needs a size with a unit, such as 22GB, 15GiB or 90%, not {size!r}.")
-    if re.fullmatch(r"[1-9]\d*,\d{3}", match[1]):
-        whole, decimal = (match[0].upper().replace(",", mark) for mark in ("", "."))
+    if _AMBIGUOUS_COMMA.fullmatch(match["number"]):
+        whole = text.upper().replace(",", "")
+        decimal = text.upper().replace(",", ".")
         raise InputError(f"{flag} {size} is ambiguous. Write {whole} or {decimal}.")
-    number = Fraction(match[1].replace(",", "."))
-    if number == 0 or (match[2] == "%" and number > 100):
+    number = Fraction(match["number"].replace(",", "."))
+    is_percentage = match["unit"] == "%"
+    if number == 0 or (is_percentage and number > 100):
         raise InputError(f"{flag} must be above zero and at most 100% of the memory, not {size}.")
-    return number / 100 if match[2] == "%" else int(number * _UNITS[match[2]])
+    if is_percentage:
+        return number / 100
+    return int(number * _UNIT_BYTES[match["unit"]])
 
 
 def parse_tokens(count: str | int, flag: str) -> int:
-    match = re.fullmatch(r"(\d{1,12})\s*([km]?)", str(count).strip().lower())
-    if not match or not int(match[1]):
+    """Reads a number of tokens, in which K is 1,024 as it is in a context of 128K."""
+    match = _TOKEN_COUNT.fullmatch(str(count).strip().lower())
+    if not match or int(match["number"]) == 0:
         raise InputError(f"{flag} needs a number of tokens, such as 8192 or 128K, not {count!r}.")
-    return int(match[1]) * {"": 1, "k": KIB, "m": MIB}[match[2]]
+    return int(match["number"]) * _TOKEN_MULTIPLIERS[match["suffix"]]
 
 
 def format_bytes(nbytes: float) -> str:
+    if nbytes == 0:
+        return "0"
     if abs(nbytes) >= GIB:
         return f"{nbytes / GIB:.2f} GiB"
-    if not nbytes:
-        return "0"
-    return f"{nbytes / MIB:.0f} MiB" if abs(nbytes) >= MIB else f"{nbytes / KIB:.0f} KiB"
+    if abs(nbytes) >= MIB:
+        return f"{nbytes / MIB:.0f} MiB"
+    return f"{nbytes / KIB:.0f} KiB"
 
 
 def as_budget(nbytes: int) -> str:
-    """A flag's value that is at least this many bytes."""
-    return f"{-(-nbytes // MIB)}MiB"
+    """The smallest value for a budget flag, in whole MiB, that holds this many bytes."""
+    return f"{(nbytes + MIB - 1) // MIB}MiB"

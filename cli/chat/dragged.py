@@ -9,57 +9,105 @@ from pathlib import PurePath
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from glimmer_local import InputError
-from glimmer_local.media.attachments import Kind
+from glimmer_local import AttachmentKind, InputError
 
-IMAGES = "png|jpe?g|jfif|webp|avif|hei[cf]|gif|bmp|tiff?|ico|ppm|jp2"
-VIDEOS = "mp4|m4v|mov|mkv|webm|avi|mpe?g|flv|ogv|wmv|3gp"
-# A quote opens only at the start of a word, since prose has apostrophes. PowerShell puts "& " before a quoted path.
-WORD = re.compile(r"""(?:& (?='))?(?:'[^'\n]*'(?:\\?'[^'\n]*'|\\')*|"[^"\n]*")(?=[\s.,;:?!]|$)|(?:\\.|\S)+""")
-ABSOLUTE = re.compile(r"[/~]|[A-Za-z]:[\\/]|\\\\")
-BACKSLASH_ESCAPES = os.name != "nt"  # on Windows it separates folders
-MAX_WORDS = 8  # of a name with spaces and no quotes
-MAX_CHARACTERS = 20_000
+IMAGE_SUFFIXES = "png|jpe?g|jfif|webp|avif|hei[cf]|gif|bmp|tiff?|ico|ppm|jp2"
+VIDEO_SUFFIXES = "mp4|m4v|mov|mkv|webm|avi|mpe?g|flv|ogv|wmv|3gp"
+MEDIA_SUFFIX = re.compile(rf"\.(?:(?P<image>{IMAGE_SUFFIXES})|{VIDEO_SUFFIXES})['\"]?$", re.IGNORECASE)
+PUNCTUATION = ".,;:?!"
+# A quote opens only at the start of a word, since prose has apostrophes.
+WORD = re.compile(
+    r"""
+    (?:&[ ](?='))?                          # PowerShell puts "& " before a quoted path.
+    (?: '[^'\n]*' (?:\\?'[^'\n]*'|\\')*     # In single quotes, an apostrophe is written '\'' or ''.
+      | "[^"\n]*"
+    ) (?=[\s.,;:?!]|$)
+    | (?:\\.|\S)+                           # Without quotes, a backslash escapes a space.
+    """,
+    re.VERBOSE,
+)
+ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[\\/]|\\\\")
+WINDOWS_DRIVE = re.compile(r"[A-Za-z]:\\")
+BACKSLASH_ESCAPES = os.name != "nt"  # On Windows a backslash separates folders.
+MAX_PATH_WORDS = 8  # in a path that has spaces and no quotes
+MAX_SEARCHED_CHARACTERS = 20_000
 
 
-def dragged(line: str) -> tuple[list[tuple[Kind, str]], str]:
-    """The files, and the text that is left. In a paste of several lines, only paths at the very start are taken."""
-    words, found, text, taken = list(WORD.finditer(line[:MAX_CHARACTERS])), [], "", 0
-    for last, word in enumerate(words):
-        end = word.start() + len(word[0].rstrip(".,;:?!"))
-        if not (suffix := re.search(rf"\.(?:({IMAGES})|{VIDEOS})['\"]?$", line[word.start() : end], re.IGNORECASE)):
+def extract_files(line: str) -> tuple[list[tuple[AttachmentKind, str]], str]:
+    """Returns the files that the line names, and the text that is left.
+
+    In a paste of several lines, only paths at the very start are taken.
+    """
+    words = list(WORD.finditer(line[:MAX_SEARCHED_CHARACTERS]))
+    files: list[tuple[AttachmentKind, str]] = []
+    text = ""  # what is kept of line[:consumed]
+    consumed = 0
+    for index, word in enumerate(words):
+        last_word = word[0].rstrip(PUNCTUATION)
+        suffix = MEDIA_SUFFIX.search(last_word)
+        if not suffix:
             continue
-        starts = [one.start() for one in words[max(0, last + 1 - MAX_WORDS) : last + 1] if one.start() >= taken]
+
+        # A path ends here. If it has spaces, it began at one of the words before. The longest is tried first.
+        end = word.start() + len(last_word)
+        first_index = max(0, index + 1 - MAX_PATH_WORDS)
+        starts = [first.start() for first in words[first_index : index + 1] if first.start() >= consumed]
         if "\n" in line:
-            starts = [start for start in starts if not (text + line[taken:start]).strip()]
-        readings = [(start, path) for start in starts for path in _readings(line[start:end])]
-        if match := next(((start, path) for start, path in readings if os.path.isfile(os.path.expanduser(path))), None):  # noqa: PTH111, PTH113
-            start, path = match
-            kind: Kind = "image" if suffix[1] else "video"
-            found.append((kind, path))
-            before = text + line[taken:start]
-            inside = before.strip() and line[end:].strip()  # a sentence keeps the name
-            text, taken = before + (PurePath(path).name if inside else ""), end
-        elif missing := [path for start, path in readings if start == word.start() and ABSOLUTE.match(path)]:
-            raise InputError(f"There is no file {missing[-1]}. To send a path as text, put it in `backticks`.")
-    return found, (text + line[taken:]).strip() if found else line
+            starts = [start for start in starts if not (text + line[consumed:start]).strip()]
+        match = _find_file(line, starts, end)
+        if match is None:
+            if word.start() in starts:
+                _refuse_missing_file(last_word)
+            continue
+
+        start, path = match
+        files.append(("image" if suffix["image"] else "video", path))
+        text += line[consumed:start]
+        if text.strip() and line[end:].strip():  # In the middle of a sentence, the file's name stays.
+            text += PurePath(path).name
+        consumed = end
+    if not files:
+        return [], line
+    return files, (text + line[consumed:]).strip()
 
 
-def _readings(written: str) -> Iterator[str]:
-    """The path that it may stand for, most literal first."""
+def unquote_path(argument: str) -> str:
+    """The path in a command's argument, which may be quoted in any of the same ways. The file need not exist."""
+    candidates = list(_candidate_paths(argument))
+    for path in candidates:
+        if os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (pathlib raises on text that is no path)
+            return path
+    return candidates[-1]
+
+
+def _find_file(line: str, starts: list[int], end: int) -> tuple[int, str] | None:
+    """The first of the starts from which the line names a file up to `end`, and that file's path."""
+    for start in starts:
+        for path in _candidate_paths(line[start:end]):
+            if os.path.isfile(os.path.expanduser(path)):  # noqa: PTH111, PTH113 (as above)
+                return start, path
+    return None
+
+
+def _refuse_missing_file(written: str) -> None:
+    """An absolute path was meant as a file. A bare name, such as logo.png, may be only a word of the question."""
+    absolute_paths = [path for path in _candidate_paths(written) if ABSOLUTE_PATH.match(path)]
+    if absolute_paths:
+        raise InputError(f"There is no file {absolute_paths[-1]}. To send a path as text, put it in `backticks`.")
+
+
+def _candidate_paths(written: str) -> Iterator[str]:
+    """The paths that the text may stand for, the most literal first."""
     written = written.removeprefix("& ")
-    quoted = len(written) > 2 and written[0] == written[-1] and written[0] in "'\""
-    yield (bare := written[1:-1] if quoted else written)
+    is_quoted = len(written) > 2 and written[0] == written[-1] and written[0] in "'\""
+    bare = written[1:-1] if is_quoted else written
+    yield bare
     with suppress(ValueError):
         if bare.startswith("file://"):
             yield url2pathname(urlsplit(bare).path)
-        elif BACKSLASH_ESCAPES and not re.match(r"[A-Za-z]:\\", bare) and len(unescaped := shlex.split(written)) == 1:
-            yield unescaped[0]
-    if quoted and "''" in bare:
+        elif BACKSLASH_ESCAPES and not WINDOWS_DRIVE.match(bare):
+            shell_words = shlex.split(written)
+            if len(shell_words) == 1:
+                yield shell_words[0]
+    if is_quoted and "''" in bare:  # PowerShell doubles an apostrophe.
         yield bare.replace("''", "'")
-
-
-def typed_path(argument: str) -> str:
-    """A command's argument, in any of the same quotings."""
-    readings = list(_readings(argument))
-    return next((path for path in readings if os.path.exists(os.path.expanduser(path))), readings[-1])  # noqa: PTH110, PTH111

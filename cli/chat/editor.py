@@ -14,32 +14,42 @@ from prompt_toolkit.output import create_output
 from glimmer_local.files import cache_folder
 from glimmer_local.options import Strength
 
-PATH = re.compile(r"^/(?:image|video|file|save|load) +(.*)$|(?:^|\s)((?:~|\.{0,2})/\S*)$")
+PATH_ARGUMENT = re.compile(r"^/(?:image|video|file|save|load) +(.*)$")
+PATH_IN_TEXT = re.compile(r"(?:^|\s)((?:~|\.{0,2})/\S*)$")  # a last word that starts with /, ./, ../ or ~/
+REASONING_ARGUMENT = re.compile(r"/reasoning +(\w*)")
+MENU_LINES = 6
 
 
 class _Completer(Completer):
     def __init__(self, commands: Mapping[str, str]) -> None:
-        self._commands, self._paths = commands, PathCompleter(expanduser=True)
+        self._commands = commands
+        self._paths = PathCompleter(expanduser=True)
 
     def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
         text = document.text_before_cursor
-        if text.startswith("/") and (names := [name for name in self._commands if name.startswith(text)]):
-            yield from (Completion(name, -len(text), display_meta=self._commands[name]) for name in names)
-        elif typed := re.fullmatch(r"/reasoning +(\w*)", text):
-            yield from (Completion(word, -len(typed[1])) for word in get_args(Strength) if word.startswith(typed[1]))
-        elif path := PATH.search(text):
-            yield from self._paths.get_completions(Document(path[1] or path[2] or ""), event)
+        commands = [name for name in self._commands if name.startswith(text)]
+        if text.startswith("/") and commands:
+            for name in commands:
+                yield Completion(name, -len(text), display_meta=self._commands[name])
+        elif match := REASONING_ARGUMENT.fullmatch(text):
+            typed = match[1]
+            for level in get_args(Strength):
+                if level.startswith(typed):
+                    yield Completion(level, -len(typed))
+        elif match := PATH_ARGUMENT.search(text) or PATH_IN_TEXT.search(text):
+            yield from self._paths.get_completions(Document(match[1]), event)
 
 
-def editor(commands: Mapping[str, str]) -> "PromptSession[str]":
+def make_editor(commands: Mapping[str, str]) -> "PromptSession[str]":
+    """`commands` maps each command's name to what the menu says of it."""
     keys = KeyBindings()
 
     @keys.add("escape", "enter")
-    def _(event: KeyPressEvent) -> None:
+    def start_a_new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
     @keys.add("enter")
-    def _(event: KeyPressEvent) -> None:
+    def send_unless_after_a_backslash(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
         if buffer.document.text_before_cursor.endswith("\\"):
             buffer.delete_before_cursor()
@@ -49,13 +59,13 @@ def editor(commands: Mapping[str, str]) -> "PromptSession[str]":
 
     output = create_output(always_prefer_tty=True)  # stdout may be a file that collects the answers
     if hasattr(output, "enable_cpr"):
-        output.enable_cpr = False  # nothing here needs the cursor's place, and some terminals never tell it
+        output.enable_cpr = False  # Nothing here needs the cursor's position, and some terminals never report it.
     return PromptSession(
         [("bold", "> ")],
-        history=_history(),
+        history=_open_history(),
         completer=_Completer(commands),
         complete_while_typing=False,
-        reserve_space_for_menu=6,
+        reserve_space_for_menu=MENU_LINES,
         key_bindings=keys,
         multiline=True,
         prompt_continuation="  ",
@@ -63,7 +73,8 @@ def editor(commands: Mapping[str, str]) -> "PromptSession[str]":
     )
 
 
-def _history() -> History:
+def _open_history() -> History:
+    """The history is kept in a file that only the user can read, or in memory if that cannot be made."""
     path = cache_folder() / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

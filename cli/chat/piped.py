@@ -5,27 +5,33 @@ import select
 import stat
 import sys
 import threading
-from contextlib import suppress
 
 from cli.render.terminal import Terminal
 from glimmer_local.files import read_text
 
+SOCKET_WAIT_S = 0.5
+REMINDER_AFTER_S = 5
 
-def piped_text(terminal: Terminal, has_prompt: bool) -> str:
-    """An editor or a service may leave us a socket that it never writes to or closes."""
-    with suppress(OSError, ValueError):
-        if (
-            has_prompt
-            and stat.S_ISSOCK(os.fstat(sys.stdin.fileno()).st_mode)
-            and not select.select([sys.stdin], [], [], 0.5)[0]
-        ):
-            return ""
-    reminder = threading.Timer(
-        5, terminal.say, [f"Waiting for the piped input to end. If there is none, add <{os.devnull}", "dim"]
-    )
+
+def read_piped_text(terminal: Terminal, has_prompt: bool) -> str:
+    if has_prompt and _stdin_is_a_silent_socket():
+        return ""
+    message = f"Waiting for the piped input to end. If there is none, add <{os.devnull}"
+    reminder = threading.Timer(REMINDER_AFTER_S, terminal.say, [message, "dim"])
     reminder.start()
     try:
         return read_text(sys.stdin.buffer, "The piped input", "For an image, use --image FILE.").rstrip("\n")
     finally:
         reminder.cancel()
         reminder.join()
+
+
+def _stdin_is_a_silent_socket() -> bool:
+    """An editor or a service may leave a socket on stdin that it never writes to or closes."""
+    try:
+        if not stat.S_ISSOCK(os.fstat(sys.stdin.fileno()).st_mode):
+            return False
+        readable, _, _ = select.select([sys.stdin], [], [], SOCKET_WAIT_S)
+    except (OSError, ValueError):  # stdin has no descriptor
+        return False
+    return not readable

@@ -1,210 +1,246 @@
 """A conversation in a terminal, and its commands."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, NamedTuple, cast, get_args
 
-from cli.chat.dragged import dragged, typed_path
-from cli.chat.editor import editor
-from cli.render.reply import show_reply, status_line
+from cli.chat.dragged import extract_files, unquote_path
+from cli.chat.editor import make_editor
+from cli.render.reply import context_used, show_reply, status_line
 from cli.render.report import table
-from cli.render.terminal import Terminal
-from glimmer_local import ContextError, GlimmerError, InputError
-from glimmer_local.media.attachments import Kind, attachment
+from cli.render.terminal import Terminal, describe_error
+from glimmer_local import AttachmentKind, ContextError, Conversation, InputError, Model, RequestKeywords, attachment
 from glimmer_local.options import Strength
-from glimmer_local.prompt.conversation import Conversation, Part
 from glimmer_local.units import format_bytes
 
-if TYPE_CHECKING:
-    from glimmer_local.engine.model import Model
-
-KEYS = """Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
+KEYS_HELP = """Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
 Drop an image or a video here to attach it. Ctrl-C stops a reply; Ctrl-D leaves."""
-WAY_ON = "/trim forgets the older half of the conversation and /clear all of it. /save keeps it first."
+FULL_CONTEXT_ADVICE = "/trim forgets the older half of the conversation and /clear all of it. /save keeps it first."
+NEARLY_FULL = 0.9  # of the context
+MIN_SIMILARITY = 0.55  # by difflib's measure, between a mistyped command and the one that is suggested
+RECAP_CHARACTERS = 200
+
+Part = Mapping[str, Any]  # of a message's content
+
+
+class Command(NamedTuple):
+    argument: str  # as /help shows it
+    meaning: str
+    run: Callable[[str], None]
 
 
 class Session:
     """A turn joins the conversation only once it has been answered, so a failed or stopped one changes nothing."""
 
     def __init__(
-        self, model: "Model", terminal: Terminal, conversation: Conversation, request: dict[str, Any], as_json: bool
+        self,
+        model: Model,
+        terminal: Terminal,
+        conversation: Conversation,
+        request: RequestKeywords,
+        as_json: bool,
+        attached: Sequence[Part],
+        file: Path | None,
     ) -> None:
-        self._model, self._terminal, self._request, self._as_json = model, terminal, request, as_json
-        self.conversation = conversation
-        self.file: Path | None = None  # that it came from or was last saved to
-        self.attached: list[Part] = []  # for the next message
-        self._unanswered: tuple[Part, ...] = ()
-        self._replaced: Conversation | None = None  # by /clear, /load or /trim, until the next turn
-        self._commands: dict[str, tuple[str, str, Callable[[str], None]]] = {
-            "/image": ("FILE", "Attach an image to the next message", lambda path: self._attach_typed("image", path)),
-            "/video": ("FILE", "Attach a video", lambda path: self._attach_typed("video", path)),
-            "/file": ("FILE", "Attach a text file", lambda path: self._attach_typed("file", path)),
-            "/system": ("[TEXT]", "Show or set the system prompt; `default` removes it", self._system),
-            "/reasoning": ("[LEVEL]", "Show or set it: low, medium, high or xhigh", self._reasoning),
-            "/memory": ("", "Show where memory has gone", self._memory),
-            "/retry": ("", "Ask the last question again", self._retry),
-            "/undo": ("", "Take back the last attachment, turn, /clear, /load or /trim", self._undo),
-            "/trim": ("", "Forget the older half of the conversation", self._trim),
-            "/clear": ("", "Start again", self._clear),
-            "/save": ("[FILE]", "Save the conversation, with its images", self._save),
-            "/load": ("FILE", "Continue a saved one", self._load),
-            "/help": ("", "Show this", self._help),
-            "/exit": ("", "Leave", self._exit),
+        self._model = model
+        self._terminal = terminal
+        self._conversation = conversation
+        self._request = request
+        self._as_json = as_json
+        self._attached = list(attached)  # for the next message
+        self._file = file  # that the conversation came from or was last saved to
+        self._unanswered: tuple[Part, ...] = ()  # the last question, if it failed or was stopped
+        self._replaced: Conversation | None = None  # by /clear, /load or /trim. /undo restores it until the next turn.
+        self._commands = {
+            "/image": Command("FILE", "Attach an image to the next message", self._attach_command("image")),
+            "/video": Command("FILE", "Attach a video", self._attach_command("video")),
+            "/file": Command("FILE", "Attach a text file", self._attach_command("file")),
+            "/system": Command("[TEXT]", "Show or set the system prompt; `default` removes it", self._set_system),
+            "/reasoning": Command("[LEVEL]", "Show or set it: low, medium, high or xhigh", self._set_reasoning),
+            "/memory": Command("", "Show where memory has gone", self._show_memory),
+            "/retry": Command("", "Ask the last question again", self._retry),
+            "/undo": Command("", "Take back the last attachment, turn, /clear, /load or /trim", self._undo),
+            "/trim": Command("", "Forget the older half of the conversation", self._trim),
+            "/clear": Command("", "Start again", self._clear),
+            "/save": Command("[FILE]", "Save the conversation, with its images", self._save),
+            "/load": Command("FILE", "Continue a saved one", self._load),
+            "/help": Command("", "Show this", self._show_help),
+            "/exit": Command("", "Leave", self._exit),
         }
-        self._editor = editor({name: meaning for name, (_, meaning, _) in self._commands.items()})
+        self._editor = make_editor({name: command.meaning for name, command in self._commands.items()})
 
     def run(self) -> None:
         self._note("/help lists the commands. Ctrl-C stops a reply, and Ctrl-D leaves.")
         self._recap()
         while True:
             try:
-                self._take(self._editor.prompt())
+                self._handle(self._editor.prompt())
             except EOFError:
                 return
             except KeyboardInterrupt:
                 self._terminal.end_progress()
             except ContextError as error:
                 self._terminal.error(str(error))
-                self._note(f"{WAY_ON} Then /retry." if self.conversation.turns else "")
-            except Exception as error:  # nothing in one turn may cost the conversation
-                self._terminal.error(
-                    str(error) if isinstance(error, GlimmerError) else f"{type(error).__name__}: {error}"
-                )
+                if self._conversation.turns:
+                    self._note(f"{FULL_CONTEXT_ADVICE} Then /retry.")
+            except Exception as error:  # Nothing in one turn may cost the conversation.
+                self._terminal.error(describe_error(error))
 
-    def _take(self, line: str) -> None:
-        name, argument = (*line.split(maxsplit=1), "", "")[:2]
-        if name in self._commands:
-            self._commands[name][2](argument.strip())
+    def _handle(self, line: str) -> None:
+        """A line is a command, or a message that may name files to attach."""
+        first_word, *rest = line.split(maxsplit=1) or [""]
+        if first_word in self._commands:
+            self._commands[first_word].run(rest[0].strip() if rest else "")
             return
-        files, text = dragged(line)
-        if not files and re.fullmatch(r"/[\w?]*", name):
-            (likeliest,) = get_close_matches(name.lower(), self._commands, 1, 0.55) or ["/help"]
-            raise InputError(f"There is no command {name}. Did you mean {likeliest}?")
+        files, text = extract_files(line)
+        if not files and re.fullmatch(r"/[\w?]*", first_word):
+            similar = get_close_matches(first_word.lower(), self._commands, n=1, cutoff=MIN_SIMILARITY)
+            raise InputError(f"There is no command {first_word}. Did you mean {similar[0] if similar else '/help'}?")
         for kind, path in files:
             self._attach(kind, path)
-        if text.strip() or (self.attached and not files):
-            question, self.attached = (*self.attached, {"type": "text", "text": text}), []
-            self._ask(self.conversation, question)
+        # A line of nothing but files waits for its question. An empty line then sends them without one.
+        if text.strip() or (self._attached and not files):
+            question = (*self._attached, {"type": "text", "text": text})
+            self._attached = []
+            self._unanswered = question
+            self._ask(self._conversation, question)
 
-    def _ask(self, conversation: Conversation, question: tuple[Part, ...]) -> None:
-        self._unanswered = question if conversation is self.conversation else ()
+    def _ask(self, history: Conversation, question: tuple[Part, ...]) -> None:
+        request = self._request | {"reasoning": history.reasoning}
         try:
-            events = self._model.stream(
-                conversation.messages(question), **self._request | {"reasoning": conversation.reasoning}
-            )
+            events = self._model.stream(history.messages(question), **request)
             reply = show_reply(events, self._model, self._terminal, self._as_json)
         except KeyboardInterrupt:
             self._note("\nStopped. /retry asks again.")
             return
-        self.conversation, self._unanswered, self._replaced = conversation.answered(question, reply), (), None
+        self._conversation = history.answered(question, reply)
+        self._unanswered = ()
+        self._replaced = None
         self._note(status_line(reply, self._model) + "\n")
-        if reply.usage.prompt_tokens + reply.usage.completion_tokens > 0.9 * self._model.context:
-            self._terminal.say(f"The context is all but full. {WAY_ON}", "yellow")
+        if context_used(reply) > NEARLY_FULL * self._model.context:
+            self._terminal.say(f"The context is all but full. {FULL_CONTEXT_ADVICE}", "yellow")
 
-    def _attach_typed(self, kind: Kind, argument: str) -> None:
-        if not argument:
-            raise InputError(f"Give a path, as in /{kind} ~/Downloads/...")
-        self._attach(kind, typed_path(argument))
+    def _attach_command(self, kind: AttachmentKind) -> Callable[[str], None]:
+        def run(argument: str) -> None:
+            if not argument:
+                raise InputError(f"Give a path, as in /{kind} ~/Downloads/...")
+            self._attach(kind, unquote_path(argument))
 
-    def _attach(self, kind: Kind, path: str) -> None:
+        return run
+
+    def _attach(self, kind: AttachmentKind, path: str) -> None:
         part = attachment(kind, path)
         if kind == "file":
-            about = f"{len(part['text']):,} characters"
+            size = f"{len(part['text']):,} characters"
         else:
             self._model.check([{"role": "user", "content": [part]}])
-            about = f"{part[kind].width} x {part[kind].height}"
-        self.attached.append(part)
-        self._note(f"Attached {Path(path).name} ({about}).")
+            size = f"{part[kind].width} x {part[kind].height}"
+        self._attached.append(part)
+        self._note(f"Attached {Path(path).name} ({size}).")
 
-    def _system(self, text: str) -> None:
+    def _set_system(self, text: str) -> None:
         if text:
-            self.conversation = replace(self.conversation, system=None if text == "default" else text)
-        self._note(f"System prompt: {self.conversation.system or 'the default'}")
+            self._conversation = replace(self._conversation, system=None if text == "default" else text)
+        self._note(f"System prompt: {self._conversation.system or 'the default'}")
 
-    def _reasoning(self, level: Any) -> None:
-        if level and level not in get_args(Strength):
+    def _set_reasoning(self, level: str) -> None:
+        if level in get_args(Strength):
+            self._conversation = replace(self._conversation, reasoning=cast(Strength, level))
+        elif level:
             raise InputError(f"Reasoning is one of {', '.join(get_args(Strength))}.")
-        self.conversation = replace(self.conversation, reasoning=level or self.conversation.reasoning)
-        self._note(f"Reasoning: {self.conversation.reasoning or 'the default'}")
+        self._note(f"Reasoning: {self._conversation.reasoning or 'the default'}")
 
-    def _memory(self, _: str) -> None:
-        model, plan = self._model, self._model.plan
-        planned = plan.resident_bytes | {"transient": max(plan.transient_bytes.values()), "peak": plan.peak_bytes}
-        measured = {"peak": format_bytes(model.peak_bytes), "now": format_bytes(model.resident_bytes)}
-        rows = [[part.replace("_", " "), format_bytes(n), measured.get(part, "")] for part, n in planned.items() if n]
-        rows += [["now", "", measured["now"]], ["budget", format_bytes(model.budget_bytes), ""]]
+    def _show_memory(self, _: str) -> None:
+        model = self._model
+        plan = model.plan
+        planned = plan.resident_bytes | {"transient": max(plan.transient_bytes.values())}
+        rows = [[part.replace("_", " "), format_bytes(nbytes), ""] for part, nbytes in planned.items() if nbytes]
+        rows.append(["peak", format_bytes(plan.peak_bytes), format_bytes(model.peak_bytes)])
+        rows.append(["now", "", format_bytes(model.resident_bytes)])
+        rows.append(["budget", format_bytes(model.budget_bytes), ""])
         self._terminal.console.print(table(["", ">Planned", ">Measured"], rows))
 
     def _retry(self, _: str) -> None:
         if self._unanswered:
-            self._ask(self.conversation, self._unanswered)
-        elif turns := self.conversation.turns:
-            self._ask(replace(self.conversation, turns=turns[:-1]), turns[-1].question)
+            self._ask(self._conversation, self._unanswered)
+        elif self._conversation.turns:
+            self._ask(self._without_last_turn(), self._conversation.turns[-1].question)
         else:
             raise InputError("There is nothing to ask again.")
 
     def _undo(self, _: str) -> None:
-        if self.attached:
-            self.attached.pop()
+        if self._attached:
+            self._attached.pop()
             self._note("Removed the last attachment.")
             return
-        if not self._replaced and not self.conversation.turns:
+        if self._replaced is not None:
+            self._conversation = self._replaced
+        elif self._conversation.turns:
+            self._conversation = self._without_last_turn()
+        else:
             raise InputError("There is nothing to undo.")
-        self.conversation = self._replaced or replace(self.conversation, turns=self.conversation.turns[:-1])
-        self._replaced, self._unanswered = None, ()
-        self._note(f"Undone. The conversation has {self._length()}.")
+        self._replaced = None
+        self._unanswered = ()
+        self._note(f"Undone. The conversation has {self._turn_count()}.")
 
     def _trim(self, _: str) -> None:
-        turns = self.conversation.turns
-        self._replace(replace(self.conversation, turns=turns[(len(turns) + 1) // 2 :]))
-        self._note(f"Forgot the oldest {(len(turns) + 1) // 2}. The conversation has {self._length()}.")
+        turns = self._conversation.turns
+        forgotten = (len(turns) + 1) // 2
+        self._replace_conversation(replace(self._conversation, turns=turns[forgotten:]))
+        self._note(f"Forgot the oldest {forgotten}. The conversation has {self._turn_count()}.")
 
     def _clear(self, _: str) -> None:
-        self._replace(replace(self.conversation, turns=()))
-        self.attached, self.file = [], None
+        self._replace_conversation(replace(self._conversation, turns=()))
+        self._attached = []
+        self._file = None
         self._note("Cleared. /undo brings it back.")
 
     def _save(self, argument: str) -> None:
-        path = Path(typed_path(argument)).expanduser() if argument else self.file
+        path = Path(unquote_path(argument)).expanduser() if argument else self._file
         if path is None:
             raise InputError("Give a name, as in /save chat.json")
-        if path != self.file and path.exists() and not self._terminal.confirm(f"{path} exists. Replace it?"):
+        if path != self._file and path.exists() and not self._terminal.confirm(f"{path} exists. Replace it?"):
             self._note("Not saved.")
             return
-        self.conversation.save(path)
-        self.file = path
-        self._note(f"Saved {self._length()} to {path}. Continue with --resume.")
+        self._conversation.save(path)
+        self._file = path
+        self._note(f"Saved {self._turn_count()} to {path}. Continue with --resume.")
 
     def _load(self, argument: str) -> None:
         if not argument:
             raise InputError("Give a name, as in /load chat.json")
-        self._replace(Conversation.open(path := Path(typed_path(argument)).expanduser()))
-        self.file, self._unanswered = path, ()
+        path = Path(unquote_path(argument)).expanduser()
+        self._replace_conversation(Conversation.open(path))
+        self._file = path
+        self._unanswered = ()
         self._recap()
 
-    def _help(self, _: str) -> None:
-        rows = [[f"{name} {argument}", meaning] for name, (argument, meaning, _) in self._commands.items()]
+    def _show_help(self, _: str) -> None:
+        rows = [[f"{name} {command.argument}", command.meaning] for name, command in self._commands.items()]
         self._terminal.console.print(table(None, rows))
-        self._terminal.console.print(KEYS, style="dim")
+        self._terminal.console.print(KEYS_HELP, style="dim")
 
     def _exit(self, _: str) -> None:
-        raise EOFError
+        raise EOFError  # as Ctrl-D does
 
-    def _replace(self, conversation: Conversation) -> None:
-        self._replaced, self.conversation = self.conversation, conversation
+    def _without_last_turn(self) -> Conversation:
+        return replace(self._conversation, turns=self._conversation.turns[:-1])
+
+    def _replace_conversation(self, conversation: Conversation) -> None:
+        self._replaced = self._conversation
+        self._conversation = conversation
 
     def _recap(self) -> None:
-        if turns := self.conversation.turns:
-            self._note(
-                f"Continuing after {self._length()}. The last answer: {' '.join(turns[-1].content.split())[:200]}"
-            )
+        if turns := self._conversation.turns:
+            last_answer = " ".join(turns[-1].content.split())
+            self._note(f"Continuing after {self._turn_count()}. The last answer: {last_answer[:RECAP_CHARACTERS]}")
 
-    def _length(self) -> str:
-        return f"{len(self.conversation.turns)} turn{'s' * (len(self.conversation.turns) != 1)}"
+    def _turn_count(self) -> str:
+        count = len(self._conversation.turns)
+        return "1 turn" if count == 1 else f"{count} turns"
 
     def _note(self, text: str) -> None:
-        if text:
-            self._terminal.say(text, "dim")
+        self._terminal.say(text, "dim")

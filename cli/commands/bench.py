@@ -12,14 +12,14 @@ from cli.render.terminal import command
 from glimmer_local.units import format_bytes, parse_tokens
 
 if TYPE_CHECKING:
-    from glimmer_local.engine.timing.throughput import Benchmark
+    from glimmer_local import Benchmark
 
 
 @flags.with_loading_flags
 def bench(
-    prompt_tokens: Annotated[str, typer.Option(metavar="TOKENS", help="Read in each round.")] = "256",
-    new_tokens: Annotated[str, typer.Option(metavar="TOKENS", help="Then generated, with no drafts.")] = "32",
-    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
+    prompt_tokens: Annotated[str, typer.Option(metavar="TOKENS", help="Tokens to prefill in each round.")] = "256",
+    new_tokens: Annotated[str, typer.Option(metavar="TOKENS", help="Tokens to decode, without drafts.")] = "32",
+    rounds: Annotated[int, typer.Option(min=1, help="Rounds to take the median of.")] = 3,
     latencies: Annotated[bool, typer.Option(help="Also time passes, drafts, a short prompt and an image.")] = True,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
@@ -27,7 +27,7 @@ def bench(
 ) -> None:
     """Measure speed and latencies on random tokens."""
     with command(debug) as terminal:
-        found = glimmer_local.bench(
+        benchmark = glimmer_local.bench(
             prompt_tokens=parse_tokens(prompt_tokens, "--prompt-tokens"),
             new_tokens=parse_tokens(new_tokens, "--new-tokens"),
             rounds=rounds,
@@ -38,46 +38,54 @@ def bench(
         )
         terminal.end_progress()
         if as_json:
-            print(json.dumps(found.to_json()))
+            print(json.dumps(benchmark.to_json()))
             return
-        peak = f"Peak {format_bytes(found.peak_bytes)} of {format_bytes(found.budget_bytes)} on {found.device}"
-        show([table(None, _rates(found) + _latencies(found)), peak])
+        rows = _throughput_rows(benchmark) + _latency_rows(benchmark)
+        peak = format_bytes(benchmark.peak_bytes)
+        budget = format_bytes(benchmark.budget_bytes)
+        show([table(None, rows), f"Peak {peak} of {budget} on {benchmark.device}"])
 
 
-def _rates(found: "Benchmark") -> list[list[str]]:
-    def against(name: str, unit: str, limit: str) -> str:
-        share = found.shares.get(name)
-        return f"{found.rates[name] / 1e9:,.1f} {unit}" + (f", {share:.0%} of {limit}" if share else "")
+def _throughput_rows(benchmark: "Benchmark") -> list[list[str]]:
+    def rate_and_share(name: str, unit: str, limit: str) -> str:
+        rate = f"{benchmark.rates[name] / 1e9:,.1f} {unit}"
+        share = benchmark.shares.get(name)
+        return f"{rate}, {share:.0%} of {limit}" if share else rate
 
     rows = [
         [
-            f"Prefill, {found.prompt_tokens:,} tokens",
-            f"{found.prefill_tokens_s:,.1f} tok/s",
-            against("matmul", "GFLOP/s", "a plain product's"),
+            f"Prefill, {benchmark.prompt_tokens:,} tokens",
+            f"{benchmark.prefill_tokens_s:,.1f} tok/s",
+            rate_and_share("matmul", "GFLOP/s", "a plain product's"),
         ],
         [
-            f"Decode, {found.new_tokens:,} tokens",
-            f"{found.decode_tokens_s:,.1f} tok/s",
-            against("memory", "GB/s", "memory bandwidth"),
+            f"Decode, {benchmark.new_tokens:,} tokens",
+            f"{benchmark.decode_tokens_s:,.1f} tok/s",
+            rate_and_share("memory", "GB/s", "memory bandwidth"),
         ],
     ]
-    if found.streamed_bytes:
-        rows.append(["Streamed for each", format_bytes(found.streamed_bytes), against("link", "GB/s", "the link")])
+    if benchmark.streamed_bytes:
+        streamed = format_bytes(benchmark.streamed_bytes)
+        rows.append(["Streamed for each", streamed, rate_and_share("link", "GB/s", "the link")])
     return rows
 
 
-def _latencies(found: "Benchmark") -> list[list[str]]:
-    passes = (found.pass_ms or {}).items()
-    in_passes = {f"A pass of {rows} {'row' if rows == '1' else 'rows'}": ms for rows, ms in passes}
-    in_passes["The drafter's turn"] = found.draft_ms
-    in_passes["The slowest of 256 tokens"] = found.worst_token_ms
-    rows = [
-        [name, f"{ms:,.1f} ms", f"{ms / 1000 * found.decode_tokens_s:,.2f} of a token's time"]
-        for name, ms in in_passes.items()
-        if ms is not None
-    ]
-    if found.short_prompt_ms is not None:
-        rows.append(["A prompt of 100 tokens", f"{found.short_prompt_ms:,.1f} ms", ""])
-    if found.vision_s is not None:
-        rows.append(["The largest image", f"{found.vision_s:,.2f} s", ""])
+def _latency_rows(benchmark: "Benchmark") -> list[list[str]]:
+    """A latency that does not apply to this model is None, and has no row."""
+    decode_ms: dict[str, float | None] = {}
+    for row_count, ms in (benchmark.pass_ms or {}).items():
+        name = "A pass of 1 row" if row_count == "1" else f"A pass of {row_count} rows"
+        decode_ms[name] = ms
+    decode_ms["The drafter's turn"] = benchmark.draft_ms
+    decode_ms["The slowest of 256 tokens"] = benchmark.worst_token_ms
+
+    rows = []
+    for name, ms in decode_ms.items():
+        if ms is not None:
+            token_times = ms / 1000 * benchmark.decode_tokens_s
+            rows.append([name, f"{ms:,.1f} ms", f"{token_times:,.2f} of a token's time"])
+    if benchmark.short_prompt_ms is not None:
+        rows.append(["A prompt of 100 tokens", f"{benchmark.short_prompt_ms:,.1f} ms", ""])
+    if benchmark.vision_s is not None:
+        rows.append(["The largest image", f"{benchmark.vision_s:,.2f} s", ""])
     return rows

@@ -8,18 +8,18 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+import glimmer_local
 from cli import flags
-from cli.chat.piped import piped_text
+from cli.chat.piped import read_piped_text
 from cli.render.reply import closing_line, show_reply
-from cli.render.terminal import command
-from glimmer_local import InputError
-from glimmer_local.media.attachments import Kind, attachment
+from cli.render.terminal import Terminal, command
+from glimmer_local import AttachmentKind, InputError, RequestKeywords, attachment
 from glimmer_local.options import LoadOptions, RequestOptions, Strength
 
 
 class ChatCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Each repeated flag gets a list of its own, which loses their order among one another."""
+        """Notes the order of the flags. Click gives --image, --video and --file a list each, which loses it."""
         ctx.meta["flags"] = [argument.partition("=")[0] for argument in args]
         return super().parse_args(ctx, args)
 
@@ -42,7 +42,7 @@ def chat(
     resume: Annotated[str | None, typer.Option(metavar="FILE", help="Continue a conversation from /save.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     reasoning: Annotated[Strength | None, typer.Option(help="How long Muse Glimmer thinks. Default: high.")] = None,
-    max_reasoning_tokens: Annotated[int | None, typer.Option(help="Then it must answer. 0 answers directly.")] = None,
+    max_reasoning_tokens: Annotated[int | None, typer.Option(help="Cap on reasoning. 0 answers directly.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Stop after this many tokens, reasoning included.")] = None,
     as_json: flags.Json = False,
     logprobs: Annotated[int, typer.Option(metavar="N", help="With --json, the N likeliest tokens at each step.")] = 0,
@@ -56,43 +56,69 @@ def chat(
     **loading: Any,
 ) -> None:
     """Ask about images, videos or text. With a prompt or piped input it answers once; otherwise it converses."""
-    arguments = dict(locals())
+    request = RequestKeywords(
+        max_tokens=max_tokens,
+        max_reasoning_tokens=max_reasoning_tokens,
+        logprobs=logprobs,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=min_p,
+        seed=seed,
+    )
     with command(debug) as terminal:
         # All that can be refused is refused now, before minutes go into downloading and loading.
         flags.keywords(LoadOptions, loading)
-        request = flags.keywords(RequestOptions, arguments)
+        RequestOptions.of(request)
         if logprobs and not as_json:
             raise InputError("--logprobs are shown only with --json. Add it.")
         if (image or video) and loading["text_only"]:
             raise InputError("Images and videos need the vision weights. Leave out --text-only.")
-        attached = [attachment(*one) for one in _in_order(ctx.meta["flags"], image=image, video=video, file=file)]
-        from glimmer_local.prompt.conversation import Conversation
-
-        conversation = Conversation.open(resume) if resume else Conversation()
-        conversation = replace(
-            conversation, system=system or conversation.system, reasoning=reasoning or conversation.reasoning
-        )
-        if sys.stdin is None or sys.stdin.isatty():
-            text = prompt
-        else:
-            text = "\n\n".join(filter(None, [piped_text(terminal, has_prompt=prompt is not None), prompt]))
+        files = _in_order_given(ctx.meta["flags"], {"image": image, "video": video, "file": file})
+        attached = [attachment(kind, path) for kind, path in files]
+        conversation = _start_conversation(resume, system, reasoning)
+        text = _read_question(terminal, prompt)
         if text is not None and not text.strip() and not attached:
             raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
 
         with terminal.load(memory_profile=memory_profile, **loading) as model:
-            if text is not None:
+            if text is None:
+                from cli.chat.session import Session  # which imports the line editor
+
+                resumed_file = Path(resume).expanduser() if resume else None
+                Session(model, terminal, conversation, request, as_json, attached, resumed_file).run()
+            else:
                 messages = conversation.messages((*attached, {"type": "text", "text": text}))
-                events = model.stream(messages, **request | {"reasoning": conversation.reasoning})
-                terminal.say(closing_line(show_reply(events, model, terminal, as_json), model), "dim")
-                return
-            from cli.chat.session import Session
-
-            session = Session(model, terminal, conversation, request, as_json)
-            session.attached, session.file = [*attached], Path(resume).expanduser() if resume else None
-            session.run()
+                request["reasoning"] = conversation.reasoning
+                events = model.stream(messages, **request)
+                reply = show_reply(events, model, terminal, as_json)
+                terminal.say(closing_line(reply, model), "dim")
 
 
-def _in_order(given: list[str], **paths: list[str] | None) -> list[tuple[Kind, str]]:
-    waiting: dict[Any, list[str]] = {kind: list(values or ()) for kind, values in paths.items()}
-    kinds: list[Any] = [flag[2:] for flag in given if flag.startswith("--") and flag[2:] in waiting]
-    return [(kind, waiting[kind].pop(0)) for kind in kinds if waiting[kind]]
+def _in_order_given(
+    given_flags: list[str], paths: dict[AttachmentKind, list[str] | None]
+) -> list[tuple[AttachmentKind, str]]:
+    """Merges the lists of --image, --video and --file back into the order of the command line."""
+    remaining = {kind: list(kind_paths or ()) for kind, kind_paths in paths.items()}
+    files = []
+    for flag in given_flags:
+        for kind, kind_paths in remaining.items():
+            if flag == f"--{kind}" and kind_paths:
+                files.append((kind, kind_paths.pop(0)))
+    return files
+
+
+def _start_conversation(
+    resume: str | None, system: str | None, reasoning: Strength | None
+) -> "glimmer_local.Conversation":
+    """The flags override what a resumed conversation was saved with."""
+    conversation = glimmer_local.Conversation.open(resume) if resume else glimmer_local.Conversation()
+    return replace(conversation, system=system or conversation.system, reasoning=reasoning or conversation.reasoning)
+
+
+def _read_question(terminal: Terminal, prompt: str | None) -> str | None:
+    """Piped text and then the prompt. At a terminal with no prompt it is None, which starts a conversation."""
+    if sys.stdin is None or sys.stdin.isatty():
+        return prompt
+    piped = read_piped_text(terminal, has_prompt=prompt is not None)
+    return "\n\n".join(part for part in (piped, prompt) if part)

@@ -16,14 +16,14 @@ from glimmer_local.units import parse_tokens
 @flags.with_loading_flags
 def eval_command(
     text: Annotated[str, typer.Option(metavar="FILE", help="A text like those that you use.", show_default=False)],
-    max_tokens: Annotated[str | None, typer.Option(metavar="TOKENS", help="How much of it. Default: 4096.")] = None,
+    max_tokens: Annotated[str | None, typer.Option(metavar="TOKENS", help="Tokens to score. Default: 4096.")] = None,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
     **loading: Any,
 ) -> None:
-    """Price --kv-cache, --quantize and --head: perplexity, and KL from the same checkpoint run exactly."""
+    """Measure what --kv-cache, --quantize and --head cost: perplexity, and KL divergence from an exact run."""
     with command(debug) as terminal:
-        found = evaluate(
+        evaluation = evaluate(
             read_text_file(text),
             max_tokens=None if max_tokens is None else parse_tokens(max_tokens, "--max-tokens"),
             on_progress=terminal.show_progress,
@@ -31,15 +31,15 @@ def eval_command(
             **loading,
         )
         terminal.end_progress()
-        if max_tokens is None and not found.whole_text:
-            terminal.say(f"Only the first {found.tokens:,} tokens were used. --max-tokens takes more.", "dim")
+        if max_tokens is None and not evaluation.whole_text:
+            terminal.say(f"Only the first {evaluation.tokens:,} tokens were used. --max-tokens takes more.", "dim")
         if as_json:
-            print(json.dumps(found.to_json()))
+            print(json.dumps(evaluation.to_json()))
             return
         rows = [
-            ["Tokens", f"{found.tokens:,}"],
-            ["Perplexity", f"{found.perplexity:.4f}, and {found.exact_perplexity:.4f} in the exact run"],
-            ["Mean KL from the exact run", f"{found.kl_mean:.2e} nats"],
-            ["Same likeliest token", f"{found.top1_agreement:.2%}"],
+            ["Tokens", f"{evaluation.tokens:,}"],
+            ["Perplexity", f"{evaluation.perplexity:.4f}, and {evaluation.exact_perplexity:.4f} in the exact run"],
+            ["Mean KL from the exact run", f"{evaluation.kl_mean:.2e} nats"],
+            ["Same likeliest token", f"{evaluation.top1_agreement:.2%}"],
         ]
         show([table(None, rows)])

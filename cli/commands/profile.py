@@ -9,14 +9,14 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from cli import flags
-from cli.render.profile_page import page
+from cli.render.profile_page import render_page
 from cli.render.profile_tables import headline, tables
-from cli.render.report import COLOURS, bar, show, table
+from cli.render.report import bar, show, table
 from cli.render.terminal import command
-from glimmer_local import GlimmerError, InputError
-from glimmer_local.files import writable
-from glimmer_local.tasks.profiles import SOURCES, Profile, read_profile
-from offload.atomic import written_whole
+from glimmer_local import GlimmerError, InputError, Profile, read_profile
+from glimmer_local.files import writable, written_whole
+
+PHASE_BAR_CELLS = 66  # With its phase's name, a bar fits in 80 columns.
 
 
 def profile(
@@ -26,30 +26,38 @@ def profile(
 ) -> None:
     """Show a memory profile: planned beside measured, for each phase."""
     with command(debug) as terminal:
-        found = read_profile(file)
+        memory_profile = read_profile(file)
         if html is not None:
-            path = writable(html, "--html")
-            if path.exists() and path.samefile(Path(file).expanduser()):
-                raise InputError("--html would overwrite the profile. Give another name.")
-            try:
-                with written_whole(path) as out:
-                    out.write(page(found).encode())
-            except OSError as error:
-                raise GlimmerError(f"Cannot write {html}: {error.strerror}.") from error
-        show(_sections(found))
+            _write_page(memory_profile, html, profile_file=file)
+        show(_sections(memory_profile))
         if html is not None:
             terminal.say(f"Wrote {html}", "dim")
 
 
+def _write_page(profile: Profile, page_file: str, profile_file: str) -> None:
+    path = writable(page_file, "--html")
+    if path.exists() and path.samefile(Path(profile_file).expanduser()):
+        raise InputError("--html would overwrite the profile. Give another name.")
+    page = render_page(profile)
+    try:
+        with written_whole(path) as file:
+            file.write(page.encode())
+    except OSError as error:
+        raise GlimmerError(f"Cannot write {page_file}: {error.strerror}.") from error
+
+
 def _sections(profile: Profile) -> Iterator[RenderableType]:
-    yield Text.assemble((headline(profile), "bold"), f"\nMeasured: {SOURCES[profile.source]}.")
-    whole = int(max(profile.budget_bytes or 0, profile.peak.measured or 0))
-    bars: list[list[RenderableType]] = []
+    yield Text.assemble((headline(profile), "bold"), f"\nMeasured: {profile.source_description}.")
+    yield _phase_bars(profile)
+    for (first_heading, *figure_headings), rows in tables(profile):
+        yield table([first_heading, *(f">{heading}" for heading in figure_headings)], rows)
+
+
+def _phase_bars(profile: Profile) -> RenderableType:
+    whole_bytes = int(max(profile.budget_bytes or 0, profile.peak.measured or 0))
+    rows: list[list[RenderableType]] = []
     for phase in profile.phases:
-        parts = [(phase.resident, "#", "resident"), (phase.transient, "t", "transient")]
-        bars.append(
-            [phase.name, bar([(int(p.measured or 0), mark, COLOURS[kind]) for p, mark, kind in parts], whole, 66)]
-        )
-    yield table(None, [*bars, ["", Text("# resident   t transient   . left of the budget", "dim")]])
-    for headings, rows in tables(profile):
-        yield table([headings[0], *(f">{heading}" for heading in headings[1:])], rows)
+        parts = {"resident": int(phase.resident.measured or 0), "transient": int(phase.transient.measured or 0)}
+        rows.append([phase.name, bar(parts, whole_bytes, PHASE_BAR_CELLS)])
+    rows.append(["", Text("# resident   t transient   . left of the budget", "dim")])
+    return table(None, rows)

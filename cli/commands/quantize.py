@@ -23,9 +23,10 @@ def quantize(
 ) -> None:
     """Write a standard checkpoint with a 4-bit decoder, which transformers also loads."""
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that many GB of partial output are removed
+        # SIGTERM then unwinds as Ctrl-C does, which removes many GB of partial output.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     with command(debug) as terminal:
-        done = glimmer_local.quantize(
+        result = glimmer_local.quantize(
             source,
             destination,
             format=format,
@@ -34,4 +35,4 @@ def quantize(
             on_progress=terminal.show_progress,
             confirm_download=terminal.confirm_download,
         )
-        terminal.say(f"Wrote {done.path}: {format_bytes(done.nbytes)}, from {format_bytes(done.source_bytes)}.")
+        terminal.say(f"Wrote {result.path}: {format_bytes(result.nbytes)}, from {format_bytes(result.source_bytes)}.")

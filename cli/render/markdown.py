@@ -1,7 +1,6 @@
 """Markdown as it arrives. Finished blocks are printed for good, and only the open one is redrawn."""
 
 import re
-from collections.abc import Iterator
 from typing import ClassVar
 
 from markdown_it import MarkdownIt
@@ -11,89 +10,131 @@ from rich.markdown import CodeBlock, Markdown, MarkdownElement
 from rich.segment import Segment, Segments
 from rich.syntax import Syntax
 
-from cli.render.terminal import printable
+from cli.render.terminal import plain_console, printable
 
-FENCE = re.compile(r"\s*(`{3,}|~{3,})(.*)")
+FENCE = re.compile(r"\s*(?P<marks>`{3,}|~{3,})(?P<info>.*)")
+REDRAWS_PER_SECOND = 12
+# A longer open block is redrawn from its end alone, and from its first line, which may open a fence.
 REDRAWN_CHARACTERS = 8000
+FIRST_LINE_CHARACTERS = 200
+SPARE_SCREEN_LINES = 2
+
+Line = list[Segment]
 
 
 class _Code(CodeBlock):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """With no margin and no background, so that it can be copied."""
+        """Code has no margin and no background, so that it can be copied."""
         yield Syntax(str(self.text).rstrip(), self.lexer_name, theme="ansi_dark", word_wrap=True)
 
 
 class _Markdown(Markdown):
+    """Hides nothing that the model wrote: not what looks like HTML, nor a link's target, nor a line break."""
+
     elements: ClassVar[dict[str, type[MarkdownElement]]] = Markdown.elements | {"fence": _Code, "code_block": _Code}
 
     def __init__(self, text: str) -> None:
-        """Nothing that the model wrote is hidden: not what looks like HTML, a link's target, nor a line break."""
         super().__init__("", hyperlinks=False)
-        parser = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
-        self.parsed = parser.disable(["reference", "entity", "image"]).parse(text)
-        for child in (child for token in self.parsed for child in token.children or ()):
-            if child.type == "softbreak":
-                child.type = "hardbreak"
-            elif child.type == "link_open":  # its entities and escapes have been decoded
-                child.attrs["href"] = printable(str(child.attrs["href"]))
+        parser = MarkdownIt("commonmark", {"html": False})
+        parser.enable(["table", "strikethrough"])
+        parser.disable(["reference", "entity", "image"])
+        self.parsed = parser.parse(text)
+        for token in self.parsed:
+            for child in token.children or ():
+                if child.type == "softbreak":
+                    child.type = "hardbreak"
+                elif child.type == "link_open":  # The parser has decoded its entities, which may be control characters.
+                    child.attrs["href"] = printable(str(child.attrs["href"]))
 
 
 class MarkdownStream:
     def __init__(self) -> None:
-        self._console, self._text, self._printed = Console(highlight=False, markup=False, emoji=False), "", False
+        self._console = plain_console()
+        self._open_text = ""
+        self._has_printed = False
         self._live = Live(
-            console=self._console, get_renderable=self._open_block, transient=True, refresh_per_second=12,
-            redirect_stdout=False, redirect_stderr=False,
-        )  # fmt: skip
+            console=self._console,
+            get_renderable=self._render_open_block,
+            transient=True,
+            refresh_per_second=REDRAWS_PER_SECOND,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         self._live.start()
 
     def write(self, text: str) -> None:
-        self._text += printable(text)
-        if cut := max(_block_starts(self._text), default=0):
-            finished, self._text = self._text[:cut], self._text[cut:]
+        self._open_text += printable(text)
+        start = _last_block_start(self._open_text)
+        if start > 0:
+            finished = self._open_text[:start]
+            self._open_text = self._open_text[start:]
             self._live.refresh()
             self._print(finished)
 
     def close(self) -> None:
-        rest, self._text = self._text, ""
+        rest = self._open_text
+        self._open_text = ""
         self._live.stop()
         self._print(rest)
 
     def _print(self, text: str) -> None:
-        if lines := self._lines(text):
-            self._console.print(_joined(lines))
-            self._printed = True
+        if lines := self._render(text):
+            self._console.print(_join_lines(lines))
+            self._has_printed = True
 
-    def _open_block(self) -> Segments:
-        """Its last lines, since what has scrolled off the screen cannot be redrawn."""
-        text = self._text
+    def _render_open_block(self) -> Segments:
+        """Only its last lines are shown, since what has scrolled off the screen cannot be redrawn."""
+        text = self._open_text
         if len(text) > REDRAWN_CHARACTERS:
-            text = text[: text.find("\n") + 1][:200] + text[-REDRAWN_CHARACTERS:]
-        return _joined(self._lines(text)[-max(1, self._console.height - 2) :])
+            first_line = text[: text.find("\n") + 1]
+            text = first_line[:FIRST_LINE_CHARACTERS] + text[-REDRAWN_CHARACTERS:]
+        height = max(1, self._console.height - SPARE_SCREEN_LINES)
+        return _join_lines(self._render(text)[-height:])
 
-    def _lines(self, text: str) -> list[list[Segment]]:
-        lines = [_trimmed(line) for line in self._console.render_lines(_Markdown(text), pad=False)]
+    def _render(self, text: str) -> list[Line]:
+        """The lines without blank ones at either end, but for one that parts them from what was printed before."""
+        lines = [_strip_end(line) for line in self._console.render_lines(_Markdown(text), pad=False)]
         filled = [number for number, line in enumerate(lines) if line]
-        return [[]] * self._printed + lines[filled[0] : filled[-1] + 1] if filled else []
+        if not filled:
+            return []
+        lines = lines[filled[0] : filled[-1] + 1]
+        return [[], *lines] if self._has_printed else lines
 
 
-def _joined(lines: list[list[Segment]]) -> Segments:
+def _join_lines(lines: list[Line]) -> Segments:
     return Segments(segment for line in lines for segment in (*line, Segment.line()))
 
 
-def _trimmed(line: list[Segment]) -> list[Segment]:
+def _strip_end(line: Line) -> Line:
     while line and not line[-1].text.strip():
         line.pop()
-    return [*line[:-1], Segment(line[-1].text.rstrip(), line[-1].style)] if line else []
+    if line:
+        line[-1] = Segment(line[-1].text.rstrip(), line[-1].style)
+    return line
 
 
-def _block_starts(text: str) -> Iterator[int]:
-    """Where an unindented line follows a blank one, outside any fence."""
-    fence, at, after_blank = "", 0, False
+def _last_block_start(text: str) -> int:
+    """The offset of the last unindented line that follows a blank one outside any fence, or 0 if there is none."""
+    start = 0
+    offset = 0
+    open_fence = ""
+    after_blank = False
     for line in text.splitlines(keepends=True):
-        if after_blank and not fence and not line[0].isspace():
-            yield at
-        if mark := FENCE.match(line):
-            closes = mark[1].startswith(fence) and not mark[2].strip()
-            fence = ("" if closes else fence) if fence else mark[1] * ("`" not in mark[2])
-        at, after_blank = at + len(line), not line.strip()
+        if after_blank and not open_fence and not line[0].isspace():
+            start = offset
+        open_fence = _fence_after(line, open_fence)
+        after_blank = not line.strip()
+        offset += len(line)
+    return start
+
+
+def _fence_after(line: str, open_fence: str) -> str:
+    """The marks of the code fence that is open after this line, or an empty string."""
+    fence = FENCE.match(line)
+    if not fence:
+        return open_fence
+    if not open_fence:
+        is_inline_code = "`" in fence["info"]
+        return "" if is_inline_code else fence["marks"]
+    closes = fence["marks"].startswith(open_fence) and not fence["info"].strip()
+    return "" if closes else open_fence

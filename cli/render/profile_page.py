@@ -5,14 +5,24 @@ from importlib.resources import files
 from math import ceil, floor, log10
 
 from cli.render.profile_tables import headline, tables
-from glimmer_local.tasks.profiles import SOURCES, Profile
+from glimmer_local import Profile
 from glimmer_local.units import GIB, MIB, format_bytes
 
-LEFT, RIGHT, TOP, BOTTOM = 72, 944, 16, 340  # of the plot, in a drawing of 960 by 372
+# The edges of the plot, within the template's drawing of 960 by 372.
+LEFT = 72
+RIGHT = 944
+TOP = 16
+BOTTOM = 340
+
+HEADROOM = 1.08  # leaves space for the budget's label above its line
+MIN_SECONDS = 0.001  # so that an empty timeline still has a scale
+MAX_TICKS = 8
 
 
 @dataclass(frozen=True)
-class Scales:
+class Axes:
+    """The values at the plot's right and top edges. Both axes start from zero."""
+
     seconds: float
     nbytes: float
 
@@ -23,31 +33,33 @@ class Scales:
         return round(BOTTOM - (BOTTOM - TOP) * nbytes / self.nbytes, 1)
 
 
-def page(profile: Profile) -> str:
+def render_page(profile: Profile) -> str:
     import jinja2
 
-    times, sizes = zip(*profile.timeline or [(0, 0)], strict=True)
+    times = [seconds for seconds, _ in profile.timeline]
+    sizes = [nbytes for _, nbytes in profile.timeline]
     highest = max(*sizes, profile.budget_bytes or 0, profile.peak.planned or 0, MIB)
-    scales = Scales(max(*times, 0.001), 1.08 * highest)
+    axes = Axes(max([*times, MIN_SECONDS]), HEADROOM * highest)
     unit, unit_name = (GIB, "GiB") if highest >= 2 * GIB else (MIB, "MiB")
-    source = files("cli").joinpath("profile_page.html").read_text("utf-8")
+    template = files("cli.render").joinpath("profile_page.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(source).render(
+    return environment.from_string(template).render(
         profile=profile,
         headline=headline(profile),
-        source=SOURCES[profile.source],
+        source=profile.source_description,
         tables=tables(profile),
         size=format_bytes,
-        x=scales.x,
-        y=scales.y,
+        x=axes.x,
+        y=axes.y,
         plot={"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM},
-        time_ticks=[(tick, f"{tick:g} s") for tick in _ticks(scales.seconds)],
-        size_ticks=[(tick * unit, f"{tick:g} {unit_name}") for tick in _ticks(scales.nbytes / unit)],
+        time_ticks=[(tick, f"{tick:g} s") for tick in _ticks(axes.seconds)],
+        size_ticks=[(tick * unit, f"{tick:g} {unit_name}") for tick in _ticks(axes.nbytes / unit)],
     )
 
 
 def _ticks(end: float) -> list[float]:
-    """Up to eight round numbers from zero."""
-    decade = 10.0 ** floor(log10(end / 8))
-    step = next(decade * factor for factor in (1, 2, 5, 10, 20) if end / (decade * factor) <= 8)
+    """Round numbers from zero up to `end`, at the finest round step that gives no more than `MAX_TICKS`."""
+    decade = 10.0 ** floor(log10(end / MAX_TICKS))
+    round_steps = [decade * factor for factor in (1, 2, 5, 10, 20)]
+    step = next(step for step in round_steps if end / step <= MAX_TICKS)
     return [number * step for number in range(ceil(end / step))]

@@ -1,14 +1,31 @@
 """A profile's words and figures, which the terminal and the page share."""
 
-from glimmer_local.tasks.profiles import Pair, Profile
+from typing import NamedTuple
+
+from glimmer_local import Profile
 from glimmer_local.units import format_bytes
 
-Table = tuple[list[str], list[list[str]]]
+ENDINGS = {"ok": "", "failed": " The run failed.", "interrupted": " The run was interrupted."}
+PHASE_HEADINGS = [
+    "Phase",
+    "Seconds",
+    "Resident\nplanned",
+    "Resident\nmeasured",
+    "Transient\nplanned",
+    "Transient\nmeasured",
+    "Streamed",
+]
+
+
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
 
 
 def headline(profile: Profile) -> str:
-    peak, budget = profile.peak.measured or 0, profile.budget_bytes
-    ending = {"ok": "", "failed": " The run failed.", "interrupted": " The run was interrupted."}[profile.outcome]
+    peak = profile.peak.measured or 0
+    budget = profile.budget_bytes
+    ending = ENDINGS[profile.outcome]
     if budget is None:
         return f"Peak {format_bytes(peak)}, before there was a plan.{ending}"
     verdict = "within" if peak <= budget else f"{format_bytes(peak - budget)} OVER"
@@ -16,20 +33,14 @@ def headline(profile: Profile) -> str:
 
 
 def tables(profile: Profile) -> list[Table]:
-    phases = [
-        [
-            row.name,
-            f"{row.seconds:.1f}",
-            *_cells(row.resident),
-            *_cells(row.transient),
-            format_bytes(row.streamed_bytes),
-        ]
-        for row in profile.phases
+    phase_rows = [
+        [phase.name, f"{phase.seconds:.1f}", *_size_cells(*phase.resident, *phase.transient, phase.streamed_bytes)]
+        for phase in profile.phases
     ]
-    pairs = [f"{kind}\n{side}" for kind in ("Resident", "Transient") for side in ("planned", "measured")]
-    totals = [[name, *_cells(pair)] for name, pair in (profile.parts | {"peak": profile.peak}).items()]
-    return [(["Phase", "Seconds", *pairs, "Streamed"], phases), (["", "Planned", "Measured"], totals)]
+    totals = profile.parts | {"peak": profile.peak}
+    total_rows = [[name, *_size_cells(sizes.planned, sizes.measured)] for name, sizes in totals.items()]
+    return [Table(PHASE_HEADINGS, phase_rows), Table(["", "Planned", "Measured"], total_rows)]
 
 
-def _cells(pair: Pair) -> list[str]:
-    return ["-" if nbytes is None else format_bytes(nbytes) for nbytes in (pair.planned, pair.measured)]
+def _size_cells(*sizes: float | None) -> list[str]:
+    return ["-" if nbytes is None else format_bytes(nbytes) for nbytes in sizes]

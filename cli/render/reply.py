@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Generator
 from contextlib import closing
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from cli.render.terminal import Terminal
@@ -13,102 +12,135 @@ from glimmer_local.units import format_bytes
 
 if TYPE_CHECKING:
     from cli.render.markdown import MarkdownStream
-    from glimmer_local.engine.model import Model
+    from glimmer_local import Model
+
+
+class _TextWriter:
+    """Writes the pieces of a reply. Reasoning is dimmed. The answer is Markdown in a terminal, and plain in a pipe."""
+
+    def __init__(self, terminal: Terminal) -> None:
+        self._terminal = terminal
+        self._channel: type[Content | Reasoning] | None = None
+        self._markdown: MarkdownStream | None = None
+
+    def write(self, piece: Content | Reasoning) -> None:
+        self._switch_to(type(piece))
+        if isinstance(piece, Reasoning):
+            self._terminal.say(piece.text, "dim", end="")
+        elif self._markdown:
+            self._markdown.write(piece.text)
+        else:
+            print(piece.text, end="", flush=True)
+
+    def close(self) -> None:
+        self._switch_to(None)
+
+    def _switch_to(self, channel: type[Content | Reasoning] | None) -> None:
+        self._terminal.end_progress()
+        if channel is self._channel:
+            return
+        if self._markdown:
+            self._markdown.close()
+        elif self._channel is Content:
+            print(flush=True)
+        elif self._channel is Reasoning:
+            self._terminal.say("\n" if channel else "")  # A blank line comes between the reasoning and the answer.
+        self._channel = channel
+        self._markdown = None
+        if channel is Content and sys.stdout.isatty():
+            from cli.render import markdown  # which is slow to import
+
+            self._markdown = markdown.MarkdownStream()
 
 
 def show_reply(events: Generator[Event, None, None], model: "Model", terminal: Terminal, as_json: bool) -> Reply:
-    writing: type[Content | Reasoning] | None = None
-    markdown: MarkdownStream | None = None
-
-    def switch(channel: type[Content | Reasoning] | None) -> None:
-        nonlocal writing, markdown
-        terminal.end_progress()
-        if channel is writing:
-            return
-        if markdown:
-            markdown.close()
-        elif writing is Content:
-            print(flush=True)
-        elif writing is Reasoning:
-            terminal.say("\n" if channel else "")
-        writing, markdown = channel, None
-        if channel is Content and sys.stdout.isatty():
-            markdown = import_module("cli.render.markdown").MarkdownStream()  # which is slow to import
-
-    try:
-        with closing(events):
-            for event in events:
-                if isinstance(event, Progress):
-                    terminal.show_progress(event)
-                elif isinstance(event, Finished):
-                    reply = event.reply
-                elif not as_json and isinstance(event, Content | Reasoning):
-                    switch(type(event))
-                    if isinstance(event, Reasoning):
-                        terminal.say(event.text, "dim", end="")
-                    elif markdown:
-                        markdown.write(event.text)
-                    else:  # a pipe gets the answer unaltered
-                        print(event.text, end="", flush=True)
-    finally:
-        switch(None)
+    with closing(_TextWriter(terminal)) as writer, closing(events):
+        for event in events:
+            if isinstance(event, Progress):
+                terminal.show_progress(event)
+            elif isinstance(event, Finished):
+                reply = event.reply
+            elif isinstance(event, Content | Reasoning) and not as_json:
+                writer.write(event)
     if as_json:
         print(json.dumps(reply.to_json()), flush=True)
     if reply.finish_reason == "length":
-        full = reply.usage.prompt_tokens + reply.usage.completion_tokens >= model.context
-        limit = f"the end of the context, {model.context:,} tokens" if full else "--max-tokens"
-        early = (
-            ", before any answer. --max-reasoning-tokens leaves room for one"
-            if reply.reasoning
-            else ", before any answer"
-        )
-        terminal.say(f"The reply was cut off at {limit}{'' if reply.content else early}.", "yellow")
+        terminal.say(_cut_off_message(reply, model.context), "yellow")
     return reply
 
 
+def context_used(reply: Reply) -> int:
+    return reply.usage.prompt_tokens + reply.usage.completion_tokens
+
+
+def _cut_off_message(reply: Reply, context: int) -> str:
+    limit = f"the end of the context, {context:,} tokens" if context_used(reply) >= context else "--max-tokens"
+    if reply.content:
+        return f"The reply was cut off at {limit}."
+    message = f"The reply was cut off at {limit}, before any answer."
+    if reply.reasoning:
+        message += " --max-reasoning-tokens leaves room for one."
+    return message
+
+
 def status_line(reply: Reply, model: "Model") -> str:
-    """Within 80 columns, to follow each turn of a conversation."""
-    usage, seconds = reply.usage, reply.timings.decode_s
-    parts = [f"{usage.prompt_tokens + usage.completion_tokens:,} of {model.context:,} tokens"]
-    if seconds:
-        speed = f"{(usage.completion_tokens - 1) / seconds:,.1f} tok/s"
+    """The figures that follow each turn of a conversation, within 80 columns."""
+    parts = [f"{context_used(reply):,} of {model.context:,} tokens"]
+    if reply.timings.decode_s:
+        speed = f"{_decoded_tokens(reply) / reply.timings.decode_s:,.1f} tok/s"
         if model.drafter_is_parked:
             speed += ", parked"
-        elif (tokens_a_pass := _tokens_a_pass(reply, model)) is not None:
-            speed += f", {tokens_a_pass:.1f} a pass"
+        elif _was_drafted(reply, model):
+            speed += f", {_tokens_per_pass(reply):.1f} a pass"
         parts.append(speed)
-    return " | ".join([*parts, f"peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}"])
-
-
-def closing_line(reply: Reply, model: "Model") -> str:
-    usage, timings = reply.usage, reply.timings
-
-    def rate(tokens: int, seconds: float) -> str:
-        return f" at {tokens / seconds:,.1f} tok/s" if tokens and seconds else ""
-
-    new_tokens = usage.prompt_tokens - usage.cached_tokens
-    sizes = model.peak_bytes, model.resident_bytes, model.peak_bytes - model.resident_bytes
-    peak, resident, transient = map(format_bytes, sizes)
-    parts = [
-        *([f"vision {timings.vision_s:.1f} s"] if usage.image_tokens else []),
-        *([f"{usage.cached_tokens:,} cached"] if usage.cached_tokens else []),
-        f"{new_tokens:,} in{rate(new_tokens, timings.prefill_s)}",
-        f"{usage.completion_tokens:,} out{rate(usage.completion_tokens - 1, timings.decode_s)}",
-        f"peak {peak} of {format_bytes(model.budget_bytes)} ({resident} resident, {transient} transient)",
-    ]
-    plan = model.plan
-    if "head" in plan.automatic and plan.settings["head"] != "exact":
-        parts.append(f"{plan.settings['head']} head")
-    if (tokens_a_pass := _tokens_a_pass(reply, model)) is not None:
-        draft, parked = reply.draft, ", parked" * model.drafter_is_parked
-        parts.append(f"{draft.accepted:,} of {draft.proposed:,} drafts accepted, {tokens_a_pass:.1f} tok/pass{parked}")
-    if streamed := plan.blocks["decoder"]["streamed"]:
-        parts.append(f"{streamed} of {sum(plan.blocks['decoder'].values())} blocks streamed")
+    parts.append(_peak(model))
     return " | ".join(parts)
 
 
-def _tokens_a_pass(reply: Reply, model: "Model") -> float | None:
-    """None without drafting. The first token comes from prefill, which is not a pass."""
-    if model.plan.settings["draft"] == "none" or not reply.draft.passes:
-        return None
-    return (reply.usage.completion_tokens - 1) / reply.draft.passes
+def closing_line(reply: Reply, model: "Model") -> str:
+    """The fuller figures that follow a single answer, or a request to the server."""
+    usage = reply.usage
+    timings = reply.timings
+    plan = model.plan
+    parts = []
+    if usage.image_tokens:
+        parts.append(f"vision {timings.vision_s:.1f} s")
+    if usage.cached_tokens:
+        parts.append(f"{usage.cached_tokens:,} cached")
+    prefilled_tokens = usage.prompt_tokens - usage.cached_tokens
+    parts.append(f"{prefilled_tokens:,} in{_at_rate(prefilled_tokens, timings.prefill_s)}")
+    parts.append(f"{usage.completion_tokens:,} out{_at_rate(_decoded_tokens(reply), timings.decode_s)}")
+    resident = format_bytes(model.resident_bytes)
+    transient = format_bytes(model.peak_bytes - model.resident_bytes)
+    parts.append(f"{_peak(model)} ({resident} resident, {transient} transient)")
+    if "head" in plan.automatic and plan.settings["head"] != "exact":
+        parts.append(f"{plan.settings['head']} head")
+    if _was_drafted(reply, model):
+        drafts = f"{reply.draft.accepted:,} of {reply.draft.proposed:,} drafts accepted"
+        parked = ", parked" if model.drafter_is_parked else ""
+        parts.append(f"{drafts}, {_tokens_per_pass(reply):.1f} tok/pass{parked}")
+    blocks = plan.blocks["decoder"]
+    if blocks["streamed"]:
+        parts.append(f"{blocks['streamed']} of {sum(blocks.values())} blocks streamed")
+    return " | ".join(parts)
+
+
+def _peak(model: "Model") -> str:
+    return f"peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}"
+
+
+def _at_rate(tokens: int, seconds: float) -> str:
+    return f" at {tokens / seconds:,.1f} tok/s" if tokens and seconds else ""
+
+
+def _decoded_tokens(reply: Reply) -> int:
+    """The first token of a reply comes from prefill, and the rest from decoding."""
+    return reply.usage.completion_tokens - 1
+
+
+def _was_drafted(reply: Reply, model: "Model") -> bool:
+    return model.plan.settings["draft"] != "none" and reply.draft.passes > 0
+
+
+def _tokens_per_pass(reply: Reply) -> float:
+    return _decoded_tokens(reply) / reply.draft.passes

@@ -1,43 +1,71 @@
 """Tables and bars for the commands whose result is a report on stdout."""
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from typing import NamedTuple
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-BAR_CELLS = 76
-COLOURS = dict(
-    runtime="bright_black", decoder="blue", head="cyan", vision="magenta", drafter="red", kv_cache="green",
-    checkpoints="bright_green", staging="magenta", transient="yellow", resident="blue",
-)  # fmt: skip
+from cli.render.terminal import plain_console
+
+BAR_CELLS = 76  # With its brackets, a bar fits in 80 columns.
+
+
+class Look(NamedTuple):
+    """How a part of memory is drawn. It has a character as well as a colour, so that a bar can be read in a log."""
+
+    mark: str
+    colour: str
+
+
+LOOKS = {
+    "runtime": Look("r", "bright_black"),
+    "decoder": Look("#", "blue"),
+    "head": Look("h", "cyan"),
+    "vision": Look("v", "magenta"),
+    "drafter": Look("d", "red"),
+    "kv_cache": Look("k", "green"),
+    "checkpoints": Look("c", "bright_green"),
+    "staging": Look("s", "magenta"),
+    "transient": Look("t", "yellow"),
+    "resident": Look("#", "blue"),
+}
 
 
 def show(sections: Iterable[RenderableType]) -> None:
-    console = Console(highlight=False, markup=False, emoji=False)
+    """Prints the sections with a blank line between each two."""
+    console = plain_console()
     for number, section in enumerate(sections):
-        if number:
+        if number > 0:
             console.print()
         console.print(section)
 
 
 def table(headings: Sequence[str] | None, rows: Iterable[Sequence[RenderableType]]) -> Table:
-    """A heading that begins with `>` has its column aligned to the right."""
-    columns = (
-        Column(name[1:], justify="right", no_wrap=True) if name.startswith(">") else Column(name)
-        for name in headings or ()
-    )
-    made = Table(*columns, box=None, pad_edge=False, show_header=bool(headings))
+    """A table without rules. A heading that begins with `>` has its column aligned to the right."""
+    columns = [_column(heading) for heading in headings or ()]
+    grid = Table(*columns, box=None, pad_edge=False, show_header=bool(headings))
     for row in rows:
-        made.add_row(*row)
-    return made
+        grid.add_row(*row)
+    return grid
 
 
-def bar(parts: Sequence[tuple[int, str, str]], whole: int, cells: int = BAR_CELLS) -> Text:
-    """Parts are (size, character, style). What they leave of `whole` is dotted."""
-    whole = max(whole, sum(size for size, _, _ in parts), 1)
+def _column(heading: str) -> Column:
+    if heading.startswith(">"):
+        return Column(heading.removeprefix(">"), justify="right", no_wrap=True)
+    return Column(heading)
+
+
+def bar(parts: dict[str, int], whole_bytes: int, cells: int = BAR_CELLS) -> Text:
+    """Draws the parts, which are bytes under the keys of `LOOKS`. What they leave of the whole is dotted."""
+    whole_bytes = max(whole_bytes, sum(parts.values()), 1)
     drawn = Text(no_wrap=True)
-    for end, (_, mark, style) in zip(accumulate(size for size, _, _ in parts), parts, strict=True):
-        drawn.append(mark * (round(end * cells / whole) - len(drawn)), style)
-    return Text.assemble("[", drawn, ("." * (cells - len(drawn)), "dim"), "]", no_wrap=True)
+    end_bytes = 0
+    for part, nbytes in parts.items():
+        end_bytes += nbytes
+        end_cell = round(end_bytes * cells / whole_bytes)  # Rounding each end keeps the errors from adding up.
+        look = LOOKS[part]
+        drawn.append(look.mark * (end_cell - len(drawn)), look.colour)
+    dots = "." * (cells - len(drawn))
+    return Text.assemble("[", drawn, (dots, "dim"), "]", no_wrap=True)

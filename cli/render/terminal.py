@@ -17,9 +17,9 @@ from glimmer_local import GlimmerError, Progress, load
 from glimmer_local.units import format_bytes
 
 if TYPE_CHECKING:
-    from glimmer_local.engine.model import Model
+    from glimmer_local import Model
 
-PHASES = {
+PHASE_TITLES = {
     "download": "Downloading",
     "load": "Loading",
     "vision": "Looking",
@@ -27,26 +27,33 @@ PHASES = {
     "quantize": "Quantizing",
     "bench": "Measuring",
 }
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+INTERRUPTED_STATUS = 130  # Shells report a signal as 128 plus its number, and SIGINT is 2.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that nothing can move the cursor or retitle the window."""
-    return _CONTROLS.sub(lambda found: "" if found[0] == "\r" else f"\\x{ord(found[0]):02x}", text)
+    """Spells out control characters, so that nothing can move the cursor or retitle the window."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
-def _columns(event: Progress) -> list[str | progress.ProgressColumn]:
-    amount = "{task.completed:,} of {task.total:,}" if event.phase == "prefill" else "{task.percentage:3.0f}%"
-    return ["{task.description}", progress.BarColumn(30), amount, progress.TimeRemainingColumn(compact=True), "left"]
+def plain_console(stderr: bool = False, soft_wrap: bool = False) -> Console:
+    """A console that prints text as it is, and does not read markup or emoji codes in it."""
+    return Console(stderr=stderr, soft_wrap=soft_wrap, highlight=False, markup=False, emoji=False)
+
+
+def describe_error(error: Exception) -> str:
+    """glimmer's own errors are written for users. Any other needs its type to make sense."""
+    return str(error) if isinstance(error, GlimmerError) else f"{type(error).__name__}: {error}"
 
 
 class Terminal:
     def __init__(self) -> None:
-        self.console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+        self.console = plain_console(stderr=True)
         self._bar: progress.Progress | None = None
         self._phase = ""
 
     def say(self, text: str, style: str = "", label: str = "", end: str = "\n") -> None:
+        """The style applies to the label if there is one, and otherwise to the text."""
         self.end_progress()
         line = Text.assemble((label, style), printable(text)) if label else Text(printable(text), style)
         self.console.print(line, end=end, soft_wrap=True)
@@ -56,33 +63,43 @@ class Terminal:
 
     def show_progress(self, event: Progress) -> None:
         if event.phase != self._phase:
-            self.end_progress()
-            if self.console.is_terminal:
-                self._bar = progress.Progress(*_columns(event), console=self.console, transient=True)
-                size = f" {format_bytes(event.total)}" if event.phase == "download" else ""
-                self._bar.add_task(PHASES[event.phase] + size, completed=event.done, total=event.total)
-                self._bar.start()
-            elif event.phase == "download":
-                self.say(f"Downloading {format_bytes(event.total)}")
-            self._phase = event.phase
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=event.done, total=event.total)
-        if self._bar and event.phase == "load":
-            title = PHASES["load"] if event.done else "Preparing kernels (a first run compiles them)"
-            self._bar.update(self._bar.task_ids[0], description=title)
+            self._start_phase(event)
+        if self._bar is None:
+            return
+        (task,) = self._bar.task_ids
+        self._bar.update(task, completed=event.done, total=event.total)
+        if event.phase == "load":
+            title = PHASE_TITLES["load"] if event.done else "Preparing kernels (a first run compiles them)"
+            self._bar.update(task, description=title)
+
+    def _start_phase(self, event: Progress) -> None:
+        """A terminal gets a bar. A log gets a line, and only for a download."""
+        self.end_progress()
+        title = PHASE_TITLES[event.phase]
+        if event.phase == "download":
+            title += f" {format_bytes(event.total)}"
+        if self.console.is_terminal:
+            self._bar = progress.Progress(*_bar_columns(event), console=self.console, transient=True)
+            self._bar.add_task(title, completed=event.done, total=event.total)
+            self._bar.start()
+        elif event.phase == "download":
+            self.say(title)
+        self._phase = event.phase
 
     def end_progress(self) -> None:
         if self._bar:
             self._bar.stop()
-        self._bar, self._phase = None, ""
+        self._bar = None
+        self._phase = ""
 
     def load(self, **options: Any) -> "Model":
+        """`glimmer_local.load`, with its progress and its question shown here."""
         model = load(on_progress=self.show_progress, confirm_download=self.confirm_download, **options)
         self.end_progress()
         return model
 
     def confirm_download(self, repository: str, nbytes: int) -> bool:
-        """Only someone at a terminal can be asked; a script has said what it wants."""
+        """Only someone at a terminal can be asked. A script has already said what it wants."""
         if not (sys.stdin and sys.stdin.isatty() and self.console.is_terminal):
             return True
         return self.confirm(f"{repository} is a download of {nbytes / 1e9:.1f} GB. Fetch it?")
@@ -92,9 +109,15 @@ class Terminal:
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 
+def _bar_columns(event: Progress) -> list[str | progress.ProgressColumn]:
+    amount = "{task.completed:,} of {task.total:,}" if event.phase == "prefill" else "{task.percentage:3.0f}%"
+    time_left = progress.TimeRemainingColumn(compact=True)
+    return ["{task.description}", progress.BarColumn(bar_width=30), amount, time_left, "left"]
+
+
 @contextmanager
 def command(debug: bool) -> Iterator[Terminal]:
-    """Runs a command's body, turning warnings and failures into a line each and an exit status."""
+    """Runs a command's body. Each warning becomes a line, and a failure becomes a line and an exit status."""
     terminal = Terminal()
     try:
         with warnings.catch_warnings():
@@ -102,16 +125,18 @@ def command(debug: bool) -> Iterator[Terminal]:
             yield terminal
     except KeyboardInterrupt:
         terminal.say("\nInterrupted.")
-        raise typer.Exit(130) from None
-    except BrokenPipeError:  # the reader has had enough, as `head` does
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        raise typer.Exit(INTERRUPTED_STATUS) from None
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise Python complains again as it exits.
         raise typer.Exit(1) from None
     except Exception as error:
         if debug:
             terminal.end_progress()
             terminal.console.print_exception()
-        known = isinstance(error, GlimmerError)
-        terminal.error(str(error) if known else f"{type(error).__name__}: {error}\nRun with --debug for a traceback.")
-        raise typer.Exit(error.exit_status if isinstance(error, GlimmerError) else 1) from None
+        if isinstance(error, GlimmerError):
+            terminal.error(str(error))
+            raise typer.Exit(error.exit_status) from None
+        terminal.error(f"{describe_error(error)}\nRun with --debug for a traceback.")
+        raise typer.Exit(1) from None
     finally:
         terminal.end_progress()

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from torch import Tensor
 from glimmer_local.engine.generate import Engine, Prepared
 from glimmer_local.engine.timing.throughput import Benchmark
 from glimmer_local.errors import GlimmerError, InputError
-from glimmer_local.events import Event, Finished, Progress, Reply
-from glimmer_local.options import RequestOptions
+from glimmer_local.events import Event, Finished, OnProgress, Progress, Reply
+from glimmer_local.options import RequestKeywords, RequestOptions
 from glimmer_local.planning.planner import MemoryPlan
 from offload.device import Device
 
 Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Any]
 Item = TypeVar("Item")
 
 
@@ -26,29 +27,34 @@ class Model:
     """A loaded model. It has one cache, so it runs one request at a time."""
 
     def __init__(self, engine: Engine, device: Device, plan: MemoryPlan, resources: ExitStack) -> None:
-        self.plan, self.budget_bytes, self.context = plan, plan.budget_bytes, engine.context
+        self.plan = plan
+        self.budget_bytes = plan.budget_bytes
+        self.context = engine.context
         self.fuses = engine.fuses  # whether decoding runs as fused steps
-        self.graphs = engine.graph_count  # and as how many CUDA graphs
-        self._engine: Engine | None = engine
-        self._device, self._memory, self._resources = device, engine.memory, resources
+        self.graphs = engine.graph_count  # how many CUDA graphs were captured
+        self._engine: Engine | None = engine  # None once the model is closed
+        self._memory = engine.memory  # kept apart from the engine, since its figures can be read after `close`
+        self._device = device
+        self._resources = resources
         self._lock = threading.RLock()
         self._running: Generator[object, None, None] | None = None
 
-    def chat(self, messages: Messages, tools: Sequence[Any] | None = None, **options: Any) -> Reply:
-        """The whole reply. Takes what `stream` takes; calls from several threads wait their turn."""
+    def chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[RequestKeywords]) -> Reply:
+        """Return the whole reply. The arguments are those of `stream`. Calls from several threads wait their turn."""
         with self._lock:
-            return next(e.reply for e in self.stream(messages, tools, **options) if isinstance(e, Finished))
+            events = self.stream(messages, tools, **options)
+            return next(event.reply for event in events if isinstance(event, Finished))
 
     def stream(
-        self, messages: Messages, tools: Sequence[Any] | None = None, **options: Any
+        self, messages: Messages, tools: Tools | None = None, **options: Unpack[RequestKeywords]
     ) -> Generator[Event, None, None]:
-        """The reply as events, ending with `Finished`. Closing the iterator cancels, and so does a new request.
+        """Yield the reply as events, ending with `Finished`. Closing the iterator cancels it, as a new request does.
 
         Args:
             messages: In OpenAI's shape. An image may also be `{"type": "image", "image": path, bytes or PIL image}`,
                 and a video is `{"type": "video", "video": path}`.
             tools: Functions that the model may call, in OpenAI's shape.
-            **options: `max_tokens`, `temperature`, `seed` and the other fields of `RequestOptions`.
+            **options: `max_tokens`, `temperature`, `seed` and the other keys of `RequestKeywords`.
 
         Raises:
             InputError: A message, image or option cannot be used.
@@ -58,20 +64,21 @@ class Model:
         return self._start(lambda engine: engine.generate(engine.prepare(messages, tools, request)))
 
     def prepare(
-        self, messages: Messages, tools: Sequence[Any] | None = None, *, alone: bool = True, **options: Any
+        self, messages: Messages, tools: Tools | None = None, *, alone: bool = True, **options: Unpack[RequestKeywords]
     ) -> Prepared:
         """The first half of `stream`, for a queue. It checks and tokenizes a request, and raises what `stream` would.
 
-        With `alone=False` it leaves a running request be, and any thread may call it. On a CPU its memory then comes
-        on top of the plan's: see `spare_bytes`.
+        With `alone=False` it does not cancel a running request, and any thread may call it. On a CPU the memory that it
+        takes then comes on top of the plan's: see `spare_bytes`.
         """
         with self._lock if alone else nullcontext():
             if alone:
                 self._cancel()
-            return self._open_engine().prepare(messages, tools, RequestOptions.of(options), alone, self.spare_bytes)
+            engine = self._require_engine()
+            return engine.prepare(messages, tools, RequestOptions.of(options), alone, self.spare_bytes)
 
     def run(self, prepared: Prepared) -> Generator[Event, None, None]:
-        """The second half of `stream`."""
+        """The second half of `stream`. It generates the reply to a request from `prepare`."""
         return self._start(lambda engine: engine.generate(prepared))
 
     def check(self, messages: Messages) -> None:
@@ -79,10 +86,8 @@ class Model:
         if self._engine is not None:
             self._engine.prompts.render(messages, RequestOptions(), lambda _: None)
 
-    def logits(
-        self, token_ids: list[int], on_progress: Callable[[Progress], None] = lambda _: None
-    ) -> Iterator[Tensor]:
-        """For each of these tokens in turn, the float32 logits of the next. No template is applied."""
+    def logits(self, token_ids: list[int], on_progress: OnProgress = lambda _: None) -> Iterator[Tensor]:
+        """Yield, for each of these tokens in turn, the float32 logits of the next. No template is applied."""
         with closing(self._start(lambda engine: engine.every_logit(token_ids))) as items:
             for item in items:
                 if isinstance(item, Progress):
@@ -95,17 +100,19 @@ class Model:
         prompt_tokens: int = 256,
         new_tokens: int = 32,
         rounds: int = 3,
-        on_progress: Callable[[Progress], None] = lambda _: None,
+        on_progress: OnProgress = lambda _: None,
         latencies: bool = True,
     ) -> Benchmark:
-        """What `glimmer bench` measures. It empties the cache. Without `latencies`, only the two rates are taken."""
+        """Measure what `glimmer bench` does, or without `latencies`, only the two rates. This empties the cache."""
         if not all(type(count) is int and count > 0 for count in (prompt_tokens, new_tokens, rounds)):
             raise InputError("A benchmark's tokens and rounds must be whole numbers of 1 or more.")
         transient_bytes = self.budget_bytes - sum(self.plan.resident_bytes.values())
         work = self._start(lambda engine: engine.bench(prompt_tokens, new_tokens, rounds, latencies, transient_bytes))
-        with closing(work) as items:
-            while isinstance(item := next(items), Progress):
+        with closing(work):
+            item = next(work)
+            while isinstance(item, Progress):
                 on_progress(item)
+                item = next(work)
         return replace(item, device=str(self._device.where), peak_bytes=self.peak_bytes, budget_bytes=self.budget_bytes)
 
     @property
@@ -115,35 +122,43 @@ class Model:
 
     @property
     def resident_bytes(self) -> int:
-        """What it used when the last request had ended."""
+        """What the process used on the device when the last request had ended."""
         return self._memory.resident_bytes
 
     @property
     def used_bytes(self) -> int:
-        """What it uses now."""
+        """What the process uses on the device now."""
         return self._memory.used_bytes()
 
     @property
     def spare_bytes(self) -> float:
-        """The RAM that other work may take while a request runs. Beside a GPU the budget does not bound it."""
+        """The RAM that other work may take while a request runs. With a GPU, the budget does not bound RAM."""
         return math.inf if self.plan.device == "cuda" else self.budget_bytes - self.plan.peak_bytes
 
     @property
     def cached_tokens(self) -> int:
-        return self._open_engine().cached_tokens
+        """How many tokens the KV cache holds, for the next prompt to reuse."""
+        return self._require_engine().cached_tokens
 
     @property
     def abilities(self) -> dict[str, bool]:
-        prompts = self._open_engine().prompts
-        media = {"image": bool(prompts.images), "video": bool(prompts.videos)}
-        return media | {"reasoning": prompts.has_channels, "tools": prompts.template.has_tools}
+        """Whether the model, as it was loaded, takes images and videos, reasons, and calls tools."""
+        prompts = self._require_engine().prompts
+        return {
+            "image": bool(prompts.images),
+            "video": bool(prompts.videos),
+            "reasoning": prompts.has_channels,
+            "tools": prompts.template.has_tools,
+        }
 
     def token_bytes(self, token_id: int) -> bytes:
-        return self._open_engine().prompts.tokenizer.bytes_of(token_id)
+        """The bytes that a token stands for, which may be only a part of a UTF-8 character."""
+        prompts = self._require_engine().prompts
+        return prompts.tokenizer.bytes_of(token_id)
 
     @property
     def drafter_is_parked(self) -> bool:
-        """Whether drafting has stopped paying for now."""
+        """Whether drafting is paused, because lately it has cost more time than it saved."""
         return self._engine is not None and self._engine.drafter_is_parked
 
     def memory_profile(self) -> dict[str, Any]:
@@ -151,6 +166,7 @@ class Model:
         return self._memory.to_json()
 
     def close(self) -> None:
+        """Cancel any running request, and give the memory back."""
         with self._lock:
             if self._engine is not None:
                 self._cancel()
@@ -164,7 +180,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_engine(self) -> Engine:
+    def _require_engine(self) -> Engine:
         if self._engine is None:
             raise GlimmerError("This model has been closed. Load it again.")
         return self._engine
@@ -175,10 +191,12 @@ class Model:
         self._running = None
 
     def _start(self, begin: Callable[[Engine], Generator[Item, None, None]]) -> Generator[Item, None, None]:
+        """Cancels the running request, and makes the generator that `begin` returns the running one."""
         with self._lock:
-            engine = self._open_engine()
+            engine = self._require_engine()
             self._cancel()
-            self._running = work = begin(engine)
+            work = begin(engine)
+            self._running = work
             return self._drive(work)
 
     def _drive(self, work: Generator[Item, None, None]) -> Generator[Item, None, None]:
@@ -188,8 +206,9 @@ class Model:
                 with self._lock, torch.inference_mode(), self._device.current():
                     if self._running is not work:
                         raise GlimmerError("This reply was cancelled by a newer request, or by closing the model.")
-                    if (item := next(work, None)) is None:
-                        return
+                    item = next(work, None)
+                if item is None:
+                    return
                 yield item
                 if isinstance(item, Finished):
                     return

@@ -1,1 +1,1 @@
-"""The commands that are more than one request: bench, eval, quantize, doctor and reading a profile."""
+"""The work behind the commands that are more than one request: bench, eval, quantize, doctor and profile."""

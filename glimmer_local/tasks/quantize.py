@@ -1,12 +1,8 @@
 """Writes a 16-bit checkpoint again with its decoder packed, as compressed-tensors or bitsandbytes would have."""
 
 import json
-import os
-import re
-import secrets
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,27 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from glimmer_local.checkpoint.files import SMALL_FILES
+from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.checkpoint.safetensors import Shards
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.checkpoint.tensors import StoredTensor
-from glimmer_local.errors import GlimmerError, InputError
-from glimmer_local.events import Progress
+from glimmer_local.errors import InputError
+from glimmer_local.events import OnProgress, Progress
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.bank_spec import BankSpec, cannot_quantize
 from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
 from glimmer_local.planning.target import Target
-from glimmer_local.units import format_bytes
+from glimmer_local.tasks.output_folder import SIDE_FILES, write_folder
+from glimmer_local.units import MIB
 from quantized.formats import nf4
 from quantized.formats.matrix import Matrix, Stored
 from quantized.formats.nvfp4 import NVFP4, largest_magnitude
 
-PIECE_BYTES = 16 << 20
-STATE, STATE_BYTES = "weight.quant_state.bitsandbytes__nf4", 256  # JSON, padded so that its size is known beforehand
-COPIED = {*SMALL_FILES, "special_tokens_map.json", "added_tokens.json", "video_preprocessor_config.json", "LICENSE"}
-SHARD = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
-# vLLM multiplies by each of these sets as one matrix, which has one divisor.
-FUSED = [{f"self_attn.{name}_proj" for name in "qkv"}, {"mlp.gate_proj", "mlp.up_proj"}]
+COPY_BYTES = 16 * MIB  # A tensor that stays as it is gets copied in pieces of this size.
+
+# bitsandbytes keeps a matrix's 16 levels, and a JSON description of it, as two more tensors.
+QUANT_MAP = "weight.quant_map"
+QUANT_STATE = "weight.quant_state.bitsandbytes__nf4"
+QUANT_STATE_BYTES = 256  # The JSON is padded to this, so that every tensor's size is known before any is written.
+
+# vLLM multiplies by each of these groups as one matrix, so the group's NVFP4 matrices must share a global scale.
+FUSED_GROUPS = [{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}, {"mlp.gate_proj", "mlp.up_proj"}]
 
 
 @dataclass(frozen=True)
@@ -44,145 +44,155 @@ class Quantized:
     nbytes: int
 
 
-def quantize_checkpoint(
-    checkpoint: Checkpoint, destination: Path, options: LoadOptions, overwrite: bool, report: Callable[[Progress], None]
+def quantize_path(
+    source: Path, destination: Path, options: LoadOptions, overwrite: bool, on_progress: OnProgress
 ) -> Quantized:
-    """One matrix is in memory at a time."""
+    """Packs to the format in `options.quantize`. Only one matrix is in memory at a time."""
+    checkpoint = open_checkpoint(source, options)
     target = Target.choose(options)
     target.require()
     spec = read_model_spec(checkpoint, options)
-    if not checkpoint.path.is_dir() or any(
-        bank_spec.to_pack.keys() != bank_spec.formats.keys() for bank_spec in spec.blocks
-    ):
+    _check_source(checkpoint, spec, destination)
+
+    packed_names = {f"{block.unit.prefix}{module}.weight" for block in spec.blocks for module in block.to_pack}
+    copied = {name: tensor for name, tensor in checkpoint.index.items() if name not in packed_names}
+    layout: dict[str, Stored] = {}
+    for block in spec.blocks:
+        layout |= _packed_layout(block)
+    layout |= {name: Stored(tensor.dtype, tensor.shape) for name, tensor in copied.items()}
+    source_bytes = sum(tensor.nbytes for tensor in checkpoint.index.values())
+    nbytes = sum(stored.nbytes for stored in layout.values())
+
+    with write_folder(destination, nbytes, overwrite) as folder, torch.inference_mode():
+        done_bytes = 0
+        for read_bytes in _write_weights(Shards(folder, layout), spec, copied, target.where):
+            done_bytes += read_bytes
+            on_progress(Progress("quantize", done_bytes, source_bytes))
+        for path in checkpoint.path.iterdir():
+            if path.name in SIDE_FILES and not path.name.endswith(".index.json"):  # Shards writes a new index.
+                shutil.copyfile(path, folder / path.name)
+        config = checkpoint.config.values | {"quantization_config": _quantization_config(options.quantize, spec)}
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+    return Quantized(destination, source_bytes, nbytes)
+
+
+def _check_source(checkpoint: Checkpoint, spec: ModelSpec, destination: Path) -> None:
+    is_dense = all(block.to_pack.keys() == block.formats.keys() for block in spec.blocks)
+    if not checkpoint.path.is_dir() or not is_dense:
         raise InputError(
             f"{checkpoint.path} is not a 16-bit safetensors checkpoint. Quantize the model's bf16 release."
         )
-    checkpoint.template(), checkpoint.tokens()  # what would make the result unusable is found now
-    packed = {f"{bank_spec.unit.prefix}{module}.weight" for bank_spec in spec.blocks for module in bank_spec.to_pack}
-    copied = {name: tensor for name, tensor in checkpoint.index.items() if name not in packed}
-    stored = {name: one for bank_spec in spec.blocks for name, one in _layout(bank_spec).items()}
-    stored |= {name: Stored(tensor.dtype, tensor.shape) for name, tensor in copied.items()}
-    total, done = sum(tensor.nbytes for tensor in checkpoint.index.values()), 0
-    nbytes = sum(one.nbytes for one in stored.values())
-    with _whole_folder(destination, checkpoint.path, nbytes, overwrite) as folder, torch.inference_mode():
-        shards = Shards(folder, stored)
-        for bank_spec in spec.blocks:
-            for module, tensors in _pack_block(bank_spec, target.where):
-                for part, tensor in tensors.items():
-                    shards.write(f"{bank_spec.unit.prefix}{module}.{part}", [tensor.cpu()])
-                report(Progress("quantize", done := done + bank_spec.to_pack[module].nbytes, total))
-        for name, source in copied.items():
-            shards.write(name, _pieces(source))
-            report(Progress("quantize", done := done + source.nbytes, total))
-        for path in checkpoint.path.iterdir():
-            if path.name in COPIED and not path.name.endswith(".index.json"):
-                shutil.copyfile(path, folder / path.name)
-        config = checkpoint.config.values | {"quantization_config": _config(options.quantize, spec)}
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-    return Quantized(destination, total, nbytes)
+    # A missing or damaged template or token list would make the result unusable. Reading them raises now.
+    checkpoint.template()
+    checkpoint.tokens()
+    if destination.resolve() == checkpoint.path.resolve():
+        raise InputError("The destination is the source. Choose another name.")
 
 
-def check_destination(destination: Path, overwrite: bool) -> None:
-    if os.path.ismount(destination):  # which cannot be renamed
-        raise InputError(f"{destination} is a mount point. Give a new folder inside it.")
-    if destination.is_file():
-        raise InputError(f"{destination} is a file. Give a name for a folder.")
-    if not (paths := list(destination.glob("*"))):
-        return
-    if not overwrite:
-        raise InputError(f"{destination} exists. Choose another name, or replace it with --overwrite.")
-    ours = (path.is_file() and (path.name in COPIED or SHARD.fullmatch(path.name)) for path in paths)
-    if not all(ours) or not (destination / "config.json").exists():
-        raise InputError(f"{destination} holds more than a checkpoint, so it is not replaced. Choose another name.")
-
-
-def _layout(bank_spec: BankSpec) -> dict[str, Stored]:
+def _packed_layout(block: BankSpec) -> dict[str, Stored]:
+    """The name, dtype and shape of each tensor that a block's packed matrices are written as."""
     layout: dict[str, Stored] = {}
-    for module, format in bank_spec.formats.items():
-        parts = format.storage(*bank_spec.unit.matrices[module])
-        if parts.pop(nf4.OFFSET, None):
-            parts |= {"weight.quant_map": Stored(torch.float32, (16,)), STATE: Stored(torch.uint8, (STATE_BYTES,))}
-        layout |= {f"{bank_spec.unit.prefix}{module}.{part}": stored for part, stored in parts.items()}
+    for module, format in block.formats.items():
+        parts = format.storage(*block.unit.matrices[module])
+        if isinstance(format, nf4.NF4):
+            del parts[nf4.OFFSET]  # It is written inside the quant state.
+            parts[QUANT_MAP] = Stored(torch.float32, (len(nf4.LEVELS[format.kind]),))
+            parts[QUANT_STATE] = Stored(torch.uint8, (QUANT_STATE_BYTES,))
+        layout |= {f"{block.unit.prefix}{module}.{part}": stored for part, stored in parts.items()}
     return layout
 
 
-def _pack_block(bank_spec: BankSpec, device: torch.device) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    shapes, sources, largest = bank_spec.unit.matrices, bank_spec.to_pack, {}
+def _write_weights(
+    shards: Shards, spec: ModelSpec, copied: dict[str, StoredTensor], device: torch.device
+) -> Iterator[int]:
+    """Writes every tensor, and yields the size of each source tensor as it is done."""
+    for block in spec.blocks:
+        for module, tensors in _pack_block(block, device):
+            for part, tensor in tensors.items():
+                shards.write(f"{block.unit.prefix}{module}.{part}", [tensor.cpu()])
+            yield block.to_pack[module].nbytes
+    for name, source in copied.items():
+        shards.write(name, _read_in_pieces(source))
+        yield source.nbytes
+
+
+def _pack_block(block: BankSpec, device: torch.device) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Yields each module's name and its packed tensors."""
+    shapes = block.unit.matrices
+    sources = block.to_pack
+    largest: dict[str, float] = {}
     try:
-        for module, format in bank_spec.formats.items():
+        for module, format in block.formats.items():
             if isinstance(format, NVFP4):
                 largest[module] = float(largest_magnitude(sources[module].rows, shapes[module], device))
-        for module, format in bank_spec.formats.items():
+        for module, format in block.formats.items():
+            group_largest = max(largest[member] for member in _fused_group(module)) if module in largest else None
             matrix = Matrix.empty(format, shapes[module], device)
-            fused = next((modules for modules in FUSED if module in modules), {module})
-            format.pack(matrix, sources[module].rows, True, max(map(largest.__getitem__, fused)) if largest else None)
+            format.pack(matrix, sources[module].rows, search=True, largest=group_largest)
             tensors = dict(matrix.tensors)
             if isinstance(format, nf4.NF4):
-                tensors |= _state(format, matrix.shape, float(tensors.pop(nf4.OFFSET)), sources[module].dtype)
+                offset = float(tensors.pop(nf4.OFFSET))
+                tensors[QUANT_MAP] = torch.tensor(nf4.LEVELS[format.kind])
+                tensors[QUANT_STATE] = _quant_state(format, matrix.shape, offset, sources[module].dtype)
             yield module, tensors
     except ValueError as error:
-        raise cannot_quantize(bank_spec.unit.prefix + module, sources[module], error) from error
+        raise cannot_quantize(block.unit.prefix + module, sources[module], error) from error
 
 
-def _state(format: nf4.NF4, shape: tuple[int, int], offset: float, dtype: torch.dtype) -> dict[str, Tensor]:
-    state = dict(quant_type=format.kind, blocksize=format.block, dtype=str(dtype).removeprefix("torch."), shape=shape)
-    state |= dict(nested_blocksize=nf4.NEST, nested_dtype="float32", nested_offset=offset)  # type: ignore[dict-item]
-    text = torch.tensor(list(json.dumps(state).ljust(STATE_BYTES).encode()), dtype=torch.uint8)
-    return {"weight.quant_map": torch.tensor(nf4.LEVELS[format.kind]), STATE: text}
+def _fused_group(module: str) -> set[str]:
+    return next((group for group in FUSED_GROUPS if module in group), {module})
 
 
-def _pieces(tensor: StoredTensor) -> Iterator[Tensor]:
-    for start in range(0, tensor.nbytes, PIECE_BYTES):
-        piece = torch.empty(min(PIECE_BYTES, tensor.nbytes - start), dtype=torch.uint8)
+def _quant_state(format: nf4.NF4, shape: tuple[int, int], offset: float, source_dtype: torch.dtype) -> Tensor:
+    state = {
+        "quant_type": format.kind,
+        "blocksize": format.block,
+        "dtype": str(source_dtype).removeprefix("torch."),
+        "shape": shape,
+        "nested_blocksize": nf4.NEST,
+        "nested_dtype": "float32",
+        "nested_offset": offset,
+    }
+    padded = json.dumps(state).ljust(QUANT_STATE_BYTES)
+    return torch.tensor(list(padded.encode()), dtype=torch.uint8)
+
+
+def _read_in_pieces(tensor: StoredTensor) -> Iterator[Tensor]:
+    for start in range(0, tensor.nbytes, COPY_BYTES):
+        piece = torch.empty(min(COPY_BYTES, tensor.nbytes - start), dtype=torch.uint8)
         tensor.file.read([(tensor.offset + start, piece)])
         yield piece
 
 
-def _config(format: str, spec: ModelSpec) -> dict[str, Any]:
-    others = [bank_spec.unit for bank_spec in (spec.vision.bank_specs if spec.vision else [])]
-    skipped = ["lm_head", *(unit.prefix + module for unit in others for module in unit.matrices)]
+def _quantization_config(format: str, spec: ModelSpec) -> dict[str, Any]:
+    """The entry of config.json from which transformers and vLLM learn the format, and which modules stay dense."""
+    dense_modules = ["lm_head"]
+    if spec.vision:
+        for bank_spec in spec.vision.bank_specs:
+            dense_modules += [bank_spec.unit.prefix + module for module in bank_spec.unit.matrices]
     if format == "nf4":
-        settings = dict(quant_type="nf4", use_double_quant=True, compute_dtype="bfloat16", quant_storage="uint8")
-        config = {"quant_method": "bitsandbytes", "load_in_4bit": True, "llm_int8_skip_modules": skipped}
-        return config | {f"bnb_4bit_{name}": value for name, value in settings.items()}
-    weights = dict(num_bits=4, type="float", symmetric=True, group_size=16, strategy="tensor_group", dynamic=False)
+        return {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "llm_int8_skip_modules": dense_modules,
+            "bnb_4bit_quant_type": "nf4",
+            "bnb_4bit_use_double_quant": True,
+            "bnb_4bit_compute_dtype": "bfloat16",
+            "bnb_4bit_quant_storage": "uint8",
+        }
+    weights = {
+        "num_bits": 4,
+        "type": "float",
+        "symmetric": True,
+        "group_size": 16,
+        "strategy": "tensor_group",
+        "dynamic": False,
+        "scale_dtype": "torch.float8_e4m3fn",
+    }
     return {
         "quant_method": "compressed-tensors",
         "format": "nvfp4-pack-quantized",
         "quantization_status": "compressed",
-        "config_groups": {
-            "group_0": {"targets": ["Linear"], "weights": weights | {"scale_dtype": "torch.float8_e4m3fn"}}
-        },
-        "ignore": skipped,
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": dense_modules,
     }
-
-
-@contextmanager
-def _whole_folder(destination: Path, source: Path, nbytes: int, overwrite: bool) -> Iterator[Path]:
-    """A hidden folder beside the destination, which takes its place when all is written."""
-    destination = destination.resolve()
-    if destination == source.resolve():
-        raise InputError("The destination is the source. Choose another name.")
-    hidden = f".{destination.name}.{secrets.token_hex(4)}"
-    partial_folder, replaced = (destination.with_name(f"{hidden}.{kind}") for kind in ("partial", "replaced"))
-    try:
-        partial_folder.mkdir(parents=True)
-        if nbytes > (free := shutil.disk_usage(partial_folder).free):
-            raise GlimmerError(
-                f"{destination} needs {format_bytes(nbytes)}, and its disk has {format_bytes(free)} free."
-            )
-        yield partial_folder
-        for path in partial_folder.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        check_destination(destination, overwrite)  # again, since minutes have passed
-        if destination.exists():
-            destination.rename(replaced)
-        partial_folder.rename(destination)
-    except OSError as error:
-        raise GlimmerError(f"Cannot write {destination}: {error.strerror or error}.") from error
-    finally:
-        if replaced.exists() and not destination.exists():
-            replaced.rename(destination)
-        for leftover in (partial_folder, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)

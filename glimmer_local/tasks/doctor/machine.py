@@ -1,4 +1,4 @@
-"""What can be told without a model in memory: versions, the device, and how fast bytes move."""
+"""The checks that need no model in memory: versions, the device, and how fast bytes move."""
 
 import os
 import platform
@@ -11,45 +11,65 @@ from pathlib import Path
 import pynvml
 import torch
 
-from glimmer_local.planning.speed import Bandwidths
+from glimmer_local.planning.speed import Bandwidth, Bandwidths
 from glimmer_local.planning.target import Target
-from glimmer_local.tasks.doctor import Check
+from glimmer_local.tasks.doctor.check import Check
 from glimmer_local.units import MIB, format_bytes
 from offload import ram
 from offload.bank import HostBank
 
 PACKAGES = ("glimmer-local", "torch", "triton", "triton-windows", "numba", "cuda-bindings", "tokenizers", "llguidance")
-BLOCK_BYTES = 260 * MIB  # one of the 30B's
-SLOW_LINK, SLOW_DISK = 5e9, 0.4e9  # below PCIe 3.0 with 8 lanes, and below any SSD
+AMPERE_MAJOR = 8  # the first compute capability with bfloat16
+BLOCK_BYTES = 260 * MIB  # a decoder block of the 30B in NVFP4
+DISK_SAMPLE_BYTES = 2 * BLOCK_BYTES
+DISK_READ_BYTES = 16 * MIB
+SLOW_LINK_BYTES_S = 5e9  # below PCIe 3.0 with 8 lanes
+SLOW_DISK_BYTES_S = 0.4e9  # below any SSD
 
 
-def versions() -> Check:
-    found = [f"Python {platform.python_version()} on {platform.platform()}"]
-    for name in PACKAGES:
+def report_versions() -> Check:
+    versions = [f"Python {platform.python_version()} on {platform.platform()}"]
+    for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
-            found.append(f"{name} {metadata.version(name)}")
-    return Check("versions", "ok", ", ".join([*found, f"CUDA {torch.version.cuda or 'none'}"]))
+            versions.append(f"{package} {metadata.version(package)}")
+    versions.append(f"CUDA {torch.version.cuda or 'none'}")
+    return Check("versions", "ok", ", ".join(versions))
 
 
-def device(target: Target, chosen_by_user: bool) -> Check:
+def check_device(target: Target, chosen_by_user: bool) -> Check:
     with closing(target.meter()) as meter:
-        memory = "{} free of {}".format(*map(format_bytes, meter.capacity()))
-    driver = _driver()
+        free, total = meter.capacity()
+    memory = f"{format_bytes(free)} free of {format_bytes(total)}"
     if target.where.type == "cuda":
-        card, host = torch.cuda.get_device_properties(target.where), format_bytes(ram.capacity()[0])
-        detail = f"{card.name}, sm_{card.major}{card.minor}, driver {driver}, {memory}; {host} of RAM free"
-        slow = "Cards before Ampere (RTX 30) lack bfloat16 and Triton's support, and run slowly in float32."
-        return Check.of("device", card.major >= 8, detail, slow, "warning")
-    from quantized.kernels.cpu.vectors import instruction_set
+        return _check_gpu(target.where, memory)
+    return _check_cpu(memory, chosen_by_user)
+
+
+def _check_gpu(device: torch.device, memory: str) -> Check:
+    card = torch.cuda.get_device_properties(device)
+    free_ram, _ = ram.capacity()
+    detail = (
+        f"{card.name}, sm_{card.major}{card.minor}, driver {_driver_version()}, {memory}; "
+        f"{format_bytes(free_ram)} of RAM free"
+    )
+    remedy = "Cards before Ampere (RTX 30) lack bfloat16 and Triton's support, and run slowly in float32."
+    return Check.of("device", card.major >= AMPERE_MAJOR, detail, remedy, otherwise="warning")
+
+
+def _check_cpu(memory: str, chosen_by_user: bool) -> Check:
+    """Running on the CPU is a failure if the machine has an NVIDIA card and the user did not ask for the CPU."""
+    from quantized.kernels.cpu.vectors import instruction_set  # which imports Numba
 
     detail = f"CPU ({platform.machine()}, {instruction_set().name}), {torch.get_num_threads()} threads, {memory}"
+    driver = _driver_version()
     if driver and not chosen_by_user:
         remedy = "Install a CUDA build of torch that this driver supports: https://pytorch.org/get-started/locally/"
         return Check("device", "failed", f"{detail}. torch cannot use the NVIDIA card (driver {driver})", remedy)
     return Check("device", "ok", detail)
 
 
-def _driver() -> str | None:
+def _driver_version() -> str | None:
+    """None unless there is an NVIDIA driver with a card."""
     with suppress(pynvml.NVMLError):
         pynvml.nvmlInit()
         if pynvml.nvmlDeviceGetCount():
@@ -57,45 +77,63 @@ def _driver() -> str | None:
     return None
 
 
-def threads() -> Check:
-    """After a kernel has run, since only then has Numba chosen."""
+def check_threads() -> Check:
+    """This must follow a kernel's run, since Numba chooses its threading layer only then."""
     import numba
 
+    layer = numba.threading_layer()
     remedy = "Its threads and torch's compete. Unset NUMBA_THREADING_LAYER, or install an OpenMP runtime."
-    return Check.of("threads", (layer := numba.threading_layer()) == "omp", f"Numba uses {layer}", remedy, "warning")
+    return Check.of("threads", layer == "omp", f"Numba uses {layer}", remedy, otherwise="warning")
 
 
-def transfers(target: Target) -> Iterator[Check]:
-    rates = Bandwidths.here(target, None, None)
-    for name, rate in {"memory": rates.device, "link": rates.link}.items():
-        if rate.source != "measured":
-            yield Check(name, "skipped", "no room for a sample" if target.is_cuda or name == "memory" else "no GPU")
-            continue
+def check_bandwidths(target: Target) -> Iterator[Check]:
+    """Measures the device's memory, and the link over which a GPU streams blocks from the host."""
+    bandwidths = Bandwidths.here(target, None, None)
+
+    if bandwidths.device.source == "measured":
+        yield Check("memory", "ok", _in_gb_s(bandwidths.device))
+    else:
+        yield Check("memory", "skipped", "no room for a sample")
+
+    if bandwidths.link.source == "measured":
+        is_fast = bandwidths.link.bytes_a_second >= SLOW_LINK_BYTES_S
         remedy = "Streamed blocks will be slow. Put the card in a slot with 16 lanes, or raise --vram-budget."
-        detail = f"{rate.bytes_a_second / 1e9:,.1f} GB/s"
-        yield Check.of(name, name == "memory" or rate.bytes_a_second >= SLOW_LINK, detail, remedy, "warning")
+        yield Check.of("link", is_fast, _in_gb_s(bandwidths.link), remedy, otherwise="warning")
+    else:
+        yield Check("link", "skipped", "no room for a sample" if target.is_cuda else "no GPU")
 
 
-def pinning(target: Target) -> Check:
+def _in_gb_s(bandwidth: Bandwidth) -> str:
+    return f"{bandwidth.bytes_a_second / 1e9:,.1f} GB/s"
+
+
+def check_pinning(target: Target) -> Check:
     if not target.is_cuda:
         return Check("pinning", "skipped", "no GPU")
-    with closing(target.open()) as opened:
-        pinned = opened.pin(HostBank(BLOCK_BYTES))
+    with closing(target.open()) as device:
+        pinned = device.pin(HostBank(BLOCK_BYTES))
     detail = f"a bank of {format_bytes(BLOCK_BYTES)} was {'pinned' if pinned else 'refused'}"
     remedy = "Streaming works, more slowly. WSL2 and containers limit pinning: run natively, or raise --vram-budget."
-    return Check.of("pinning", pinned, detail, remedy, "warning")
+    return Check.of("pinning", pinned, detail, remedy, otherwise="warning")
 
 
-def disk(path: Path) -> Check:
+def check_disk(path: Path) -> Check:
+    """Times a read of the start of one of the model's files. A file smaller than a block is too small to judge by."""
+    can_drop_cache = hasattr(os, "posix_fadvise")
+    buffer = bytearray(DISK_READ_BYTES)
+    nbytes = 0
     with path.open("rb", buffering=0) as file:
-        if uncached := hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(file.fileno(), 0, 2 * BLOCK_BYTES, os.POSIX_FADV_DONTNEED)
-        buffer, nbytes, started = bytearray(16 * MIB), 0, time.perf_counter()
-        while nbytes < 2 * BLOCK_BYTES and (count := file.readinto(buffer)):
+        if can_drop_cache:
+            os.posix_fadvise(file.fileno(), 0, DISK_SAMPLE_BYTES, os.POSIX_FADV_DONTNEED)
+        started = time.perf_counter()
+        while nbytes < DISK_SAMPLE_BYTES:
+            count = file.readinto(buffer)
+            if not count:
+                break
             nbytes += count
         rate = nbytes / (time.perf_counter() - started)
-    detail = (
-        f"{rate / 1e9:.2f} GB/s over {format_bytes(nbytes)} of the model{'' if uncached else ', perhaps from a cache'}"
-    )
+    detail = f"{rate / 1e9:.2f} GB/s over {format_bytes(nbytes)} of the model"
+    if not can_drop_cache:
+        detail += ", perhaps from a cache"
     remedy = "Loading, and blocks that stream from disk, will be slow. Keep the model on an SSD (set HF_HOME)."
-    return Check.of("disk", rate >= SLOW_DISK or nbytes < BLOCK_BYTES, detail, remedy, "warning")
+    return Check.of("disk", rate >= SLOW_DISK_BYTES_S or nbytes < BLOCK_BYTES, detail, remedy, otherwise="warning")

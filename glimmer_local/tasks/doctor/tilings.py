@@ -6,25 +6,25 @@ from glimmer_local.engine.warm_up import STEP_TOKENS, open_kernels, tuned_shapes
 from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.speed import Bandwidth, Bandwidths
 from glimmer_local.planning.target import Target
-from glimmer_local.tasks.doctor import Check
+from glimmer_local.tasks.doctor.check import Check
 from quantized.kernels.candidates import format_name
 from quantized.kernels.products import LaunchShape
 from quantized.kernels.select import Kernels
 
 
-def tilings(spec: ModelSpec, target: Target) -> Iterator[Check]:
-    """It must follow a load, which makes the choices."""
+def report_tilings(spec: ModelSpec, target: Target) -> Iterator[Check]:
+    """Yields a line for each product of a decode step. This must follow a load, which makes the choices."""
     kernels = open_kernels(target)
     bandwidth = Bandwidths.here(target, None, None).device
-    shapes = [shape for stage in tuned_shapes(spec, target.dtype) for shape in stage]
-    for shape in (one for one in shapes if one.tokens in STEP_TOKENS):
+    shapes = [shape for stage in tuned_shapes(spec, target.dtype) for shape in stage if shape.tokens in STEP_TOKENS]
+    for shape in shapes:
         size = f"{'+'.join(map(str, shape.rows))} x {shape.operands.columns}"
         tokens = "1 token" if shape.tokens == 1 else f"{shape.tokens} tokens"
         product = f"{format_name(shape.operands)} {size}, {tokens}"
-        yield Check("tiling", "ok", f"{product}: {_in_use(shape, kernels, bandwidth)}")
+        yield Check("tiling", "ok", f"{product}: {_describe_choice(shape, kernels, bandwidth)}")
 
 
-def _in_use(shape: LaunchShape, kernels: Kernels, bandwidth: Bandwidth) -> str:
+def _describe_choice(shape: LaunchShape, kernels: Kernels, bandwidth: Bandwidth) -> str:
     matmul = kernels.matmul_for(shape.operands.format, shape.operands.columns)
     name = matmul.kernel_for(shape.rows, shape.tokens).name
     choice = kernels.choice(shape)
@@ -33,4 +33,5 @@ def _in_use(shape: LaunchShape, kernels: Kernels, bandwidth: Bandwidth) -> str:
     timed = f"{name}, {1e6 * choice.seconds:,.0f} us"
     if bandwidth.source != "measured":
         return timed
-    return f"{timed}, {shape.weight_bytes / choice.seconds / bandwidth.bytes_a_second:.0%} of the bandwidth"
+    bytes_a_second = shape.weight_bytes / choice.seconds
+    return f"{timed}, {bytes_a_second / bandwidth.bytes_a_second:.0%} of the bandwidth"
