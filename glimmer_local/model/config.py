@@ -4,12 +4,15 @@ from dataclasses import dataclass
 
 from glimmer_local.checkpoint.config_reader import MAX_LAYERS, ConfigReader
 
-ACTIVATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}  # to torch's `approximate`
+GELU_APPROXIMATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}  # from config.json's name to torch's `approximate`
+DEFAULT_ROPE_THETA = 10_000  # as in transformers
+FULL_ATTENTION_PERIOD = 4  # Unless config.json lists them, every fourth of Muse Glimmer's layers sees everything.
+MAX_DRAFT_BLOCK = 16  # the rows of the widest decode step
 
 
 @dataclass(frozen=True)
 class Layer:
-    window: int | None  # keys that a query sees, its own included; None for all
+    window: int | None  # how many keys a query sees, its own included, or None if it sees all
     rotary: bool
 
 
@@ -25,8 +28,8 @@ class GlimmerText:
 
 @dataclass(frozen=True)
 class TextConfig:
-    prefix: str
-    tied_head: bool
+    prefix: str  # of the names of its tensors
+    tied_head: bool  # whether the head is the embedding table
     vocabulary: int
     width: int
     mlp_width: int
@@ -45,18 +48,22 @@ class VisionConfig:
     width: int
     mlp_width: int
     heads: int
-    windowed: tuple[bool, ...]  # for each layer
+    windowed: tuple[bool, ...]  # whether each layer attends in windows
     eps: float
-    gelu: str
+    gelu: str  # torch's `approximate`
     patch_size: int
     table_side: int  # of the position table, in patches. It is also the side of a window.
     merge: int  # patches along each side of one token
-    out_width: int
+    out_width: int  # the decoder's width
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
 
 
 @dataclass(frozen=True)
 class GlimmerVisionConfig(VisionConfig):
-    time_slots: int
+    time_slots: int  # frames in one patch
     rope_theta: float
     adapter_width: int
     adapter_gelu: str
@@ -79,7 +86,7 @@ class DrafterConfig:
     window: int  # how far a query sees, in both directions
     rope_theta: float
     eps: float
-    block: int  # the last token and the masks after it
+    block: int  # rows in a pass: the last token and the masks after it
     mask_id: int
     taps: tuple[int, ...]  # the target's layers whose outputs it reads
 
@@ -88,11 +95,9 @@ def read_drafter_config(config: ConfigReader, target: TextConfig) -> DrafterConf
     config.choice("architectures", [None, ["MuseGlimmerAssistantModel"]])
     config.choice("model_type", ["muse_glimmer_assistant"])
     config.choice("hidden_act", ["silu"], "silu")
-    count, heads, taps = (
-        config.integer("num_hidden_layers", most=MAX_LAYERS),
-        config.integer("num_attention_heads"),
-        config.get("target_layer_ids"),
-    )
+    count = config.integer("num_hidden_layers", most=MAX_LAYERS)
+    heads = config.integer("num_attention_heads")
+    taps = config.get("target_layer_ids")
     config.items("layer_types", count, ["sliding_attention"] * count, ["sliding_attention"])
     if config.integer("hidden_size") != target.width:
         raise config.refuse("hidden_size", f"the model's {target.width}: this drafter is for another model")
@@ -108,9 +113,9 @@ def read_drafter_config(config: ConfigReader, target: TextConfig) -> DrafterConf
         head_size=config.integer("head_dim"),
         layers=count,
         window=config.integer("sliding_window"),
-        rope_theta=_rope_theta(config, "default"),
+        rope_theta=_read_rope_theta(config, "default"),
         eps=config.number("rms_norm_eps"),
-        block=config.integer("block_size", least=2, most=16),
+        block=config.integer("block_size", least=2, most=MAX_DRAFT_BLOCK),
         mask_id=config.integer("mask_token_id", least=0, most=target.vocabulary - 1),
         taps=tuple(map(int, taps)),
     )
@@ -119,28 +124,33 @@ def read_drafter_config(config: ConfigReader, target: TextConfig) -> DrafterConf
 def read_config(config: ConfigReader) -> ModelConfig:
     family = config.choice("model_type", ("muse_glimmer", "idefics3", "llama"))
     if family == "llama":
-        return ModelConfig(_text(config, config, "model.", None), None)
-    text, vision = config.section("text_config"), config.section("vision_config", required=False)
+        return ModelConfig(_read_text(config, config, "model.", glimmer=None), vision=None)
+    text = config.section("text_config")
+    vision = config.section("vision_config", required=False)
     if family == "idefics3":
         text.choice("model_type", ["llama"], "llama")
-        return ModelConfig(_text(config, text, "model.text_model.", None), _siglip(config, text, vision))
-    extras = GlimmerText(
+        return ModelConfig(
+            _read_text(config, text, "model.text_model.", glimmer=None),
+            _read_siglip(config, text, vision),
+        )
+    glimmer = GlimmerText(
         query_scale=text.number("qk_scale_factor"),
         post_norm_eps=text.number("post_norm_eps"),
         logit_scale=text.number("output_multiplier"),
         logit_cap=text.number("final_logit_softcapping"),
     )
     return ModelConfig(
-        _text(config, text, "model.language_model.", extras),
-        _glimmer_vision(config, text, vision) if vision.values else None,
+        _read_text(config, text, "model.language_model.", glimmer),
+        _read_glimmer_vision(config, text, vision) if vision.values else None,
     )
 
 
-def _text(config: ConfigReader, text: ConfigReader, prefix: str, glimmer: GlimmerText | None) -> TextConfig:
+def _read_text(config: ConfigReader, text: ConfigReader, prefix: str, glimmer: GlimmerText | None) -> TextConfig:
     text.choice("hidden_activation" if glimmer else "hidden_act", ["silu"], "silu")
     for key in ("attention_bias", "mlp_bias", "rope_interleaved"):
         text.choice(key, [False], False)
-    count, heads = text.integer("num_hidden_layers", most=MAX_LAYERS), text.integer("num_attention_heads")
+    count = text.integer("num_hidden_layers", most=MAX_LAYERS)
+    heads = text.integer("num_attention_heads")
     kv_heads = text.integer("num_key_value_heads", heads)
     head_size = text.integer("head_dim", text.integer("hidden_size") // heads)
     if heads % kv_heads:
@@ -156,74 +166,89 @@ def _text(config: ConfigReader, text: ConfigReader, prefix: str, glimmer: Glimme
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        layers=_glimmer_layers(text, count) if glimmer else (Layer(window=None, rotary=True),) * count,
-        rope_theta=_rope_theta(text, "default"),
+        layers=_read_glimmer_layers(text, count) if glimmer else (Layer(window=None, rotary=True),) * count,
+        rope_theta=_read_rope_theta(text, "default"),
         eps=text.number("rms_norm_eps"),
         max_context=text.integer("max_position_embeddings"),
         glimmer=glimmer,
     )
 
 
-def _glimmer_layers(text: ConfigReader, count: int) -> tuple[Layer, ...]:
-    kinds = ("full_attention", "sliding_attention")
-    usually_local = [(count - 1 - layer) % 4 != 0 for layer in range(count)]
-    types = text.items("layer_types", count, [kinds[local] for local in usually_local], kinds)
+def _read_glimmer_layers(text: ConfigReader, count: int) -> tuple[Layer, ...]:
+    """By default the last layer and every fourth before it see everything, and have no rope."""
+    is_full = [(count - 1 - layer) % FULL_ATTENTION_PERIOD == 0 for layer in range(count)]
+    default_types = ["full_attention" if full else "sliding_attention" for full in is_full]
+    types = text.items("layer_types", count, default_types, ("full_attention", "sliding_attention"))
     # As in transformers, a layer's theta only says whether it has rope; the angle comes from `rope_parameters`.
-    thetas = text.items("layer_rope_theta", count, [int(local) for local in usually_local])
-    return tuple(
-        Layer(text.integer("sliding_window") if kind == "sliding_attention" else None, rotary=theta != 0)
-        for kind, theta in zip(types, thetas, strict=True)
-    )
+    thetas = text.items("layer_rope_theta", count, [0 if full else 1 for full in is_full])
+    layers = []
+    for layer_type, theta in zip(types, thetas, strict=True):
+        window = text.integer("sliding_window") if layer_type == "sliding_attention" else None
+        layers.append(Layer(window, rotary=theta != 0))
+    return tuple(layers)
 
 
-def _rope_theta(section: ConfigReader, *types: str) -> float:
+def _read_rope_theta(section: ConfigReader, *types: str) -> float:
+    """Only unscaled rope of these types is accepted. The first is the default."""
     section.choice("rope_scaling", [None])
     rope = section.section("rope_parameters", required=False)
     rope.choice("rope_type", types, types[0])
-    return rope.number("rope_theta", section.number("rope_theta", 10_000))
+    return rope.number("rope_theta", section.number("rope_theta", DEFAULT_ROPE_THETA))
 
 
-def _vision_heads(vision: ConfigReader, head_multiple: int) -> int:
+def _read_vision_heads(vision: ConfigReader, head_multiple: int) -> int:
+    """The number of heads, whose size must be a multiple of `head_multiple`."""
     heads = vision.integer("num_attention_heads")
     if vision.integer("hidden_size") % (heads * head_multiple):
         raise vision.refuse("hidden_size", f"a multiple of {heads * head_multiple}")
     return heads
 
 
-def _glimmer_vision(config: ConfigReader, text: ConfigReader, vision: ConfigReader) -> GlimmerVisionConfig:
-    for section in (config, vision):  # keys of later releases that change the arithmetic
+def _read_glimmer_vision(config: ConfigReader, text: ConfigReader, vision: ConfigReader) -> GlimmerVisionConfig:
+    for section in (config, vision):  # Later releases have these keys, which change the arithmetic.
         section.choice("use_ij_pos_encoding", [False], False)
         section.choice("video_compression_ratio", [1], 1)
-    count, kinds = vision.integer("num_hidden_layers", most=MAX_LAYERS), ("full_attention", "window_attention")
-    usual = [kinds[layer % 4 != 3 and layer != count - 1] for layer in range(count)]
+    count = vision.integer("num_hidden_layers", most=MAX_LAYERS)
     side = vision.integer("pos_emb_height")
     vision.choice("pos_emb_width", [side])
     return GlimmerVisionConfig(
         width=vision.integer("hidden_size"),
         mlp_width=vision.integer("intermediate_size"),
-        heads=_vision_heads(vision, 4),
-        windowed=tuple(kind == "window_attention" for kind in vision.items("layer_types", count, usual, kinds)),
+        heads=_read_vision_heads(vision, head_multiple=4),  # Rope turns pairs of channels along each of two axes.
+        windowed=_read_windowed(vision, count),
         eps=vision.number("layer_norm_eps"),
-        gelu=ACTIVATIONS[vision.choice("hidden_act", ACTIVATIONS)],
+        gelu=_read_gelu(vision, "hidden_act"),
         patch_size=vision.integer("patch_size"),
         table_side=side,
         merge=vision.integer("merge_size"),
         out_width=text.integer("hidden_size"),
         time_slots=vision.integer("patch_temporal"),
-        rope_theta=_rope_theta(vision, "default", "axial"),
+        rope_theta=_read_rope_theta(vision, "default", "axial"),
         adapter_width=config.integer("projector_hidden_size"),
-        adapter_gelu=ACTIVATIONS[config.choice("projector_hidden_act", ACTIVATIONS)],
+        adapter_gelu=_read_gelu(config, "projector_hidden_act"),
     )
 
 
-def _siglip(config: ConfigReader, text: ConfigReader, vision: ConfigReader) -> VisionConfig:
+def _read_windowed(vision: ConfigReader, count: int) -> tuple[bool, ...]:
+    """By default every fourth layer and the last see the whole image."""
+    is_full = [number % FULL_ATTENTION_PERIOD == 0 or number == count for number in range(1, count + 1)]
+    default_types = ["full_attention" if full else "window_attention" for full in is_full]
+    types = vision.items("layer_types", count, default_types, ("full_attention", "window_attention"))
+    return tuple(layer_type == "window_attention" for layer_type in types)
+
+
+def _read_gelu(section: ConfigReader, key: str) -> str:
+    return GELU_APPROXIMATIONS[section.choice(key, GELU_APPROXIMATIONS)]
+
+
+def _read_siglip(config: ConfigReader, text: ConfigReader, vision: ConfigReader) -> VisionConfig:
     return VisionConfig(
         width=vision.integer("hidden_size"),
         mlp_width=vision.integer("intermediate_size"),
-        heads=_vision_heads(vision, 1),
+        heads=_read_vision_heads(vision, head_multiple=1),
         windowed=(False,) * vision.integer("num_hidden_layers", most=MAX_LAYERS),
         eps=vision.number("layer_norm_eps"),
-        gelu=ACTIVATIONS[vision.choice("hidden_act", ACTIVATIONS)],
+        gelu=_read_gelu(vision, "hidden_act"),
         patch_size=vision.integer("patch_size"),
         table_side=vision.integer("image_size") // vision.integer("patch_size"),
         merge=config.integer("scale_factor"),

@@ -1,67 +1,104 @@
-"""DFlash: a small decoder that fills a block of masks in one pass, reading the target's states as its context."""
+"""DFlash: a small decoder that fills a block of masks in one pass, reading the target's states as its context.
+
+Those states, the outputs of a few of the target's layers, are called taps.
+"""
 
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
-from glimmer_local.model.attention import Attention, flat, grouped
+from glimmer_local.model.attention import Attention, flatten_heads, group_heads
+from glimmer_local.model.block_spec import BlockSpec, NormSpec
 from glimmer_local.model.cache import Ring
 from glimmer_local.model.config import DrafterConfig
-from glimmer_local.model.decoder import block_matrices, block_stacks
-from glimmer_local.model.layers import Rotation, rms_norm, swiglu
+from glimmer_local.model.layers import Rotation
+from glimmer_local.model.plain_block import PlainBlock
 from glimmer_local.model.weights import Unit, Weights
 
-OBSERVED_ROWS = 256  # the most rows of the target's states that the drafter takes in at once
+OBSERVED_ROWS = 256  # the most rows of taps that the drafter takes in at once
 DRAFT_DEPTHS = (0, 3, 7, 15)  # They make passes of 1, 4, 8 and 16 rows, which fill the kernels' tiles.
 
+ENCODER = "encoder.fc"
+CONTEXT_NORM = "encoder.output_norm_enc.weight"
+FINAL_NORM = "norm.weight"
 
-def drafter_units(c: DrafterConfig) -> list[Unit]:
-    """The encoder of the context, and then the blocks."""
-    norms = {f"{name}_layernorm.weight": (c.width,) for name in ("input", "post_attention")}
-    norms |= {f"self_attn.{name}_norm.weight": (c.head_size,) for name in "qk"}
-    outer_norms = dict.fromkeys(("encoder.output_norm_enc.weight", "norm.weight"), (c.width,))
-    encoder = Unit("", {"encoder.fc": (c.width, len(c.taps) * c.width)}, outer_norms)
-    stacks = block_stacks(gated=False)
-    return [encoder, *(Unit(f"layers.{n}.", block_matrices(c), norms, stacks=stacks) for n in range(c.layers))]
+
+def drafter_units(config: DrafterConfig) -> list[Unit]:
+    """The first unit has the encoder of the taps and the final norm. The others are the blocks."""
+    encoder = Unit(
+        "",
+        matrices={ENCODER: (config.width, len(config.taps) * config.width)},
+        tensors={CONTEXT_NORM: (config.width,), FINAL_NORM: (config.width,)},
+    )
+    spec = BlockSpec.of_drafter(config)
+    blocks = [
+        Unit(f"layers.{layer}.", spec.matrix_shapes(), spec.norm_shapes(), stacks=spec.stacks)
+        for layer in range(config.layers)
+    ]
+    return [encoder, *blocks]
 
 
 @dataclass(frozen=True)
 class Drafter:
     config: DrafterConfig
-    units: list[Weights]
-    rings: list[Ring]  # of the context's keys and values, for each block
+    units: list[Weights]  # in the order of `drafter_units`
+    rings: list[Ring]  # for each block, the keys and values of the context
     attention: Attention
+
+    @cached_property
+    def block_spec(self) -> BlockSpec:
+        return BlockSpec.of_drafter(self.config)
+
+    @property
+    def context_norm(self) -> NormSpec:
+        return NormSpec(CONTEXT_NORM, self.config.eps)
+
+    @property
+    def final_norm(self) -> NormSpec:
+        return NormSpec(FINAL_NORM, self.config.eps)
+
+    def rotation(self, start: int, rows: int, device: torch.device) -> Rotation:
+        return Rotation.at(start, rows, self.config.head_size, self.config.rope_theta, device)
 
     def observe(self, taps: Tensor, start: int) -> None:
         """Take in the target's states [rows, taps * width] at positions `start` on."""
         encoder, *blocks = self.units
-        context = self._norm(encoder, "encoder.output_norm_enc", encoder.linear("encoder.fc", taps))
-        rotation = self._rotation(start, taps)
-        for w, ring in zip(blocks, self.rings, strict=True):
-            ring.store(ring.rounded(*self._keys_and_values(w, context, rotation)), start)
+        context = self.context_norm.apply(encoder, encoder.linear(ENCODER, taps))
+        rotation = self.rotation(start, len(taps), taps.device)
+        for weights, ring in zip(blocks, self.rings, strict=True):
+            block = PlainBlock(self.block_spec, weights)
+            ring.store(ring.as_stored(*block.keys_and_values(context, rotation)), start)
 
     def __call__(self, x: Tensor, start: int) -> Tensor:
-        """From the embeddings of the last token and the masks after it, each mask's state, for the head."""
-        c, (encoder, *blocks), rotation = self.config, self.units, self._rotation(start, x)
-        for w, ring in zip(blocks, self.rings, strict=True):
-            normed = self._norm(w, "input_layernorm", x)
-            q = rotation(
-                self._norm(w, "self_attn.q_norm", w.linear("self_attn.q_proj", normed).view(len(x), c.heads, -1))
-            )
-            own = ring.rounded(*self._keys_and_values(w, normed, rotation))
-            rows = torch.cat([*ring.span(max(0, start - c.window), start), own], dim=2)
-            attended = self.attention.around(grouped(q, c.kv_heads), rows, c.window)
-            x = x + w.linear("self_attn.o_proj", flat(attended, x.dtype))
-            x += swiglu(w, self._norm(w, "post_attention_layernorm", x))
-        return self._norm(encoder, "norm", x[1:])
+        """From the embeddings of the last token and of the masks after it, compute each mask's input to the head."""
+        encoder, *blocks = self.units
+        rotation = self.rotation(start, len(x), x.device)
+        x = x.clone()
+        for weights, ring in zip(blocks, self.rings, strict=True):
+            PlainBlock(self.block_spec, weights).advance(x, rotation, partial(self._attend, ring, start))
+        return self.final_norm.apply(encoder, x[1:])
 
-    def _keys_and_values(self, w: Weights, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        k, v = (w.linear(f"self_attn.{name}_proj", x).view(len(x), self.config.kv_heads, -1) for name in "kv")
-        return rotation(self._norm(w, "self_attn.k_norm", k)), v
+    def _attend(self, ring: Ring, start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """The masks see the context and each other. Their own keys and values are not stored."""
+        window = self.config.window
+        context = ring.span(max(0, start - window), start)
+        rows = torch.cat([*context, ring.as_stored(k, v)], dim=2)
+        attended = self.attention.around(group_heads(q, self.config.kv_heads), rows, window)
+        return flatten_heads(attended, q.dtype)
 
-    def _norm(self, w: Weights, name: str, x: Tensor) -> Tensor:
-        return rms_norm(x, self.config.eps, w.tensors[f"{name}.weight"])
 
-    def _rotation(self, start: int, x: Tensor) -> Rotation:
-        return Rotation.at(start, len(x), self.config.head_size, self.config.rope_theta, x.device)
+def taps_bytes(config: DrafterConfig, rows: int, dtype: torch.dtype, on_cpu: bool) -> int:
+    """The memory of the taps of `rows` rows. On a CPU, the encoder's product copies those that it is working on."""
+    if on_cpu:
+        rows += min(rows, OBSERVED_ROWS)
+    return rows * len(config.taps) * config.width * dtype.itemsize
+
+
+def drafting_bytes(config: DrafterConfig, ring_rows: int, dtype: torch.dtype) -> int:
+    """The most that one call of a `Drafter` allocates."""
+    kv_values = 2 * (ring_rows + config.block) * config.kv_heads * config.head_size
+    kv_copies = 2  # They are gathered from the ring, and then converted to the activations' dtype.
+    mlp_copies = 3  # the gate, the up projection, and a product's copy of its input
+    return (kv_copies * kv_values + mlp_copies * config.block * config.mlp_width) * dtype.itemsize

@@ -1,50 +1,15 @@
-"""A decoder's or a drafter's block as a list of fused launches. `Decoder.block` and `Drafter` are its twins."""
+"""A decoder's or a drafter's block as a list of fused launches. `PlainBlock` is its reference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from glimmer_local.model.block_spec import BlockSpec, NormSpec
 from glimmer_local.model.buffers import Activations
-from glimmer_local.model.config import DrafterConfig, TextConfig
-from glimmer_local.model.decoder import block_stacks
 from glimmer_local.model.weights import Weights
 from quantized.kernels.fused import Attend, FusedKernels, Keys, Launch, Norm
-
-
-@dataclass(frozen=True)
-class BlockSpec:
-    """All in which the blocks of Llama, Muse Glimmer and DFlash differ."""
-
-    eps: float
-    rotary: bool
-    head_norms: Literal["none", "plain", "weighted"] = "none"  # of each query and key
-    norm_offset: float = 0.0  # added to the weights of the block's own norms
-    branch_eps: float | None = None  # if each branch is normed again before it is added
-    query_scale: float = 1.0
-    gated: bool = False
-    ahead: int = 0  # how many of the rows after its own a query sees
-
-    @classmethod
-    def of_decoder(cls, config: TextConfig, layer: int) -> "BlockSpec":
-        rotary = config.layers[layer].rotary
-        if not (glimmer := config.glimmer):
-            return cls(config.eps, rotary)
-        return cls(
-            config.eps,
-            rotary,
-            head_norms="plain",
-            norm_offset=1.0,
-            branch_eps=glimmer.post_norm_eps,
-            query_scale=glimmer.query_scale,
-            gated=True,
-        )
-
-    @classmethod
-    def of_drafter(cls, config: DrafterConfig) -> "BlockSpec":
-        return cls(config.eps, rotary=True, head_norms="weighted", ahead=config.window)
 
 
 @dataclass(frozen=True)
@@ -57,7 +22,8 @@ class Rows:
 
     @classmethod
     def at(cls, x: Tensor, rotation: Tensor, start: int) -> "Rows":
-        return cls(x, rotation, torch.tensor([start, len(x)], dtype=torch.int32).to(x.device, non_blocking=True))
+        place = torch.tensor([start, len(x)], dtype=torch.int32)
+        return cls(x, rotation, place.to(x.device, non_blocking=True))
 
 
 @dataclass(frozen=True)
@@ -67,19 +33,20 @@ class FusedBlock:
     kernels: FusedKernels
 
     def launches(self, rows: Rows, work: Activations, keys: Keys, tap: Tensor | None = None) -> list[Launch]:
-        """`tap` receives a copy of the block's output."""
+        """The whole block, with a decode step's attention. `tap` receives a copy of the block's output."""
         return [*self.attend(rows, work, keys, self.kernels.attention), *self.finish(rows.x, work, tap)]
 
     def attend(
         self, rows: Rows, work: Activations, keys: Keys, attention: Callable[[Attend], list[Launch]]
     ) -> list[Launch]:
-        """As far as `work.attended`, which is all that the cache needs."""
-        spec, w = self.spec, self.weights
-        outputs = {"q_proj": work.q, "k_proj": work.k, "gate_proj": work.gate, "v_proj": work.v}
-        projections = {module: outputs[module.removeprefix("self_attn.")] for module in block_stacks(spec.gated)[0]}
-        norm_weights = None
-        if spec.head_norms == "weighted":
-            norm_weights = w.tensors["self_attn.q_norm.weight"], w.tensors["self_attn.k_norm.weight"]
+        """The block as far as `work.attended`, which is all that the cache needs."""
+        spec = self.spec
+        outputs = {
+            "self_attn.q_proj": work.q,
+            "self_attn.k_proj": work.k,
+            "self_attn.v_proj": work.v,
+            "self_attn.gate_proj": work.gate,
+        }
         attend = Attend(
             q=work.q,
             k=work.k,
@@ -89,38 +56,40 @@ class FusedBlock:
             keys=keys,
             place=rows.place,
             rotation=rows.rotation if spec.rotary else None,
-            eps=None if spec.head_norms == "none" else spec.eps,
+            eps=spec.query_norm.eps if spec.query_norm else None,
             query_scale=spec.query_scale,
-            interleaved=w.products["self_attn.q_proj"].interleaved_heads > 0,
+            interleaved=self.weights.is_interleaved("self_attn.q_proj"),
             scratch=work.scratch,
-            norm_weights=norm_weights,
+            norm_weights=self._head_norm_weights(),
             ahead=spec.ahead,
         )
         return [
-            self.kernels.add_norm(rows.x, None, None, self._norm("input", spec.eps), work.normed),
-            *w.bind(work.normed, projections),
+            self.kernels.add_norm(rows.x, None, None, self._bind(spec.before_attention), work.normed),
+            *self.weights.bind(work.normed, {module: outputs[module] for module in spec.attention_stack}),
             *attention(attend),
         ]
 
     def finish(self, x: Tensor, work: Activations, tap: Tensor | None = None) -> list[Launch]:
-        """From `work.attended` on."""
-        spec, w, kernels = self.spec, self.weights, self.kernels
-        if spec.branch_eps is None:
-            after_attention = after_mlp = None
-            before_mlp = self._norm("post_attention", spec.eps)
-        else:
-            after_attention = self._norm("post_attention", spec.branch_eps)
-            before_mlp = self._norm("pre_feedforward", spec.eps)
-            after_mlp = self._norm("post_feedforward", spec.branch_eps)
+        """The rest of the block, from `work.attended` on."""
+        after_attention = self._bind(self.spec.after_attention)
+        before_mlp = self._bind(self.spec.before_mlp)
+        after_mlp = self._bind(self.spec.after_mlp)
         return [
-            *w.bind(work.attended, {"self_attn.o_proj": work.branch}),
-            kernels.add_norm(x, work.branch, after_attention, before_mlp, work.normed),
-            *w.bind(work.normed, {"mlp.gate_proj": work.hidden, "mlp.up_proj": work.up}),
-            kernels.swiglu(work.hidden, work.up),
-            *w.bind(work.hidden, {"mlp.down_proj": work.branch}),
-            # Not fused with the next block's first norm, since by then this block's slot may be filling again.
-            kernels.add_norm(x, work.branch, after_mlp, None, tap),
+            *self.weights.bind(work.attended, {"self_attn.o_proj": work.branch}),
+            self.kernels.add_norm(x, work.branch, after_attention, before_mlp, work.normed),
+            *self.weights.bind(work.normed, {"mlp.gate_proj": work.hidden, "mlp.up_proj": work.up}),
+            self.kernels.swiglu(work.hidden, work.up),
+            *self.weights.bind(work.hidden, {"mlp.down_proj": work.branch}),
+            # This is not fused with the next block's first norm, since by then this block's slot may be filling again.
+            self.kernels.add_norm(x, work.branch, after_mlp, None, tap),
         ]
 
-    def _norm(self, name: str, eps: float) -> Norm:
-        return Norm(self.weights.tensors[f"{name}_layernorm.weight"], eps, self.spec.norm_offset)
+    def _bind(self, norm: NormSpec | None) -> Norm | None:
+        return norm.bind(self.weights) if norm else None
+
+    def _head_norm_weights(self) -> tuple[Tensor, Tensor] | None:
+        """The weights of the norms of queries and of keys, if they have any."""
+        spec = self.spec
+        if not (spec.query_norm and spec.key_norm and spec.query_norm.weight_name):
+            return None
+        return spec.query_norm.bind(self.weights).weight, spec.key_norm.bind(self.weights).weight

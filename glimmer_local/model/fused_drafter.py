@@ -1,6 +1,7 @@
-"""The drafter as fused launches on a GPU. `Drafter` is its twin.
+"""The drafter as fused launches on a GPU. `Drafter` is its reference.
 
-Its block's own keys go into the rings' slack, at the positions that they draft. The next intake overwrites them before
+A turn has two parts. The intake encodes the taps of the target's last step into the rings, and the block drafts.
+The block's own keys go into the rings' slack, at the positions that they draft. The next intake overwrites them before
 any later block could take them for context.
 """
 
@@ -11,18 +12,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from glimmer_local.model.buffers import ActivationLayout, Shapes, carve, size_of
+from glimmer_local.model.buffers import ActivationLayout, Shapes, allocate_together, size_of
 from glimmer_local.model.config import DrafterConfig
-from glimmer_local.model.drafter import Drafter
-from glimmer_local.model.fused_block import BlockSpec, FusedBlock, Rows
-from glimmer_local.model.layers import Rotation
+from glimmer_local.model.drafter import ENCODER, Drafter
+from glimmer_local.model.fused_block import FusedBlock, Rows
 from glimmer_local.model.step import Inputs
 from quantized.formats.matrix import Stored
-from quantized.kernels.fused import GpuKernels, Keys, Launch, Norm, in_turn
+from quantized.kernels.fused import GpuKernels, Keys, Launch, in_turn
 
 
 @dataclass(frozen=True)
 class DrafterLayout:
+    """All that a drafter's turn reads or writes, but for weights, the rings and the target's buffers."""
+
     config: DrafterConfig
     rows: int  # of the target's widest step, which a block never exceeds
     dtype: torch.dtype
@@ -32,13 +34,17 @@ class DrafterLayout:
         return ActivationLayout(self.config, self.rows, self.dtype, on_gpu=True)
 
     @property
-    def own(self) -> Shapes:
-        c = self.config
-        return {"taps": Stored(self.dtype, (self.rows, len(c.taps) * c.width)), "ids": Stored(torch.int64, (c.block,))}
+    def taps_and_ids(self) -> Shapes:
+        config = self.config
+        return {
+            "taps": Stored(self.dtype, (self.rows, len(config.taps) * config.width)),
+            "ids": Stored(torch.int64, (config.block,)),
+        }
 
     @property
     def nbytes(self) -> int:
-        return size_of(Inputs.shapes(self.config, self.rows, self.dtype)) + self.activations.nbytes + size_of(self.own)
+        inputs = Inputs.shapes(self.config, self.rows, self.dtype)
+        return size_of(inputs) + self.activations.nbytes + size_of(self.taps_and_ids)
 
 
 class DrafterStep:
@@ -47,46 +53,50 @@ class DrafterStep:
     def __init__(self, layout: DrafterLayout, kernels: GpuKernels, device: torch.device) -> None:
         self._kernels = kernels
         self._work = layout.activations.allocate(device)
-        own = carve(torch.zeros(size_of(layout.own), dtype=torch.uint8, device=device), layout.own)
-        self._taps = own["taps"]
+        buffers = allocate_together(layout.taps_and_ids, device)
+        self._taps = buffers["taps"]
+        self.ids = buffers["ids"]
         self.inputs = Inputs(layout.config, layout.rows, layout.dtype, device)
         self.states = self._work.normed[: layout.config.block]  # what `block` leaves for the head
-        self.ids = own["ids"]
 
     def intake(self, drafter: Drafter, taps: Sequence[Tensor]) -> list[Launch]:
-        """From the target's states, each [rows, width], into the rings."""
-        work, rows = self._work, self.inputs.first(len(self._taps))
-        encoding = self._encoding(drafter, Rows(self._taps, rows.rotation, rows.place), work.normed, work.k, work.v)
-        return [partial(torch.cat, list(taps), 1, out=self._taps), *encoding]
+        """The launches that take the target's states, each [rows, width], into the rings."""
+        work = self._work
+        inputs = self.inputs.first(len(self._taps))
+        gather = partial(torch.cat, list(taps), 1, out=self._taps)
+        gathered = Rows(self._taps, inputs.rotation, inputs.place)
+        return [gather, *self._bind_encoder(drafter, gathered, work.normed, work.k, work.v)]
 
     def block(self, drafter: Drafter) -> list[Launch]:
-        """From the embeddings in `inputs` to `states`."""
-        c, (encoder, *blocks) = drafter.config, drafter.units
-        rows = self.inputs.first(c.block)
+        """The launches that turn the embeddings in `inputs` into `states`."""
+        encoder, *blocks = drafter.units
+        rows = self.inputs.first(drafter.config.block)
+        work = self._work[: drafter.config.block]
         launches = []
-        for w, keys in zip(blocks, _keys(drafter), strict=True):
-            block = FusedBlock(BlockSpec.of_drafter(c), w, self._kernels)
-            launches += block.launches(rows, self._work[: c.block], keys)
-        final_norm = Norm(encoder.tensors["norm.weight"], c.eps)
-        return [*launches, self._kernels.add_norm(rows.x, None, None, final_norm, self.states)]
+        for weights, keys in zip(blocks, _ring_keys(drafter), strict=True):
+            launches += FusedBlock(drafter.block_spec, weights, self._kernels).launches(rows, work, keys)
+        launches.append(self._kernels.add_norm(rows.x, None, None, drafter.final_norm.bind(encoder), self.states))
+        return launches
 
     def observe(self, drafter: Drafter, taps: Tensor, start: int) -> None:
-        """`Drafter.observe` for the rows of a prompt, which are too many for these buffers."""
-        c = drafter.config
-        rotation = Rotation.at(start, len(taps), c.head_size, c.rope_theta, taps.device).stacked()
-        context = taps.new_empty(len(taps), c.width)
-        k, v = (taps.new_empty(len(taps), c.kv_heads * c.head_size) for _ in "kv")
-        in_turn(self._encoding(drafter, Rows.at(taps, rotation, start), context, k, v))
+        """Do as `Drafter.observe` does, for the rows of a prompt, which are too many for these buffers."""
+        config = drafter.config
+        rotation = drafter.rotation(start, len(taps), taps.device).stacked()
+        context = taps.new_empty(len(taps), config.width)
+        k = taps.new_empty(len(taps), config.kv_heads * config.head_size)
+        v = torch.empty_like(k)
+        in_turn(self._bind_encoder(drafter, Rows.at(taps, rotation, start), context, k, v))
 
-    def _encoding(self, drafter: Drafter, taps: Rows, context: Tensor, k: Tensor, v: Tensor) -> list[Launch]:
-        c, (encoder, *blocks) = drafter.config, drafter.units
-        context_norm = Norm(encoder.tensors["encoder.output_norm_enc.weight"], c.eps)
-        launches = encoder.bind(taps.x, {"encoder.fc": context})
-        launches.append(self._kernels.add_norm(context, None, None, context_norm, context))
-        for w, keys in zip(blocks, _keys(drafter), strict=True):
-            key_norm = Norm(w.tensors["self_attn.k_norm.weight"], c.eps)
-            launches += w.bind(context, {"self_attn.k_proj": k, "self_attn.v_proj": v})
-            launches.append(self._kernels.store(k, v, key_norm, taps.rotation, taps.place, keys))
+    def _bind_encoder(self, drafter: Drafter, taps: Rows, context: Tensor, k: Tensor, v: Tensor) -> list[Launch]:
+        """The launches that encode taps and store each block's keys and values, working in `context`, k and v."""
+        encoder, *blocks = drafter.units
+        key_norm = drafter.block_spec.key_norm
+        assert key_norm
+        launches = encoder.bind(taps.x, {ENCODER: context})
+        launches.append(self._kernels.add_norm(context, None, None, drafter.context_norm.bind(encoder), context))
+        for weights, keys in zip(blocks, _ring_keys(drafter), strict=True):
+            launches += weights.bind(context, {"self_attn.k_proj": k, "self_attn.v_proj": v})
+            launches.append(self._kernels.store(k, v, key_norm.bind(weights), taps.rotation, taps.place, keys))
         return launches
 
 
@@ -111,11 +121,13 @@ class FusedDrafter:
     ) -> "FusedDrafter":
         """`taps` and `scores` are buffers of the target's step, and `bind_head` multiplies by the target's head."""
         scores = scores[: drafter.config.block]
-        drafting = [*step.block(drafter), *bind_head(step.states, scores)]
-        drafting.append(partial(torch.argmax, scores, 1, out=step.ids))
-        return cls(drafter, step, scores, partial(in_turn, step.intake(drafter, taps)), partial(in_turn, drafting))
+        choose_ids = partial(torch.argmax, scores, 1, out=step.ids)
+        drafting = [*step.block(drafter), *bind_head(step.states, scores), choose_ids]
+        intake = step.intake(drafter, taps)
+        return cls(drafter, step, scores, partial(in_turn, intake), partial(in_turn, drafting))
 
     def observe(self, taps: Tensor, start: int) -> None:
+        """Take in the taps of some rows of a prompt."""
         self.step.observe(self.drafter, taps, start)
 
     def observe_step(self, start: int, count: int) -> None:
@@ -124,12 +136,12 @@ class FusedDrafter:
         self.intake()
 
     def draft(self, x: Tensor, start: int) -> list[int]:
-        """From the embeddings of the last token and the masks after it, on the host."""
+        """Draft a token for each mask. x is on the host, and has the embeddings of the last token and the masks."""
         self.step.inputs.send(start, len(x), x)
         self.drafting()
         return self.step.ids[1:].tolist()
 
 
-def _keys(drafter: Drafter) -> list[Keys]:
+def _ring_keys(drafter: Drafter) -> list[Keys]:
     """A drafter's window is a distance, and so holds one key more than a decoder's."""
     return [Keys(ring.rows, drafter.config.window + 1) for ring in drafter.rings]

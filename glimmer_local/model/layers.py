@@ -7,26 +7,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glimmer_local.model.weights import Weights
+FLOAT32_BYTES = torch.float32.itemsize
 
 
 def chunks(start: int, stop: int, rows: int) -> Iterator[slice]:
+    """Divide a range into slices of `rows` rows. The last may be shorter."""
     for first in range(start, stop, rows):
         yield slice(first, min(first + rows, stop))
 
 
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
 def rms_norm(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
-    return F.rms_norm(x.float(), x.shape[-1:], None if weight is None else weight.float(), eps).to(x.dtype)
+    if weight is not None:
+        weight = weight.float()
+    return F.rms_norm(x.float(), x.shape[-1:], weight, eps).to(x.dtype)
 
 
-def swiglu(w: Weights, x: Tensor) -> Tensor:
-    hidden = F.silu(w.linear("mlp.gate_proj", x), inplace=True).mul_(w.linear("mlp.up_proj", x))
-    return w.linear("mlp.down_proj", hidden)
+def rms_norm_bytes(rows: int, width: int) -> int:
+    copies = 3  # the widened input, its square or its product with the weight, and the output
+    return copies * rows * width * FLOAT32_BYTES
 
 
 def frequencies(count: int, theta: float) -> Tensor:
-    """Rounded as transformers rounds them: at position 100,000, the last bit is a hundredth of a radian."""
-    return 1.0 / theta ** (torch.arange(0, 2 * count, 2, dtype=torch.float32) / (2 * count))
+    """They are rounded as transformers rounds them: at position 100,000, the last bit is a hundredth of a radian."""
+    exponents = torch.arange(0, 2 * count, 2, dtype=torch.float32) / (2 * count)
+    return 1.0 / theta**exponents
 
 
 @dataclass(frozen=True)
@@ -34,26 +42,36 @@ class Rotation:
     """Rotary position embedding. Channel i turns together with channel i + size / 2."""
 
     cos: Tensor  # [rows, 1, size]
-    sin: Tensor  # likewise, and negated in its first half
+    sin: Tensor  # [rows, 1, size], negated in its first half
 
     @classmethod
     def by(cls, angles: Tensor) -> "Rotation":
-        """From angles [rows, size / 2]."""
-        cos, sin = angles.cos()[:, None], angles.sin()[:, None]
+        """The rotation by angles [rows, size / 2]."""
+        cos = angles.cos()[:, None]
+        sin = angles.sin()[:, None]
         return cls(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     @classmethod
     def at(cls, start: int, rows: int, size: int, theta: float, device: torch.device) -> "Rotation":
+        """The rotation of `rows` tokens at positions `start` on."""
         positions = torch.arange(start, start + rows, dtype=torch.float32)
-        return cls.by((positions[:, None] * frequencies(size // 2, theta)).to(device, non_blocking=True))
+        angles = positions[:, None] * frequencies(size // 2, theta)
+        return cls.by(angles.to(device, non_blocking=True))
+
+    @staticmethod
+    def bytes_for(rows: int, size: int) -> int:
+        """The memory of `cos` and `sin` together."""
+        return 2 * rows * size * FLOAT32_BYTES
 
     def stacked(self) -> Tensor:
-        """[rows, 2, size], as the fused kernels take it."""
+        """Both tables as one [rows, 2, size], which is how the fused kernels take them."""
         return torch.cat([self.cos, self.sin], 1)
 
     def __getitem__(self, rows: slice) -> "Rotation":
         return Rotation(self.cos[rows], self.sin[rows])
 
     def __call__(self, x: Tensor) -> Tensor:
-        """x [rows, heads, size]."""
-        return (x * self.cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self.sin).to(x.dtype)
+        """Rotate x [rows, heads, size] into a new tensor."""
+        rotated = x * self.cos
+        rotated.addcmul_(x.roll(x.shape[-1] // 2, -1), self.sin)
+        return rotated.to(x.dtype)

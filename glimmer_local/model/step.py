@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from glimmer_local.model.buffers import ActivationLayout, Shapes, carve, size_of
+from glimmer_local.model.buffers import ActivationLayout, Shapes, allocate_together, carve, size_of
 from glimmer_local.model.cache import LayerCache
 from glimmer_local.model.config import DrafterConfig, TextConfig
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.model.fused_block import BlockSpec, FusedBlock, Rows
+from glimmer_local.model.fused_block import FusedBlock, Rows
 from glimmer_local.model.layers import Rotation
 from glimmer_local.model.weights import Weights
 from quantized.formats.matrix import Stored
-from quantized.kernels.fused import FusedKernels, Launch, Norm
+from quantized.kernels.fused import FusedKernels, Launch
 
 
 class Inputs:
@@ -29,6 +29,7 @@ class Inputs:
 
     @staticmethod
     def shapes(config: TextConfig | DrafterConfig, rows: int, dtype: torch.dtype) -> Shapes:
+        """`x` lies last, so that a copy can stop after the rows that are in use."""
         return {
             "place": Stored(torch.int32, (2,)),
             "rotation": Stored(torch.float32, (rows, 2, config.head_size)),
@@ -36,17 +37,24 @@ class Inputs:
         }
 
     def first(self, rows: int) -> Rows:
+        """Views of the first rows on the device."""
         return Rows(self._device.x[:rows], self._device.rotation[:rows], self._device.place)
 
     def send(self, start: int, count: int, x: Tensor | None = None) -> None:
-        """x [count, width] is on the host. The copy has read its pageable source by the time that it returns."""
-        c, host = self._config, self._host
+        """Copy the inputs of `count` tokens at positions `start` on to the device. x [count, width] is on the host.
+
+        The host's buffer is pageable, so the copy has read it by the time that this returns.
+        """
+        host = self._host
         host.place.copy_(torch.tensor([start, count]))
-        host.rotation[:count] = Rotation.at(start, count, c.head_size, c.rope_theta, host.x.device).stacked()
-        stop = host.x.storage_offset() * host.x.itemsize
+        rotation = Rotation.at(start, count, self._config.head_size, self._config.rope_theta, host.x.device)
+        host.rotation[:count] = rotation.stacked()
+        nbytes = int(host.x.storage_offset()) * host.x.itemsize  # all that lies before x
         if x is not None:
-            stop += host.x[:count].copy_(x).nbytes
-        self._device_bytes[:stop].copy_(self._host_bytes[:stop], non_blocking=True)
+            rows_in_use = host.x[:count]
+            rows_in_use.copy_(x)
+            nbytes += rows_in_use.nbytes
+        self._device_bytes[:nbytes].copy_(self._host_bytes[:nbytes], non_blocking=True)
 
 
 @dataclass(frozen=True)
@@ -65,11 +73,13 @@ class StepLayout:
 
     @property
     def outputs(self) -> Shapes:
-        return {
+        shapes = {
             "scores": Stored(self.dtype, (self.rows, self.config.vocabulary)),
             "logits": Stored(torch.float32, (self.rows, self.config.vocabulary)),
-            **{f"tap {layer}": Stored(self.dtype, (self.rows, self.config.width)) for layer in self.taps},
         }
+        for layer in self.taps:
+            shapes[f"tap {layer}"] = Stored(self.dtype, (self.rows, self.config.width))
+        return shapes
 
     @property
     def nbytes(self) -> int:
@@ -78,27 +88,33 @@ class StepLayout:
 
 
 class Step:
+    """The buffers of a decode step, and the launches that work in them."""
+
     def __init__(self, layout: StepLayout, kernels: FusedKernels, device: torch.device) -> None:
         self._decoder = Decoder(layout.config)
         self._kernels = kernels
         self._work = layout.activations.allocate(device)
-        outputs = carve(torch.zeros(size_of(layout.outputs), dtype=torch.uint8, device=device), layout.outputs)
+        outputs = allocate_together(layout.outputs, device)
         self.inputs = Inputs(layout.config, layout.rows, layout.dtype, device)
         self.scores = outputs["scores"]  # the head's product, before its cap
         self.logits = outputs["logits"]
         self.taps = {layer: outputs[f"tap {layer}"] for layer in layout.taps}
 
-    def block(self, w: Weights, layer: int, cache: LayerCache, rows: int) -> list[Launch]:
-        block = FusedBlock(BlockSpec.of_decoder(self._decoder.config, layer), w, self._kernels)
+    def block(self, weights: Weights, layer: int, cache: LayerCache, rows: int) -> list[Launch]:
+        """The launches that take the first `rows` rows of `inputs` through a block, in place."""
+        block = FusedBlock(self._decoder.block_specs[layer], weights, self._kernels)
         tap = self.taps[layer][:rows] if layer in self.taps else None
         return block.launches(self.inputs.first(rows), self._work[:rows], cache.keys, tap)
 
-    def head(self, w: Weights, rows: int) -> list[Launch]:
+    def head(self, weights: Weights, rows: int) -> list[Launch]:
+        """The launches that turn the last block's output into `logits`."""
         decoder = self._decoder
-        normed, scores, logits = self._work.normed[:rows], self.scores[:rows], self.logits[:rows]
-        final_norm = Norm(w.tensors[decoder.final_norm], decoder.config.eps)
+        x = self.inputs.first(rows).x
+        normed = self._work.normed[:rows]
+        scores = self.scores[:rows]
+        logits = self.logits[:rows]
         return [
-            self._kernels.add_norm(self.inputs.first(rows).x, None, None, final_norm, normed),
-            *w.bind(normed, {decoder.head_module: scores}),
+            self._kernels.add_norm(x, None, None, decoder.head_norm.bind(weights), normed),
+            *weights.bind(normed, {decoder.head_module: scores}),
             lambda: decoder.cap(logits.copy_(scores)),
         ]

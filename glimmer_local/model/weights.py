@@ -1,4 +1,4 @@
-"""How a model asks for weights, and how it receives them."""
+"""How a model asks for weights (`Unit`), and how it receives them (`Weights`)."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +10,9 @@ from quantized.formats.matrix import Matrix
 from quantized.kernels.fused import Launch
 from quantized.kernels.products import BindableMatmul, bindable, bound_products
 from quantized.kernels.reference import Matmul
+
+# A product on a CPU rounds a copy of its input to 16 bits or fewer, or else makes its output in bfloat16 first.
+CPU_PRODUCT_BYTES_PER_VALUE = 2
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,24 @@ class Unit:
 
 @dataclass(frozen=True)
 class Linear:
+    """A weight matrix with the kernel that multiplies by it."""
+
     matmul: Matmul  # a kernel, or any plain function
     matrix: Matrix
-    interleaved_heads: int = 0  # if the matrix's rows are in llama.cpp's order for rope
+    # llama.cpp puts each row of a head beside the one that rope turns it with. This counts the heads that are so.
+    interleaved_heads: int = 0
 
     @cached_property
     def kernel(self) -> BindableMatmul:
         return bindable(self.matmul)
 
     def __call__(self, x: Tensor) -> Tensor:
+        """The product, with interleaved heads put back in the usual order."""
         out = self.matmul(x, self.matrix)
-        return out.view(len(x), self.interleaved_heads, -1, 2).mT.flatten(1) if self.interleaved_heads else out
+        if not self.interleaved_heads:
+            return out
+        pairs = out.view(len(x), self.interleaved_heads, -1, 2)
+        return pairs.mT.flatten(1)
 
 
 @dataclass(frozen=True)
@@ -48,15 +58,24 @@ class Weights:
     @property
     def capturable(self) -> bool:
         """Whether a CUDA graph can hold what `bind` gives for up to 256 rows."""
-        return all(product.kernel.capturable for product in self.products.values())
+        return all(linear.kernel.capturable for linear in self.products.values())
+
+    def is_interleaved(self, module: str) -> bool:
+        return self.products[module].interleaved_heads > 0
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        """x [rows, inputs] -> a new tensor [rows, outputs]."""
+        """Multiply x [rows, inputs] into a new tensor [rows, outputs], and add the module's bias if it has one."""
         out = self.products[module](x)
         bias = self.tensors.get(f"{module}.bias")
         return out if bias is None else out.add_(bias)
 
     def bind(self, x: Tensor, outputs: Mapping[str, Tensor]) -> list[Launch]:
-        """For any number of rows, with x and the outputs contiguous. It adds no bias, and interleaved heads stay so."""
-        products = [(self.products[module], out) for module, out in outputs.items()]
-        return bound_products(x, [(product.kernel, product.matrix, out) for product, out in products])
+        """The launches that multiply x by each module into its output. All are contiguous, with any number of rows.
+
+        They add no bias, and interleaved heads stay interleaved.
+        """
+        products = []
+        for module, out in outputs.items():
+            linear = self.products[module]
+            products.append((linear.kernel, linear.matrix, out))
+        return bound_products(x, products)

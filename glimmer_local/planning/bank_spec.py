@@ -22,6 +22,8 @@ from quantized.kernels.select import Kernels
 
 @dataclass(frozen=True)
 class BankSpec:
+    """How one unit's bank is laid out, and where its bytes come from."""
+
     unit: Unit
     layout: Layout
     formats: dict[str, Format]  # of each module, in the bank
@@ -31,6 +33,7 @@ class BankSpec:
     sources: frozenset[str]  # the checkpoint tensors that it accounts for
 
     def fill(self, device: Device, buffer: Tensor) -> None:
+        """Read the bank into a buffer on the device, and quantize there what is to be quantized at load."""
         device.wait(Queue.COMPUTE, transfer(device, self.stored, buffer))
         matrices = self.matrices(buffer)
         for module, source in self.to_pack.items():
@@ -40,33 +43,47 @@ class BankSpec:
                 raise cannot_quantize(self.unit.prefix + module, source, error) from error
 
     def matrices(self, buffer: Tensor) -> dict[str, Matrix]:
-        views, shapes = self.layout.views(buffer), self.unit.matrices
-        return {
-            module: Matrix(format, shapes[module], {n: views[f"{module}.{n}"] for n in format.storage(*shapes[module])})
-            for module, format in self.formats.items()
-        }
+        """Each module's matrix, as views of a buffer that holds the bank."""
+        views = self.layout.views(buffer)
+        matrices = {}
+        for module, format in self.formats.items():
+            shape = self.unit.matrices[module]
+            parts = {part: views[f"{module}.{part}"] for part in format.storage(*shape)}
+            matrices[module] = Matrix(format, shape, parts)
+        return matrices
 
     def launch_stacks(self) -> list[tuple[Format, tuple[int, ...], int]]:
-        """Each launch's format, the rows of each of its matrices, and their columns."""
+        """Each launch's format, the rows of each of its matrices, and their columns.
+
+        Neighbours in one of the unit's stacks share a launch if they have the same format.
+        """
         shapes = self.unit.matrices
         stacked = {module for stack in self.unit.stacks for module in stack}
         alone = [(module,) for module in shapes if module not in stacked]
         launches = []
         for stack in (*self.unit.stacks, *alone):
-            for format, modules in groupby(stack, self.formats.__getitem__):
+            _, columns = shapes[stack[0]]
+            for format, modules in groupby(stack, lambda module: self.formats[module]):
                 rows = tuple(shapes[module][0] for module in modules)
-                launches.append((format, rows, shapes[stack[0]][1]))
+                launches.append((format, rows, columns))
         return launches
 
     def weights(self, buffer: Tensor, kernels: Kernels) -> Weights:
+        """The unit's weights, as views of a buffer that holds the bank, each with its kernel."""
         products = {}
         for module, matrix in self.matrices(buffer).items():
             matmul = kernels.matmul_for(matrix.format, matrix.shape[1], module in self.unit.sensitive)
             products[module] = Linear(matmul, matrix, self.interleaved_heads[module])
-        return Weights(products, {name: self.layout.fields[name].view(buffer) for name in self.unit.tensors})
+        tensors = {name: self.layout.fields[name].view(buffer) for name in self.unit.tensors}
+        return Weights(products, tensors)
+
+
+def bank_sizes(bank_specs: Iterable[BankSpec]) -> tuple[int, ...]:
+    return tuple(bank_spec.layout.nbytes for bank_spec in bank_specs)
 
 
 def matrices_of(bank_specs: Iterable[BankSpec]) -> set[tuple[Format, tuple[int, int]]]:
+    """Each format and shape that occurs in these banks."""
     return {
         (format, bank_spec.unit.matrices[module])
         for bank_spec in bank_specs
@@ -76,24 +93,32 @@ def matrices_of(bank_specs: Iterable[BankSpec]) -> set[tuple[Format, tuple[int, 
 
 def make_bank_spec(unit: Unit, index: Index, pack_as: Format | None = None) -> BankSpec:
     """With `pack_as`, the unit's dense matrices are quantized to that format while loading."""
-    kept = {name: find_floats(index, unit.prefix + name, shape) for name, shape in unit.tensors.items()}
-    made: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
-    formats, to_pack, interleaved = {}, {}, {}
+    # Both are keyed by a tensor's name in the bank.
+    copied = {name: find_floats(index, unit.prefix + name, shape) for name, shape in unit.tensors.items()}
+    computed: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
+    # These three are keyed by module.
+    formats = {}
+    to_pack = {}
+    interleaved_heads = {}
     for module, shape in unit.matrices.items():
-        found = find_matrix(index, unit.prefix + module, shape)
-        interleaved[module] = max(tensor.interleaved_heads for tensor in found.tensors.values())
-        if pack_as and isinstance(found.format, Dense):
-            formats[module], to_pack[module] = pack_as, found.tensors["weight"]
-            made |= {
-                f"{module}.{part}": stored for part, stored in storage(pack_as, unit.prefix + module, shape).items()
-            }
+        matrix = find_matrix(index, unit.prefix + module, shape)
+        interleaved_heads[module] = max(tensor.interleaved_heads for tensor in matrix.tensors.values())
+        if pack_as and isinstance(matrix.format, Dense):
+            formats[module] = pack_as
+            to_pack[module] = matrix.tensors["weight"]
+            parts = storage(pack_as, unit.prefix + module, shape)
+            computed |= {f"{module}.{part}": stored for part, stored in parts.items()}
         else:
-            formats[module] = found.format
-            kept |= {f"{module}.{part}": tensor for part, tensor in found.tensors.items()}
-    layout = Layout({name: (tensor.dtype, tensor.shape) for name, tensor in kept.items()} | made)
-    extents = [Extent(t.file, t.offset, layout.fields[name].offset, t.nbytes) for name, t in kept.items()]
-    sources = frozenset(unit.prefix + name for name in (*kept, *(f"{module}.weight" for module in to_pack)))
-    return BankSpec(unit, layout, formats, DiskBank(layout.nbytes, extents), to_pack, interleaved, sources)
+            formats[module] = matrix.format
+            copied |= {f"{module}.{part}": tensor for part, tensor in matrix.tensors.items()}
+
+    layout = Layout({name: (tensor.dtype, tensor.shape) for name, tensor in copied.items()} | computed)
+    extents = [
+        Extent(tensor.file, tensor.offset, layout.fields[name].offset, tensor.nbytes) for name, tensor in copied.items()
+    ]
+    source_names = [*copied, *(f"{module}.weight" for module in to_pack)]
+    sources = frozenset(unit.prefix + name for name in source_names)
+    return BankSpec(unit, layout, formats, DiskBank(layout.nbytes, extents), to_pack, interleaved_heads, sources)
 
 
 def cannot_quantize(module: str, source: StoredTensor, error: ValueError) -> CheckpointError:

@@ -11,38 +11,51 @@ from glimmer_local.units import GIB, MIB, format_bytes, parse_budget
 from offload import ram
 from offload.meter import Meter
 
+# A budget that is not given, or not free, becomes all that is free less these margins.
 MARGIN_BYTES = 512 * MIB
-HOST_MARGIN_BYTES = 4 * GIB  # pinned memory cannot be swapped out, and CUDA's libraries and images need RAM too
+HOST_MARGIN_BYTES = 4 * GIB  # Pinned memory cannot be swapped out, and CUDA's libraries and images need RAM too.
 
 
 @dataclass(frozen=True)
 class Budgets:
     device_bytes: int
-    host_bytes: int  # for banks. A CPU has none: what is not resident is read from disk.
-    all_that_is_free: bool  # so asking for more would not help
+    host_bytes: int  # For banks beside a GPU. A CPU has none: what is not resident is read from disk.
+    all_that_is_free: bool  # If so, asking for a larger device budget would not help.
 
 
 def resolve_budgets(options: LoadOptions, target: Target, meter: Meter | None) -> Budgets:
     """Without a meter, the device is a GPU that is not here."""
     asked = None if options.vram_budget is None else parse_budget(options.vram_budget, "--vram-budget")
     if meter:
-        device, all_free = _within(asked, "--vram-budget", *meter.capacity(), MARGIN_BYTES)
+        device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", meter.capacity(), MARGIN_BYTES)
     elif isinstance(asked, int):
-        device, all_free = asked, False
+        device_bytes = asked
+        all_that_is_free = False
     else:
         raise InputError(f"There is no {target.where} here to measure. Give a size, such as --vram-budget 22GB.")
+    return Budgets(device_bytes, _resolve_host_budget(options, target), all_that_is_free)
+
+
+def _resolve_host_budget(options: LoadOptions, target: Target) -> int:
     if not target.is_cuda or target.shares_ram:
-        return Budgets(device, 0, all_free)
+        return 0
     asked = None if options.host_budget is None else parse_budget(options.host_budget, "--host-budget", zero=True)
-    return Budgets(device, _within(asked, "--host-budget", *ram.capacity(), HOST_MARGIN_BYTES)[0], all_free)
+    host_bytes, _ = _limit_to_free(asked, "--host-budget", ram.capacity(), HOST_MARGIN_BYTES)
+    return host_bytes
 
 
-def _within(asked: int | Fraction | None, flag: str, free: int, total: int, margin: int) -> tuple[int, bool]:
-    """Past what is free, Windows pages GPU memory out without a word, and Linux kills the process."""
-    if asked is not None and (nbytes := int(asked * total) if isinstance(asked, Fraction) else asked) <= free:
-        return nbytes, False
+def _limit_to_free(asked: int | Fraction | None, flag: str, capacity: tuple[int, int], margin: int) -> tuple[int, bool]:
+    """The budget in bytes, and whether it is all that is free. A fraction is of the total.
+
+    Past what is free, Windows pages GPU memory out without a word, and Linux kills the process.
+    """
+    free, total = capacity
     usable = max(0, free - margin)
-    if asked is not None:
-        message = f"{flag} is {format_bytes(nbytes)}, but only {format_bytes(free)} is free."
-        warnings.warn(f"{message} It is lowered to {format_bytes(usable)}.", GlimmerWarning, stacklevel=2)
+    if asked is None:
+        return usable, True
+    asked_bytes = int(asked * total) if isinstance(asked, Fraction) else asked
+    if asked_bytes <= free:
+        return asked_bytes, False
+    message = f"{flag} is {format_bytes(asked_bytes)}, but only {format_bytes(free)} is free."
+    warnings.warn(f"{message} It is lowered to {format_bytes(usable)}.", GlimmerWarning, stacklevel=2)
     return usable, True

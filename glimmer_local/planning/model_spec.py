@@ -28,7 +28,7 @@ from glimmer_local.model.towers.glimmer import GlimmerTower
 from glimmer_local.model.towers.siglip import SiglipTower
 from glimmer_local.model.towers.vit import Tower
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.bank_spec import BankSpec, make_bank_spec
+from glimmer_local.planning.bank_spec import BankSpec, make_bank_spec, matrices_of
 from glimmer_local.prompt.builder import ImageProcessor
 from glimmer_local.units import parse_tokens
 from quantized.formats.dense import Dense
@@ -40,6 +40,8 @@ from quantized.kvarn import HEAD_SIZES, Codec
 
 PACKED_AT_LOAD: dict[str, Format] = {"int8": Int8(), "nvfp4": NVFP4(), "nf4": NF4()}
 VISION_PREFIXES = ("model.vision_", "model.connector.")
+DEFAULT_KV_CACHE = "k5v4"
+# The drafter designs that are not plain DFlash, by a part of a tensor's name that gives each away.
 OTHER_DRAFTERS = {
     "candidate_selector": "DFlash2",
     "attention_conv": "DFlash2",
@@ -56,12 +58,16 @@ class Embedding:
     width: int
 
     def rows(self, token_ids: Sequence[int]) -> Tensor:
-        rows, format = self.table.rows(token_ids), self.table.format
-        return Matrix(format, (len(rows), self.width), {"weight": rows}).expand() if format else rows
+        rows = self.table.rows(token_ids)
+        if not self.table.format:
+            return rows
+        return Matrix(self.table.format, (len(rows), self.width), {"weight": rows}).expand()
 
 
 @dataclass(frozen=True)
 class Vision:
+    """The part of a `ModelSpec` that sees images and videos."""
+
     config: VisionConfig
     tower: Tower
     bank_specs: list[BankSpec]
@@ -71,6 +77,8 @@ class Vision:
 
 @dataclass(frozen=True)
 class Drafting:
+    """The part of a `ModelSpec` that is its drafter."""
+
     name: str
     config: DrafterConfig
     bank_specs: list[BankSpec]
@@ -90,13 +98,19 @@ class ModelSpec:
 
     @property
     def bank_specs(self) -> list[BankSpec]:
-        extras = (bank_spec for part in (self.vision, self.drafter) if part for bank_spec in part.bank_specs)
-        return [*self.blocks, self.head, *extras]
+        return [*self.blocks, self.head, *self.vision_bank_specs, *self.drafter_bank_specs]
+
+    @property
+    def vision_bank_specs(self) -> list[BankSpec]:
+        return self.vision.bank_specs if self.vision else []
+
+    @property
+    def drafter_bank_specs(self) -> list[BankSpec]:
+        return self.drafter.bank_specs if self.drafter else []
 
     def cache_layout(self, dtype: torch.dtype) -> CacheLayout:
-        return CacheLayout(
-            self.decoder.config, self.context, dtype, self.codec, self.drafter.config if self.drafter else None
-        )
+        drafter = self.drafter.config if self.drafter else None
+        return CacheLayout(self.decoder.config, self.context, dtype, self.codec, drafter)
 
     @property
     def vocabulary(self) -> int:
@@ -104,26 +118,32 @@ class ModelSpec:
 
 
 def read_model_spec(checkpoint: Checkpoint, options: LoadOptions) -> ModelSpec:
-    config, index = read_config(checkpoint.config), checkpoint.index
-    text = replace(config.text, tied_head=config.text.tied_head and "lm_head.weight" not in index)
+    config = read_config(checkpoint.config)
+    index = checkpoint.index
+    text = config.text
+    if "lm_head.weight" in index:  # A head that is stored is used, whatever config.json says.
+        text = replace(text, tied_head=False)
     context = text.max_context if options.context is None else parse_tokens(options.context, "--context")
     if context > text.max_context:
         raise InputError(f"--context {context} is beyond this model's maximum of {text.max_context} tokens.")
     decoder = Decoder(text)
     blocks = [make_bank_spec(unit, index, PACKED_AT_LOAD.get(options.quantize)) for unit in decoder.block_units()]
-    head_format = _head_format(options, blocks)
+    head_format = _choose_head_format(options, blocks)
     head = make_bank_spec(decoder.head_unit(), index, PACKED_AT_LOAD.get(head_format))
     spec = ModelSpec(
         context=context,
-        codec=_codec(options.kv_cache, text.head_size),
+        codec=_choose_codec(options.kv_cache, text.head_size),
         decoder=decoder,
-        embedding=_embedding(index, decoder),
+        embedding=_find_embedding(index, decoder),
         blocks=blocks,
         head=head,
-        head_format=head_format if head.to_pack else "exact",  # one that is stored packed stays as it is
-        vision=_vision(checkpoint, config.vision, options) if config.vision and not options.text_only else None,
+        head_format=head_format if head.to_pack else "exact",  # One that is stored packed stays as it is.
+        vision=_read_vision(checkpoint, config.vision, options) if config.vision and not options.text_only else None,
     )
-    _check_all_used(index, spec.bank_specs, (decoder.embedding_name, *VISION_PREFIXES * options.text_only))
+    outside_banks = [decoder.embedding_name]
+    if options.text_only:
+        outside_banks += VISION_PREFIXES
+    _check_all_used(index, spec.bank_specs, outside_banks)
     return spec
 
 
@@ -134,17 +154,17 @@ def with_drafter(spec: ModelSpec, checkpoint: DrafterCheckpoint, options: LoadOp
                 f"{checkpoint.name} is a {design} drafter: it has a {part}. glimmer runs plain DFlash."
             )
     config = read_drafter_config(checkpoint.config, spec.decoder.config)
-    bank_specs = [
-        make_bank_spec(unit, checkpoint.index, NVFP4() if options.dtype == "auto" else None)
-        for unit in drafter_units(config)
-    ]
-    _check_all_used(checkpoint.index, bank_specs, ())
+    pack_as = NVFP4() if options.dtype == "auto" else None
+    bank_specs = [make_bank_spec(unit, checkpoint.index, pack_as) for unit in drafter_units(config)]
+    _check_all_used(checkpoint.index, bank_specs)
     return replace(spec, drafter=Drafting(checkpoint.name, config, bank_specs))
 
 
-def _embedding(index: Index, decoder: Decoder) -> Embedding:
-    name, text = decoder.embedding_name, decoder.config
-    table, *scales = find_matrix(index, name.removesuffix(".weight"), (text.vocabulary, text.width)).tensors.values()
+def _find_embedding(index: Index, decoder: Decoder) -> Embedding:
+    name = decoder.embedding_name
+    text = decoder.config
+    matrix = find_matrix(index, name.removesuffix(".weight"), (text.vocabulary, text.width))
+    table, *scales = matrix.tensors.values()
     if scales:
         raise CheckpointError(
             f"{name} in {table.file.path.name} is quantized. Get a release that leaves it in 16 bits."
@@ -152,44 +172,49 @@ def _embedding(index: Index, decoder: Decoder) -> Embedding:
     return Embedding(table, text.width)
 
 
-def _codec(name: str | None, head_size: int) -> Codec | None:
+def _choose_codec(name: str | None, head_size: int) -> Codec | None:
+    """The codec that `--kv-cache` names, such as k5v4 for 5-bit keys and 4-bit values. An exact cache has none."""
     if name == "exact" or (name is None and head_size not in HEAD_SIZES):
         return None
     if head_size not in HEAD_SIZES:
         raise InputError(f"{name} is for heads of 64 or 128, and this model's are {head_size}. Use --kv-cache exact.")
-    key_bits, value_bits = map(int, (name or "k5v4").removeprefix("k").split("v"))
-    return Codec(key_bits, value_bits, head_size)
+    key_bits, value_bits = (name or DEFAULT_KV_CACHE).removeprefix("k").split("v")
+    return Codec(int(key_bits), int(value_bits), head_size)
 
 
-def _head_format(options: LoadOptions, blocks: list[BankSpec]) -> str:
+def _choose_head_format(options: LoadOptions, blocks: list[BankSpec]) -> str:
     if options.head != "auto":
         return options.head
-    packed = any(not isinstance(format, Dense) for bank_spec in blocks for format in bank_spec.formats.values())
-    return "int8" if packed and options.dtype == "auto" else "exact"
+    decoder_is_packed = any(not isinstance(format, Dense) for format, _ in matrices_of(blocks))
+    return "int8" if decoder_is_packed and options.dtype == "auto" else "exact"
 
 
-def _vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOptions) -> Vision:
-    path, index, cap = checkpoint.path, checkpoint.index, options.image_max_tokens
+def _read_vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOptions) -> Vision:
+    path = checkpoint.path
+    index = checkpoint.index
     if not any(name.startswith("model.vision_") for name in index):
         raise CheckpointError(f"{path} holds no vision weights. Use --text-only, or the full release.")
+    token_side = config.patch_size * config.merge  # in pixels
     tower: Tower
     processor: ImageProcessor
-    videos = None
     if isinstance(config, GlimmerVisionConfig):
-        tower, processor = GlimmerTower(config), GlimmerImages(checkpoint.images(), cap)
-        videos = GlimmerVideos(checkpoint.videos(), config.patch_size * config.merge, processor.max_tokens)
+        tower = GlimmerTower(config)
+        processor = GlimmerImages(checkpoint.images(), options.image_max_tokens)
+        videos = GlimmerVideos(checkpoint.videos(), token_side, processor.max_tokens)
     else:
-        tower, processor = (
-            SiglipTower(config),
-            TiledImages(checkpoint.images(), (config.table_side // config.merge) ** 2, cap),
-        )
-    if processor.token_pixels != (config.patch_size * config.merge) ** 2:
+        tower = SiglipTower(config)
+        tile_tokens = (config.table_side // config.merge) ** 2
+        processor = TiledImages(checkpoint.images(), tile_tokens, options.image_max_tokens)
+        videos = None
+    if processor.token_pixels != token_side**2:
         raise CheckpointError(f"The image settings in {path} do not match its config.json. Download both again.")
-    return Vision(config, tower, [make_bank_spec(unit, index) for unit in tower.units()], processor, videos)
+    bank_specs = [make_bank_spec(unit, index) for unit in tower.units()]
+    return Vision(config, tower, bank_specs, processor, videos)
 
 
-def _check_all_used(index: Index, bank_specs: list[BankSpec], other_prefixes: tuple[str, ...]) -> None:
-    """A tensor that we would skip is arithmetic that we would leave out."""
-    for name in sorted(set(index).difference(*(bank_spec.sources for bank_spec in bank_specs))):
-        if not name.endswith(UNUSED_SUFFIXES) and not name.startswith(other_prefixes):
+def _check_all_used(index: Index, bank_specs: list[BankSpec], expected_prefixes: Sequence[str] = ()) -> None:
+    """Refuse a tensor that is in no bank and is not expected, since it is arithmetic that we would leave out."""
+    used = {name for bank_spec in bank_specs for name in bank_spec.sources}
+    for name in sorted(set(index) - used):
+        if not name.endswith(UNUSED_SUFFIXES) and not name.startswith(tuple(expected_prefixes)):
             raise CheckpointError(f"{index[name].file.path.name} holds an unexpected tensor, {name}. {FORMATS_READ}")

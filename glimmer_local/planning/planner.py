@@ -1,7 +1,7 @@
 """From a model's headers and the budgets to a plan, or to a refusal that names a budget that works."""
 
 from collections.abc import Iterator
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -17,12 +17,12 @@ from glimmer_local.planning.target import Target
 from glimmer_local.units import MIB, as_budget, format_bytes
 from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes
 
-SHORT_CONTEXT = 32 * 1024
+SHORT_CONTEXT = 32 * 1024  # what a hint suggests as `--context 32K`
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Calculated, in tokens a second."""
+    """Decoding speed in tokens a second, as calculated from `rates`."""
 
     without_drafter: float
     with_drafter: float | None
@@ -53,8 +53,9 @@ class MemoryPlan:
     def to_json(self) -> dict[str, Any]:
         """A measured speed is left out, so that the same options always give the same JSON."""
         values = {name: value for name, value in vars(self).items() if name not in ("placement", "speed")}
-        given = self.speed and "given" in (self.speed.rates.device.source, self.speed.rates.link.source)
-        return {"version": self.version} | values | ({"speed": asdict(self.speed)} if self.speed and given else {})
+        if self.speed and "given" in (self.speed.rates.device.source, self.speed.rates.link.source):
+            values["speed"] = asdict(self.speed)
+        return {"version": self.version} | values
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,12 @@ class Planner:
     budgets: Budgets
     drafter: DrafterCheckpoint | None = None
     notes: tuple[str, ...] = ()
-    streams_all: bool = False  # whatever fits, in order to test streaming
+    streams_all: bool = False  # The doctor sets this, to check streaming even where every block would fit.
 
     def drafting(self, model: str) -> "Planner":
-        """With the drafter that `--draft` asks for. `auto` goes without one that cannot be had or would not pay."""
-        if not (name := drafter_name(model, self.options.draft)):
+        """Add the drafter that `--draft` asks for. `auto` goes without one that cannot be had or would not pay."""
+        name = drafter_name(model, self.options.draft)
+        if not name:
             if self.options.draft != "ngram" and self.options.draft_depth != "auto":
                 raise InputError("--draft-depth needs a drafter. Add --draft, such as --draft ngram.")
             return self
@@ -80,7 +82,7 @@ class Planner:
             return self.without_drafter(error)
         if self.options.draft != "auto":
             return drafting
-        # By typical bandwidths, not measured ones, so that every run decides alike.
+        # The bandwidths are typical ones, not measured ones, so that every run decides alike.
         speed = drafting.speed(Bandwidths.typical(self.target))
         if speed.with_drafter is None:
             return self.without_drafter(CheckpointError("It does not fit the budget."))
@@ -93,40 +95,29 @@ class Planner:
         return replace(self, spec=with_drafter(self.spec, drafter, self.options), drafter=drafter)
 
     def without_drafter(self, reason: CheckpointError) -> "Planner":
+        """Note why `auto` goes without a drafter. If the user asked for one, the reason is raised."""
         if self.options.draft != "auto":
             raise reason
         notes = (f"The drafter is left out. {reason}",)
         return replace(self, spec=replace(self.spec, drafter=None), drafter=None, notes=notes)
 
     def speed(self, rates: Bandwidths) -> Speed:
-        def rate(spec: ModelSpec) -> float | None:
-            found = plan(self._footprint(spec, 0), self.budgets.device_bytes, self.budgets.host_bytes)
-            return tokens_a_second(spec, found, self.target, rates) if found else None
-
-        drafted = rate(self.spec) if self.spec.drafter else None
-        return Speed(rate(replace(self.spec, drafter=None)) or 0.0, drafted, rates)
+        with_drafter = self._tokens_a_second(self.spec, rates) if self.spec.drafter else None
+        without_drafter = self._tokens_a_second(replace(self.spec, drafter=None), rates)
+        return Speed(without_drafter or 0.0, with_drafter, rates)
 
     def plan(self, runtime_bytes: int = 0) -> MemoryPlan:
         """`runtime_bytes` takes the place of the allowance if it is larger."""
-        needs = self._footprint(self.spec, runtime_bytes)
+        spec = self.spec
+        needs = self._footprint(spec, runtime_bytes)
         placement = plan(needs, self.budgets.device_bytes, self.budgets.host_bytes)
         if placement is None:
             raise self._refusal(needs)
         if self.streams_all:
-            placement = replace(placement, streamed=tuple(range(len(needs.decoder_banks))))
-        spec, options, schedule = self.spec, self.options, placement.schedule
-        settings: dict[str, str | int] = {
-            "device": str(self.target.where),
-            "dtype": str(self.target.dtype).removeprefix("torch."),
-            "head": spec.head_format,
-            "quantize": options.quantize if any(bank_spec.to_pack for bank_spec in spec.blocks) else "none",
-            "kv_cache": f"k{codec.key_bits}v{codec.value_bits}" if (codec := spec.codec) else "exact",
-            "draft": spec.drafter.name if spec.drafter else "ngram" if options.draft == "ngram" else "none",
-            "prefill_chunk": schedule.chunk_rows,
-            "prefill_segment": schedule.segment_rows,
-            "slots": placement.slots,
-        }
-        streamed, vision = len(placement.streamed), spec.vision
+            placement = replace(placement, streamed=tuple(range(len(spec.blocks))))
+        settings = self._settings(placement)
+        streamed = len(placement.streamed)
+        vision_blocks = len(spec.vision.config.windowed) if spec.vision else 0
         return MemoryPlan(
             device=self.target.where.type,
             budget_bytes=self.budgets.device_bytes,
@@ -138,68 +129,119 @@ class Planner:
             host_bytes=placement.host_bytes,
             blocks={
                 "decoder": {"resident": len(spec.blocks) - streamed, "streamed": streamed},
-                "vision": {"resident": 0, "streamed": len(vision.config.windowed) if vision else 0},
+                "vision": {"resident": 0, "streamed": vision_blocks},
             },
             settings=settings,
-            automatic=[name for name in settings if getattr(options, name, None) in (None, "auto")],
-            hints=list(self._hints(placement)) if streamed else [],
+            automatic=[name for name in settings if getattr(self.options, name, None) in (None, "auto")],
+            hints=self._hints(placement) if streamed else [],
             notes=list(self.notes),
             placement=placement,
         )
 
-    def _footprint(self, spec: ModelSpec, runtime_bytes: int) -> Footprint:
+    def _settings(self, placement: Plan) -> dict[str, str | int]:
+        spec = self.spec
+        quantizes = any(bank_spec.to_pack for bank_spec in spec.blocks)
+        if spec.drafter:
+            draft = spec.drafter.name
+        elif self.options.draft == "ngram":
+            draft = "ngram"
+        else:
+            draft = "none"
+        return {
+            "device": str(self.target.where),
+            "dtype": str(self.target.dtype).removeprefix("torch."),
+            "head": spec.head_format,
+            "quantize": self.options.quantize if quantizes else "none",
+            "kv_cache": f"k{spec.codec.key_bits}v{spec.codec.value_bits}" if spec.codec else "exact",
+            "draft": draft,
+            "prefill_chunk": placement.schedule.chunk_rows,
+            "prefill_segment": placement.schedule.segment_rows,
+            "slots": placement.slots,
+        }
+
+    def _tokens_a_second(self, spec: ModelSpec, rates: Bandwidths) -> float | None:
+        """It is None if the model does not fit."""
+        placement = plan(self._footprint(spec), self.budgets.device_bytes, self.budgets.host_bytes)
+        return tokens_a_second(spec, placement, self.target, rates) if placement else None
+
+    def _footprint(self, spec: ModelSpec, runtime_bytes: int = 0) -> Footprint:
         runtime_bytes = max(runtime_bytes, runtime_allowance(spec, self.target, self.options))
         return footprint(spec, self.target, runtime_bytes, self.options)
 
     def _alternatives(self, runtime_bytes: int) -> Iterator[tuple[str, Footprint]]:
-        """What each flag that can save memory would leave to be placed."""
-        changes: dict[str, dict[str, Any]] = {
-            "--quantize nvfp4": {"quantize": "nvfp4"},
-            "--head int8": {"head": "int8"},
-            "--head nvfp4": {"head": "nvfp4"},
-            **({"--kv-cache k5v4": {"kv_cache": None}} if self.options.kv_cache else {}),
-            "--context 32K": {"context": min(SHORT_CONTEXT, self.spec.context)},
-            "--text-only": {"text_only": True},
+        """Each flag that can save memory, with what the model would need under it."""
+        options = self.options
+        options_by_flag = {
+            "--quantize nvfp4": replace(options, quantize="nvfp4"),
+            "--head int8": replace(options, head="int8"),
+            "--head nvfp4": replace(options, head="nvfp4"),
         }
-        for flag, change in changes.items():
-            with suppress(CheckpointError):  # a shape that the format cannot hold
-                other = read_model_spec(self.checkpoint, replace(self.options, **change))
-                yield flag, self._footprint(replace(other, drafter=self.spec.drafter), runtime_bytes)
+        if options.kv_cache:
+            options_by_flag["--kv-cache k5v4"] = replace(options, kv_cache=None)
+        options_by_flag["--context 32K"] = replace(options, context=min(SHORT_CONTEXT, self.spec.context))
+        options_by_flag["--text-only"] = replace(options, text_only=True)
+        for flag, changed_options in options_by_flag.items():
+            try:
+                spec = read_model_spec(self.checkpoint, changed_options)
+            except CheckpointError:  # The format cannot hold one of the model's shapes.
+                continue
+            yield flag, self._footprint(replace(spec, drafter=self.spec.drafter), runtime_bytes)
 
-    def _hints(self, placement: Plan) -> Iterator[str]:
-        needs, streamed = placement.footprint, len(placement.streamed)
-        savings = [
-            (len(other.streamed), flag)
-            for flag, alternative in self._alternatives(needs.runtime_bytes)
-            if (other := plan(alternative, self.budgets.device_bytes)) and len(other.streamed) < streamed
-        ]
-        for fewer, flag in sorted(savings):
-            cost = " `glimmer eval` shows its cost in quality." * ("nvfp4" in flag)
-            yield f"{flag} would stream {fewer or 'no'} decoder block{'s' * (fewer != 1)} instead of {streamed}.{cost}"
-        yield f"No decoder block streams from --vram-budget {as_budget(resident_budget_bytes(needs))} up."
+    def _hints(self, placement: Plan) -> list[str]:
+        """The flags that would stream fewer blocks, best first, and the budget at which none streams."""
+        needs = placement.footprint
+        streamed = len(placement.streamed)
+        savings = []
+        for flag, other_needs in self._alternatives(needs.runtime_bytes):
+            other_placement = plan(other_needs, self.budgets.device_bytes)
+            if other_placement and len(other_placement.streamed) < streamed:
+                savings.append((len(other_placement.streamed), flag))
+        hints = [_describe_saving(flag, streamed, fewer) for fewer, flag in sorted(savings)]
+        hints.append(f"No decoder block streams from --vram-budget {as_budget(resident_budget_bytes(needs))} up.")
+        return hints
 
     def _refusal(self, needs: Footprint) -> DoesNotFitError:
-        least, have = minimum_budget_bytes(needs), self.budgets.device_bytes
-        undrafted = [("--draft none", self._footprint(replace(self.spec, drafter=None), needs.runtime_bytes))]
-        others = [*undrafted, *self._alternatives(needs.runtime_bytes)]
-        enough = [flag for flag, other in others if minimum_budget_bytes(other) <= have]
-        remedy = f"Use --vram-budget {as_budget(least)}"
-        if self.budgets.all_that_is_free:
-            remedy = f"Close other programs to make room for --vram-budget {as_budget(least)}"
-        cause = ""
-        if (extra := needs.runtime_bytes - runtime_allowance(self.spec, self.target, self.options)) >= MIB:
-            cause = f" This process uses {format_bytes(extra)} more than the allowance for the runtime."
-        return DoesNotFitError(
-            f"This model needs a budget of at least {format_bytes(least)} ({least} bytes), and has "
-            f"{format_bytes(have)}.{cause} {remedy}, or {' or '.join(enough) or 'lower --context'}."
+        least = minimum_budget_bytes(needs)
+        budget = self.budgets.device_bytes
+        problem = (
+            f"This model needs a budget of at least {format_bytes(least)} ({least} bytes), "
+            f"and has {format_bytes(budget)}."
         )
+        excess = needs.runtime_bytes - runtime_allowance(self.spec, self.target, self.options)
+        if excess >= MIB:
+            problem += f" This process uses {format_bytes(excess)} more than the allowance for the runtime."
+
+        if self.budgets.all_that_is_free:
+            more_memory = f"Close other programs to make room for --vram-budget {as_budget(least)}"
+        else:
+            more_memory = f"Use --vram-budget {as_budget(least)}"
+        without_drafter = self._footprint(replace(self.spec, drafter=None), needs.runtime_bytes)
+        alternatives = [("--draft none", without_drafter), *self._alternatives(needs.runtime_bytes)]
+        fitting_flags = [flag for flag, other_needs in alternatives if minimum_budget_bytes(other_needs) <= budget]
+        smaller_model = " or ".join(fitting_flags) or "lower --context"
+        return DoesNotFitError(f"{problem} {more_memory}, or {smaller_model}.")
+
+
+def _describe_saving(flag: str, streamed: int, fewer: int) -> str:
+    blocks = "block" if fewer == 1 else "blocks"
+    hint = f"{flag} would stream {fewer or 'no'} decoder {blocks} instead of {streamed}."
+    if "nvfp4" in flag:
+        hint += " `glimmer eval` shows its cost in quality."
+    return hint
 
 
 def plan_from_headers(
     model: str, checkpoint: Checkpoint, options: LoadOptions, device_gb_s: float | None, link_gb_s: float | None
 ) -> MemoryPlan:
+    """The plan that `load` would make, with its speed. No weight is read, and the device need not be here."""
     target = Target.choose(options)
-    with closing(target.meter()) if target.present else nullcontext() as meter:
-        budgets = resolve_budgets(options, target, meter)
-    planner = Planner(checkpoint, read_model_spec(checkpoint, options), options, target, budgets).drafting(model)
-    return replace(planner.plan(), speed=planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s)))
+    if target.present:
+        with closing(target.meter()) as meter:
+            budgets = resolve_budgets(options, target, meter)
+    else:
+        budgets = resolve_budgets(options, target, None)
+    spec = read_model_spec(checkpoint, options)
+    planner = Planner(checkpoint, spec, options, target, budgets).drafting(model)
+    memory_plan = planner.plan()
+    speed = planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s))
+    return replace(memory_plan, speed=speed)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from glimmer_local.model.drafter import DRAFT_DEPTHS
-from glimmer_local.planning.bank_spec import BankSpec
+from glimmer_local.planning.bank_spec import BankSpec, bank_sizes
 from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.target import Target
 from offload.plan import Plan
@@ -17,7 +17,19 @@ from offload.plan import Plan
 ACCEPTANCE = 0.78  # of each next drafted token: 4.5 tokens a pass, the low end of what BeeLlama reports for DFlash
 EFFICIENCY = 0.7  # the share of a device's bandwidth that kernels reach
 FLOPS_A_BYTE = {"cuda": 60, "cpu": 10}  # arithmetic against bandwidth: an RTX 3090, and our kernels on Zen 4
-SAMPLE_BYTES = 256 << 20
+FLOPS_A_WEIGHT = 2  # a multiplication and an addition, for each row
+
+# Typical bandwidths, in bytes a second.
+RTX_3090_RATE = 936e9
+PCIE_4_RATE = 25e9
+DESKTOP_DDR5_RATE = 60e9
+NVME_RATE = 3e9
+
+SAMPLE_BYTES = 256 << 20  # This is larger than a processor's caches.
+SAMPLE_VALUES = SAMPLE_BYTES // torch.float32.itemsize
+MATMUL_SIDE = 4096
+TIMINGS = 5
+GPU_REPEATS = 8  # in one timing, or the wait for the result would be a good part of it
 
 
 @dataclass(frozen=True)
@@ -34,78 +46,103 @@ class Bandwidths:
 
     @classmethod
     def typical(cls, target: Target) -> "Bandwidths":
-        """An RTX 3090 on PCIe 4.0 or a desktop's DDR5, and an NVMe drive."""
-        rates = (936e9, 25e9, 3e9) if target.is_cuda else (60e9, 3e9, 3e9)
-        return cls(*(Bandwidth(rate, "assumed") for rate in rates))
+        disk = Bandwidth(NVME_RATE, "assumed")
+        if target.is_cuda:
+            return cls(Bandwidth(RTX_3090_RATE, "assumed"), Bandwidth(PCIE_4_RATE, "assumed"), disk)
+        return cls(Bandwidth(DESKTOP_DDR5_RATE, "assumed"), disk, disk)
 
     @classmethod
     def here(cls, target: Target, device: float | None, link: float | None) -> "Bandwidths":
-        """In GB/s, where they are given. A disk is not measured, since the page cache would flatter it."""
+        """Each is as given in GB/s, or else measured, or else typical.
+
+        A disk is never measured, since the page cache would flatter it.
+        """
         typical = cls.typical(target)
-
-        def rate(given: float | None, measure: Callable[[torch.device], float] | None, usual: Bandwidth) -> Bandwidth:
-            if given:
-                return Bandwidth(given * 1e9, "given")
-            try:
-                return Bandwidth(measure(target.where), "measured") if measure and target.present else usual
-            except RuntimeError:  # there is no room for the sample
-                return usual
-            finally:
-                torch.cuda.empty_cache()  # or whatever is allocated next would pin the sample's whole segment
-
-        linked = rate(link, _link_rate if target.is_cuda else None, typical.link)
-        return cls(rate(device, _memory_rate, typical.device), linked, typical.disk if target.is_cuda else linked)
+        if target.is_cuda:
+            link_bandwidth = _given(link) or _measure(_link_rate, target) or typical.link
+            disk_bandwidth = typical.disk
+        else:
+            link_bandwidth = disk_bandwidth = _given(link) or typical.link
+        device_bandwidth = _given(device) or _measure(_memory_rate, target) or typical.device
+        return cls(device_bandwidth, link_bandwidth, disk_bandwidth)
 
 
 def tokens_a_second(spec: ModelSpec, plan: Plan, target: Target, rates: Bandwidths) -> float:
-    """With a short context, and with the blueprint's drafter, if any, at its best depth."""
+    """The speed with a short context, and with the model's drafter, if it has one, at its best depth."""
+    transfer_seconds = sum(_transfer_seconds(plan, block, rates) for block in plan.streamed)
 
-    def computing(bank_specs: list[BankSpec], rows: int) -> float:
-        nbytes = sum(bank_spec.layout.nbytes for bank_spec in bank_specs)
-        flops = 2 * rows * sum(prod(shape) for bank_spec in bank_specs for shape in bank_spec.unit.matrices.values())
-        return max(nbytes, flops / FLOPS_A_BYTE[target.where.type]) / (EFFICIENCY * rates.device.bytes_a_second)
+    def rate_at(depth: int) -> float:
+        seconds = _compute_seconds([*spec.blocks, spec.head], 1 + depth, target, rates)
+        if plan.slots > 1:  # Transfers then overlap the arithmetic.
+            seconds = max(seconds, transfer_seconds)
+        else:
+            seconds += transfer_seconds
+        if spec.drafter:
+            seconds += _compute_seconds([*spec.drafter.bank_specs, spec.head], spec.drafter.config.block, target, rates)
+        # The nth draft is accepted only if all before it were, and a pass always gives one token of its own.
+        expected_tokens = sum(ACCEPTANCE**n for n in range(1 + depth))
+        return expected_tokens / seconds
 
-    arriving = sum(
-        plan.footprint.decoder_banks[block]
-        / (rates.link if ("decoder", block) in plan.on_host else rates.disk).bytes_a_second
-        for block in plan.streamed
-    )
-
-    def rate(depth: int) -> float:
-        seconds = computing([*spec.blocks, spec.head], 1 + depth)
-        seconds = max(seconds, arriving) if plan.slots > 1 else seconds + arriving
-        if depth and spec.drafter:
-            seconds += computing([*spec.drafter.bank_specs, spec.head], spec.drafter.config.block)
-        return sum(ACCEPTANCE**run for run in range(1 + depth)) / seconds
-
-    return max(map(rate, DRAFT_DEPTHS[1:])) if spec.drafter else rate(0)
+    if spec.drafter:
+        return max(rate_at(depth) for depth in DRAFT_DEPTHS if depth > 0)
+    return rate_at(0)
 
 
 def matmul_rate(target: Target) -> float:
-    """Operations a second in a plain product of the activations' dtype."""
-    side, small = 4096, torch.ones(32, 32, dtype=target.dtype, device=target.where)
-    small @ small  # so that the BLAS's lasting workspace is not cut from a larger segment
-    square = torch.randn(side, side, dtype=target.dtype, device=target.where)
-    return _best_rate(2 * side**3, lambda: square @ square, target.where)
+    """Measure the operations a second of a plain product in the activations' dtype."""
+    small = torch.ones(32, 32, dtype=target.dtype, device=target.where)
+    small @ small  # This comes first so that the BLAS's lasting workspace is not cut from a larger segment.
+    square = torch.randn(MATMUL_SIDE, MATMUL_SIDE, dtype=target.dtype, device=target.where)
+    return _best_rate(FLOPS_A_WEIGHT * MATMUL_SIDE**3, lambda: square @ square, target.where)
+
+
+def _compute_seconds(bank_specs: list[BankSpec], rows: int, target: Target, rates: Bandwidths) -> float:
+    """A pass over some banks takes as long as the slower of reading them and multiplying by them."""
+    weight_count = sum(prod(shape) for bank_spec in bank_specs for shape in bank_spec.unit.matrices.values())
+    arithmetic_as_bytes = FLOPS_A_WEIGHT * rows * weight_count / FLOPS_A_BYTE[target.where.type]
+    return max(sum(bank_sizes(bank_specs)), arithmetic_as_bytes) / (EFFICIENCY * rates.device.bytes_a_second)
+
+
+def _transfer_seconds(plan: Plan, block: int, rates: Bandwidths) -> float:
+    bandwidth = rates.link if ("decoder", block) in plan.on_host else rates.disk
+    return plan.footprint.decoder_banks[block] / bandwidth.bytes_a_second
+
+
+def _given(gb_a_second: float | None) -> Bandwidth | None:
+    return Bandwidth(gb_a_second * 1e9, "given") if gb_a_second else None
+
+
+def _measure(rate_of: Callable[[torch.device], float], target: Target) -> Bandwidth | None:
+    if not target.present:
+        return None
+    try:
+        return Bandwidth(rate_of(target.where), "measured")
+    except RuntimeError:  # There is no memory for the sample.
+        return None
+    finally:
+        torch.cuda.empty_cache()  # Otherwise whatever is allocated next would pin the sample's whole segment.
 
 
 def _memory_rate(where: torch.device) -> float:
-    return _best_rate(SAMPLE_BYTES, torch.ones(SAMPLE_BYTES // 4, device=where).sum, where)
+    sample = torch.ones(SAMPLE_VALUES, device=where)
+    return _best_rate(SAMPLE_BYTES, sample.sum, where)
 
 
 def _link_rate(where: torch.device) -> float:
-    source, into = torch.ones(SAMPLE_BYTES // 4, pin_memory=True), torch.empty(SAMPLE_BYTES // 4, device=where)
-    return _best_rate(SAMPLE_BYTES, lambda: into.copy_(source, non_blocking=True), where)
+    source = torch.ones(SAMPLE_VALUES, pin_memory=True)
+    destination = torch.empty(SAMPLE_VALUES, device=where)
+    return _best_rate(SAMPLE_BYTES, lambda: destination.copy_(source, non_blocking=True), where)
 
 
 def _best_rate(amount: int, work: Callable[[], Tensor], where: torch.device) -> float:
-    repeats = 8 if where.type == "cuda" else 1  # or the wait for a result would be a good part of the time
+    """The amount a second in the fastest of several timings, where one call of `work` does `amount`."""
+    repeats = GPU_REPEATS if where.type == "cuda" else 1
 
-    def seconds() -> float:
+    def time_once() -> float:
         started = time.perf_counter()
         for _ in range(repeats):
             result = work()
-        result.view(-1)[0].item()
+        result.view(-1)[0].item()  # This waits for the device.
         return time.perf_counter() - started
 
-    return repeats * amount / min(seconds() for _ in range(5))
+    return repeats * amount / min(time_once() for _ in range(TIMINGS))

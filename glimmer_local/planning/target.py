@@ -12,23 +12,28 @@ from offload.cuda_meter import CudaMeter
 from offload.device import Device
 from offload.meter import Meter, RssMeter
 
+BFLOAT16_CAPABILITY = (8, 0)  # Ampere
+
 
 @dataclass(frozen=True)
 class Target:
     where: torch.device
     dtype: torch.dtype  # of activations
-    exact: bool
+    exact: bool  # whether all arithmetic is in float32, with no rounding of activations or of the cache
 
     @classmethod
     def choose(cls, options: LoadOptions) -> "Target":
         """A GPU need not be present, so that one can be planned for."""
-        name = options.device if options.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-        where, exact = torch.device(name), options.dtype == "float32"
+        name = options.device
+        if name == "auto":
+            name = "cuda" if torch.cuda.is_available() else "cpu"
+        where = torch.device(name)
+        exact = options.dtype == "float32"
         if where.type == "cpu":
             return cls(where, torch.float32, exact)
         target = cls(torch.device("cuda", where.index or 0), torch.float32, exact)
         # Cards before Ampere lack bfloat16, and nothing shows that this model's activations fit float16.
-        if exact or (target.present and torch.cuda.get_device_capability(target.where) < (8, 0)):
+        if exact or (target.present and torch.cuda.get_device_capability(target.where) < BFLOAT16_CAPABILITY):
             return target
         return cls(target.where, torch.bfloat16, exact)
 
@@ -38,7 +43,10 @@ class Target:
 
     @property
     def present(self) -> bool:
-        return not self.is_cuda or (torch.cuda.is_available() and self.where.index < torch.cuda.device_count())
+        """Whether this machine has the device."""
+        if not self.is_cuda:
+            return True
+        return torch.cuda.is_available() and self.where.index < torch.cuda.device_count()
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -50,11 +58,9 @@ class Target:
     @property
     def shares_ram(self) -> bool:
         """An integrated GPU's memory is the host's, so host banks would spend the budget a second time."""
-        return (
-            torch.cuda.is_available()
-            and self.present
-            and torch.cuda.get_device_properties(self.where).is_integrated > 0
-        )
+        if not (torch.cuda.is_available() and self.present):
+            return False
+        return bool(torch.cuda.get_device_properties(self.where).is_integrated)
 
     def require(self) -> None:
         if not self.present:

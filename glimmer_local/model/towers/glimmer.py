@@ -10,10 +10,23 @@ from torch import Tensor
 from glimmer_local.events import Progress
 from glimmer_local.model.config import GlimmerVisionConfig
 from glimmer_local.model.layers import Rotation, chunks, frequencies
-from glimmer_local.model.towers.vit import Advance, Block, by_chunks, layer_norm, merged, norm_tensors, patches
+from glimmer_local.model.towers.memory import tower_bytes
+from glimmer_local.model.towers.vit import (
+    COLOURS,
+    Advance,
+    Block,
+    layer_norm,
+    map_chunks,
+    merge_squares,
+    norm_shapes,
+    split_patches,
+)
 from glimmer_local.model.weights import Unit, Weights
 
-TABLE = "patch_embedder.position_embedding_table.weight"
+PATCH_EMBEDDING = "patch_embedder.patch_embedding"
+POSITION_TABLE = "patch_embedder.position_embedding_table.weight"
+FIRST_NORM = "ln_pre"
+FINAL_NORM = "vision_tower.ln_post"
 
 
 class GlimmerTower:
@@ -23,70 +36,116 @@ class GlimmerTower:
 
     def units(self) -> list[Unit]:
         """The adapter's three matrices are a unit each, so that none outgrows a block's slot."""
-        c = self.config
-        embedding = {"patch_embedder.patch_embedding": (c.width, c.time_slots * 3 * c.patch_size**2)}
-        fc1 = {"vision_adapter.fc1": (c.adapter_width, c.merge**2 * c.width)}
-        return [
-            Unit("model.vision_tower.", embedding, {TABLE: (c.table_side**2, c.width), **norm_tensors(c, "ln_pre")}),
-            *(self.block.unit(f"model.vision_tower.layers.{layer}.") for layer in range(len(c.windowed))),
-            Unit("model.", fc1, norm_tensors(c, "vision_tower.ln_post")),
-            Unit("model.", {"vision_adapter.fc2": (c.adapter_width, c.adapter_width)}),
-            Unit("model.", {"vision_projection": (c.out_width, c.adapter_width)}),
-        ]
+        config = self.config
+        patch_values = config.time_slots * COLOURS * config.patch_size**2
+        embedder = Unit(
+            "model.vision_tower.",
+            matrices={PATCH_EMBEDDING: (config.width, patch_values)},
+            tensors={POSITION_TABLE: (config.table_side**2, config.width), **norm_shapes(config, FIRST_NORM)},
+        )
+        blocks = [self.block.unit(f"model.vision_tower.layers.{layer}.") for layer in range(len(config.windowed))]
+        merger = Unit(
+            "model.",
+            matrices={"vision_adapter.fc1": (config.adapter_width, config.merge**2 * config.width)},
+            tensors=norm_shapes(config, FINAL_NORM),
+        )
+        adapter = Unit("model.", {"vision_adapter.fc2": (config.adapter_width, config.adapter_width)})
+        projection = Unit("model.", {"vision_projection": (config.out_width, config.adapter_width)})
+        return [embedder, *blocks, merger, adapter, projection]
 
     def encode(
         self, units: Iterator[Weights], pixels: Tensor, like: Tensor, advance: Advance
     ) -> Generator[Progress, None, Tensor]:
-        c = self.config
+        config = self.config
+        is_video = pixels.ndim == 5
+        if not is_video:
+            pixels = pixels[:, None]
         # [images, rows, columns, time slots, 3, size, size]. A video's pairs are images that do not see each other.
-        grid = patches(pixels if pixels.ndim == 5 else pixels[:, None], c.patch_size).movedim(1, 3)
+        grid = split_patches(pixels, config.patch_size).movedim(1, 3)
         images, height, width = grid.shape[:3]
-        # Patches are kept window by window, so that each window is a run of rows.
         numbers = torch.arange(images * height * width).view(images, height, width)
-        bands = (band for image in numbers for band in image.split(c.table_side))
-        windows = [window.flatten() for band in bands for window in band.split(c.table_side, 1)]
-        order = torch.cat(windows)
-        window_spans = [slice(*ends) for ends in pairwise(accumulate(map(len, windows), initial=0))]
+        order, window_spans = _order_by_window(numbers, config.table_side)
         image_spans = list(chunks(0, len(order), height * width))
-        rates = frequencies(c.width // c.heads // 4, c.rope_theta)
-        coordinates = torch.stack([order % width, order // width % height], dim=1) + 1  # x before y, counted from 1
-        rotation = Rotation.by((coordinates[..., None] * rates).flatten(1).to(like.device))
+        rotation = self._rotation(order, height, width, like.device)
 
         embedder = next(units)
-        x = by_chunks(lambda rows: self._embed(embedder, grid, order[rows], like), len(order), c.width, like)
-        for done, windowed in enumerate(c.windowed, start=1):
+        x = map_chunks(lambda rows: self._embed(embedder, grid, order[rows], like), len(order), config.width, like)
+        for done, windowed in enumerate(config.windowed, start=1):
             advance(next(units), x, window_spans if windowed else image_spans, rotation)
-            yield Progress("vision", done, len(c.windowed))
-        x = self._merge(next(units), x, merged(order.argsort().view_as(numbers), c.merge).to(like.device))
+            yield Progress("vision", done, len(config.windowed))
+        row_of_patch = order.argsort().view_as(numbers)
+        x = self._merge(next(units), x, merge_squares(row_of_patch, config.merge).to(like.device))
         x = self._adapt(next(units), x)
-        projection = next(units)
-        return by_chunks(lambda rows: projection.linear("vision_projection", x[rows]), len(x), c.out_width, like)
+        return self._project(next(units), x)
 
-    def _embed(self, w: Weights, grid: Tensor, numbers: Tensor, like: Tensor) -> Tensor:
-        c = self.config
+    def encode_bytes(self, tokens: int, dtype: torch.dtype, on_gpu: bool) -> int:
+        """Some blocks attend to the whole image, so its largest span is all of its patches."""
+        config = self.config
+        patches = tokens * config.merge**2
+        rotation = Rotation.bytes_for(patches, config.head_size)
+        return rotation + tower_bytes(config, tokens, patches, config.adapter_width, dtype, on_gpu)
+
+    def _rotation(self, numbers: Tensor, height: int, width: int, device: torch.device) -> Rotation:
+        """Half of a head's angles follow a patch's column, and the other half its row. Both are counted from 1."""
+        columns = numbers % width
+        rows = (numbers // width) % height
+        coordinates = torch.stack([columns, rows], dim=1) + 1
+        angles_per_axis = self.config.head_size // 4
+        angles = coordinates[..., None] * frequencies(angles_per_axis, self.config.rope_theta)
+        return Rotation.by(angles.flatten(1).to(device))
+
+    def _embed(self, weights: Weights, grid: Tensor, numbers: Tensor, like: Tensor) -> Tensor:
+        """The first block's input for the patches of these numbers."""
+        config = self.config
         height, width = grid.shape[1:3]
-        image, numbers = numbers // (height * width), numbers % (height * width)
-        slots = grid[image, numbers // width, numbers % width].to(like).expand(-1, c.time_slots, -1, -1, -1)
-        x = w.linear("patch_embedder.patch_embedding", slots.flatten(1))  # a still fills every slot
-        # The model was trained with the table resampled to `width` rows of `height`, and then read in patch order.
-        # That is not a transposition. Samples are at pixel centres, and see zeros beyond the table's edge.
-        centres = torch.stack([(numbers % height + 0.5) / height, (numbers // height + 0.5) / width], dim=1)
-        table = w.tensors[TABLE].float().T.reshape(1, c.width, c.table_side, c.table_side)
-        x += F.grid_sample(table, (2 * centres - 1).to(like.device)[None, None], align_corners=False)[0, :, 0].T
-        return layer_norm(c, w, "ln_pre", x)
+        images = numbers // (height * width)
+        in_image = numbers % (height * width)
+        patches = grid[images, in_image // width, in_image % width].to(like)
+        patches = patches.expand(-1, config.time_slots, -1, -1, -1)  # A still image fills every time slot.
+        x = weights.linear(PATCH_EMBEDDING, patches.flatten(1))
+        x += self._position_embeddings(weights, in_image, height, width, like.device)
+        return layer_norm(config, weights, FIRST_NORM, x)
 
-    def _merge(self, w: Weights, x: Tensor, squares: Tensor) -> Tensor:
+    def _position_embeddings(
+        self, weights: Weights, numbers: Tensor, height: int, width: int, device: torch.device
+    ) -> Tensor:
+        """The model was trained with the table resampled to `width` rows of `height`, and then read in patch order.
+
+        That is not a transposition. Samples are at pixel centres, and see zeros beyond the table's edge.
+        """
+        config = self.config
+        across = (numbers % height + 0.5) / height
+        down = (numbers // height + 0.5) / width
+        points = 2 * torch.stack([across, down], dim=1) - 1  # `grid_sample` counts from -1 to 1.
+        table = weights.tensors[POSITION_TABLE].float().T.reshape(1, config.width, config.table_side, config.table_side)
+        samples = F.grid_sample(table, points.to(device)[None, None], align_corners=False)  # [1, width, 1, patches]
+        return samples[0, :, 0].T
+
+    def _merge(self, weights: Weights, x: Tensor, squares: Tensor) -> Tensor:
         """Pixel shuffle, which puts the channel outermost, and the adapter's first layer."""
-        c = self.config
+        config = self.config
 
-        def tokens(rows: slice) -> Tensor:
-            shuffled = layer_norm(c, w, "vision_tower.ln_post", x[squares[rows]]).mT.flatten(1)
-            return F.gelu(w.linear("vision_adapter.fc1", shuffled), approximate=c.adapter_gelu)
+        def merge_chunk(rows: slice) -> Tensor:
+            shuffled = layer_norm(config, weights, FINAL_NORM, x[squares[rows]]).mT.flatten(1)
+            return F.gelu(weights.linear("vision_adapter.fc1", shuffled), approximate=config.adapter_gelu)
 
-        return by_chunks(tokens, len(squares), c.adapter_width, x)
+        return map_chunks(merge_chunk, len(squares), config.adapter_width, x)
 
-    def _adapt(self, w: Weights, x: Tensor) -> Tensor:
-        def tokens(rows: slice) -> Tensor:
-            return F.gelu(w.linear("vision_adapter.fc2", x[rows]), approximate=self.config.adapter_gelu)
+    def _adapt(self, weights: Weights, x: Tensor) -> Tensor:
+        def adapt_chunk(rows: slice) -> Tensor:
+            return F.gelu(weights.linear("vision_adapter.fc2", x[rows]), approximate=self.config.adapter_gelu)
 
-        return by_chunks(tokens, len(x), self.config.adapter_width, x)
+        return map_chunks(adapt_chunk, len(x), self.config.adapter_width, x)
+
+    def _project(self, weights: Weights, x: Tensor) -> Tensor:
+        return map_chunks(lambda rows: weights.linear("vision_projection", x[rows]), len(x), self.config.out_width, x)
+
+
+def _order_by_window(numbers: Tensor, side: int) -> tuple[Tensor, list[slice]]:
+    """Order patch numbers [images, rows, columns] so that each window is a run of rows, and give those runs."""
+    windows = []
+    for image in numbers:
+        for band in image.split(side):
+            windows += [window.flatten() for window in band.split(side, dim=1)]
+    edges = accumulate(map(len, windows), initial=0)
+    return torch.cat(windows), [slice(start, stop) for start, stop in pairwise(edges)]

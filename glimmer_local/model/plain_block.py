@@ -1,0 +1,78 @@
+"""A decoder's or a drafter's block in plain PyTorch. It is the reference for `FusedBlock`, and its fallback."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from glimmer_local.model.block_spec import BlockSpec, NormSpec
+from glimmer_local.model.cache import CacheLayout
+from glimmer_local.model.layers import Rotation, rms_norm_bytes
+from glimmer_local.model.weights import CPU_PRODUCT_BYTES_PER_VALUE, Weights
+
+# Takes q [rows, heads, size], and k and v [rows, kv heads, size]. Returns [rows, heads * size].
+AttendToCache = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class PlainBlock:
+    spec: BlockSpec
+    weights: Weights
+
+    def advance(self, x: Tensor, rotation: Rotation, attend: AttendToCache, unwanted: int = 0) -> None:
+        """Take x [rows, width] through the block, in place. The first `unwanted` rows skip the MLP."""
+        x += self._norm(self.spec.after_attention, self._attention(x, rotation, attend))
+        wanted = x[unwanted:]
+        if len(wanted):
+            wanted += self._norm(self.spec.after_mlp, self._mlp(wanted))
+
+    def keys_and_values(self, normed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+        """Both are [rows, kv heads, size], and ready for the cache."""
+        k = self._norm(self.spec.key_norm, self._project_heads("self_attn.k_proj", normed))
+        if self.spec.rotary:
+            k = rotation(k)
+        return k, self._project_heads("self_attn.v_proj", normed)
+
+    def _queries(self, normed: Tensor, rotation: Rotation) -> Tensor:
+        q = self._norm(self.spec.query_norm, self._project_heads("self_attn.q_proj", normed))
+        if self.spec.query_scale != 1:
+            q.mul_(self.spec.query_scale)
+        return rotation(q) if self.spec.rotary else q
+
+    def _attention(self, x: Tensor, rotation: Rotation, attend: AttendToCache) -> Tensor:
+        normed = self._norm(self.spec.before_attention, x)
+        q = self._queries(normed, rotation)
+        k, v = self.keys_and_values(normed, rotation)
+        attended = attend(q, k, v)
+        if self.spec.gated:
+            attended *= self.weights.linear("self_attn.gate_proj", normed).sigmoid_()
+        return self.weights.linear("self_attn.o_proj", attended)
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        normed = self._norm(self.spec.before_mlp, x)
+        hidden = F.silu(self.weights.linear("mlp.gate_proj", normed), inplace=True)
+        hidden *= self.weights.linear("mlp.up_proj", normed)
+        return self.weights.linear("mlp.down_proj", hidden)
+
+    def _project_heads(self, module: str, normed: Tensor) -> Tensor:
+        return self.weights.linear(module, normed).view(len(normed), -1, self.spec.config.head_size)
+
+    def _norm(self, norm: NormSpec | None, x: Tensor) -> Tensor:
+        return x if norm is None else norm.apply(self.weights, x)
+
+
+def plain_block_bytes(cache: CacheLayout, rows: int, dtype: torch.dtype, on_cpu: bool, workspace_bytes: int) -> int:
+    """The most that a decoder's block allocates for `rows` rows. `workspace_bytes` is what one product may take."""
+    config = cache.config
+    state_bytes = rows * config.width * dtype.itemsize  # the size of a normed input, and of a branch's output
+    norm = state_bytes + rms_norm_bytes(rows, config.width)
+    attention = state_bytes + cache.attend_bytes(rows, dtype, workspace_bytes)
+
+    hidden_values = rows * config.mlp_width
+    gate_and_up_bytes = 2 * hidden_values * dtype.itemsize
+    mlp = 2 * state_bytes + gate_and_up_bytes + workspace_bytes
+    if on_cpu:
+        mlp += hidden_values * CPU_PRODUCT_BYTES_PER_VALUE
+    return max(norm, attention, mlp)
