@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 @contextmanager
 def written_whole(path: Path, unless: Callable[[], bool] = lambda: False) -> Iterator[BinaryIO]:
-    """What is written takes the place of `path` when the block ends well, `unless` it is not wanted by then."""
-    if path.exists() and not path.is_file():  # a pipe or a device, which must not be replaced
+    """Open a temporary file that replaces `path` when the block ends well. It is dropped if `unless()` is then true."""
+    if path.exists() and not path.is_file():  # It is a pipe or a device, which must not be replaced.
         with path.open("wb") as stream:
             yield stream
         return

@@ -11,11 +11,13 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-ALIGNMENT = 256  # what cudaMalloc guarantees, and so what GPU kernels assume
+ALIGNMENT = 256  # This is what cudaMalloc guarantees, and so what GPU kernels assume.
 
 
 @dataclass(frozen=True)
 class Field:
+    """Where one tensor lies in a bank."""
+
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -35,8 +37,10 @@ class Layout:
         self.fields: dict[str, Field] = {}
         self.nbytes = 0
         for name, (dtype, shape) in tensors.items():
-            field = self.fields[name] = Field(self.nbytes, dtype, shape)
-            self.nbytes += -(-field.nbytes // ALIGNMENT) * ALIGNMENT
+            field = Field(self.nbytes, dtype, shape)
+            self.fields[name] = field
+            padding = -field.nbytes % ALIGNMENT
+            self.nbytes += field.nbytes + padding
 
     def views(self, buffer: Tensor) -> dict[str, Tensor]:
         return {name: field.view(buffer) for name, field in self.fields.items()}
@@ -62,9 +66,10 @@ class HostBank:
         access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
         self._pages = mmap.mmap(-1, max(nbytes, 1), access=access)
         if sys.platform == "linux":
-            with suppress(OSError):  # a kernel built without huge pages
+            with suppress(OSError):  # The kernel may be built without huge pages.
                 self._pages.madvise(mmap.MADV_HUGEPAGE)
         self.bytes = torch.frombuffer(self._pages, dtype=torch.uint8)[:nbytes]
 
     def read(self, start: int, into: Tensor) -> None:
-        into.numpy()[:] = self.bytes[start : start + len(into)].numpy()  # NumPy, to stay out of torch's thread pool
+        # NumPy copies, so that a reading thread stays out of torch's thread pool.
+        into.numpy()[:] = self.bytes[start : start + len(into)].numpy()

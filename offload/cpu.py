@@ -15,7 +15,8 @@ from offload.worker import Readers, Worker
 class CpuDevice:
     def __init__(self) -> None:
         self.where = torch.device("cpu")
-        self._copies, self._readers = Worker(), Readers()
+        self._copies = Worker()
+        self._readers = Readers()
 
     def current(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -30,8 +31,9 @@ class CpuDevice:
         self._copies.submit(lambda: self._readers.read(bank, 0, into))
 
     def record(self, queue: Queue) -> Event:
-        # An operation on a CPU has finished when it returns, so compute events have always fired already.
-        return self._copies.mark(lambda: None) if queue is Queue.COPY else None
+        if queue is Queue.COPY:
+            return self._copies.mark(lambda: None)
+        return None  # An operation on a CPU has finished when it returns, so a compute event has always fired already.
 
     def wait(self, queue: Queue, event: Event) -> None:
         if event is not None:

@@ -14,8 +14,10 @@ from offload.bank import Bank, HostBank
 from offload.device import Event, Queue
 from offload.worker import Readers, Worker
 
-BOUNCE_BYTES = 16 << 20  # each of two; small enough to pin where WSL2 allows only 500 MB in all
+BOUNCE_BUFFERS = 2  # One is being sent while the other is filled.
+BOUNCE_BYTES = 16 << 20  # This is small enough to pin where WSL2 allows only 500 MB in all.
 REGISTER_PORTABLE = 1  # cudaHostRegisterPortable
+SUCCESS = 0  # cudaSuccess
 
 
 class CudaDevice:
@@ -27,9 +29,10 @@ class CudaDevice:
     def __init__(self, where: torch.device) -> None:
         self.where = where
         self._stream = cuda.Stream(where)
-        self._copies, self._readers = Worker(), Readers()
+        self._copies = Worker()
+        self._readers = Readers()
         self._pinned: set[HostBank] = set()
-        bounces = [HostBank(BOUNCE_BYTES) for _ in range(2)]
+        bounces = [HostBank(BOUNCE_BYTES) for _ in range(BOUNCE_BUFFERS)]
         for bounce in bounces:
             self.pin(bounce)
         self._bounces = cycle([(bounce.bytes, cuda.Event()) for bounce in bounces])
@@ -42,11 +45,12 @@ class CudaDevice:
 
     def pin(self, bank: HostBank) -> bool:
         with self.current():
-            if int(cuda.cudart().cudaHostRegister(bank.bytes.data_ptr(), bank.nbytes, REGISTER_PORTABLE)) == 0:
+            status = cuda.cudart().cudaHostRegister(bank.bytes.data_ptr(), bank.nbytes, REGISTER_PORTABLE)
+            if int(status) == SUCCESS:
                 self._pinned.add(bank)
                 return True
             # The refusal stays behind as this thread's last error, and the next launch would report it as its own.
-            # torch does not bind cudaGetLastError, but calls it after each launch: spend one on it.
+            # torch does not bind cudaGetLastError, but calls it after each launch, so one launch is spent on it.
             with suppress(RuntimeError):
                 torch.ones(1, device=self.where)
             return False
@@ -55,7 +59,7 @@ class CudaDevice:
         if isinstance(bank, HostBank) and bank in self._pinned:
             self._copies.submit(lambda: self._send(bank.bytes, into), quick=True)
         else:
-            self._copies.submit(lambda: self._bounce(bank, into))
+            self._copies.submit(lambda: self._send_bounced(bank, into))
 
     def record(self, queue: Queue) -> Event:
         if queue is Queue.COPY:
@@ -65,7 +69,7 @@ class CudaDevice:
         return recorded
 
     def wait(self, queue: Queue, event: Event) -> None:
-        # Waiting for a CUDA event that is not yet recorded does nothing, hence the future.
+        # Waiting for a CUDA event that is not yet recorded does nothing, so each event here is a future of one.
         if queue is Queue.COPY:
             self._copies.submit(lambda: self._stream.wait_event(event.result()), quick=True)
         else:
@@ -73,12 +77,12 @@ class CudaDevice:
 
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
         """The default stream cannot be captured. The graphs never run at once, so they can share a pool."""
-        graph, (stream, pool) = cuda.CUDAGraph(), self._capturing
+        graph = cuda.CUDAGraph()
+        stream, pool = self._capture_stream_and_pool
         self.synchronize()
         with cuda.stream(stream):
-            graph.capture_begin(
-                pool=pool, capture_error_mode="thread_local"
-            )  # our other thread may be waiting on a copy
+            # The worker thread may be waiting on a copy meanwhile, which the default mode would take for an error.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
@@ -95,7 +99,7 @@ class CudaDevice:
             raise
 
     @cached_property
-    def _capturing(self) -> tuple[Any, Any]:
+    def _capture_stream_and_pool(self) -> tuple[Any, Any]:
         return cuda.Stream(self.where), cuda.graph_pool_handle()
 
     def synchronize(self) -> None:
@@ -106,20 +110,23 @@ class CudaDevice:
         self._readers.close()
         cuda.synchronize(self.where)
         while self._pinned:
-            cuda.cudart().cudaHostUnregister(self._pinned.pop().bytes.data_ptr())
+            bank = self._pinned.pop()
+            cuda.cudart().cudaHostUnregister(bank.bytes.data_ptr())
 
     def _send(self, source: Tensor, into: Tensor) -> None:
-        with torch.inference_mode(), cuda.stream(self._stream):  # the mode that made the slots is not this thread's
+        # The slots were made in inference mode, which each thread must enter for itself.
+        with torch.inference_mode(), cuda.stream(self._stream):
             into.copy_(source, non_blocking=True)
 
-    def _bounce(self, bank: Bank, into: Tensor) -> None:
+    def _send_bounced(self, bank: Bank, into: Tensor) -> None:
         with self.current():
             for start in range(0, bank.nbytes, BOUNCE_BYTES):
                 piece = into[start : start + BOUNCE_BYTES]
-                buffer, sent = next(self._bounces)
-                sent.synchronize()
-                self._readers.read(bank, start, buffer[: len(piece)])
-                self._send(buffer[: len(piece)], piece)
+                whole_buffer, sent = next(self._bounces)
+                buffer = whole_buffer[: len(piece)]
+                sent.synchronize()  # The buffer's last contents must have left before it is refilled.
+                self._readers.read(bank, start, buffer)
+                self._send(buffer, piece)
                 sent.record(self._stream)
 
 

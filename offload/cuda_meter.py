@@ -7,49 +7,51 @@ import pynvml
 import torch
 from torch import cuda
 
-# An estimate for where the driver has no figure for each process: Windows, WSL2 and most containers.
+# What lies outside the allocator is taken to be this where the driver has no figure for each process, as on Windows,
+# in WSL2 and in most containers.
 ASSUMED_OUTSIDE_BYTES = 576 << 20
-LATE_KERNEL_BYTES = 32 << 20  # CUDA loads a kernel at its first launch, so the context grows after it is measured
+LATE_KERNEL_BYTES = 32 << 20  # CUDA loads a kernel at its first launch, so the context grows after it is measured.
 
 
 def resident_threads(where: torch.device) -> int:
-    """How many the card can run at once."""
+    """How many threads the card can run at once."""
     card = cuda.get_device_properties(where)
     return int(card.multi_processor_count * card.max_threads_per_multi_processor)
 
 
 class CudaMeter:
     def __init__(self, where: torch.device) -> None:
-        self._where, self._card = where, None
-        self._total = cuda.mem_get_info(where)[1]  # which also creates the context
+        self._where = where
+        _, self._total = cuda.mem_get_info(where)  # This also creates the context.
         self._former_share = cuda.get_per_process_memory_fraction(where)
-        self._outside = ASSUMED_OUTSIDE_BYTES
+        self._outside_bytes = ASSUMED_OUTSIDE_BYTES  # what the process holds outside torch's allocator
+        self._card = None
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
-            # By UUID, since CUDA_VISIBLE_DEVICES renumbers cards for CUDA but not for NVML.
+            # The card is found by its UUID, since CUDA_VISIBLE_DEVICES renumbers cards for CUDA but not for NVML.
             self._card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{cuda.get_device_properties(where).uuid}")
         self.source = "nvml" if self._driver_bytes() else "allocator"
         cuda.reset_peak_memory_stats(where)
 
     def capacity(self) -> tuple[int, int]:
-        return min(cuda.mem_get_info(self._where)[0] + self.used_bytes(), self._total), self._total
+        free, _ = cuda.mem_get_info(self._where)
+        return min(free + self.used_bytes(), self._total), self._total
 
     def used_bytes(self) -> int:
         reserved = cuda.memory_reserved(self._where)
-        driver = self._driver_bytes() if self.source == "nvml" else None
-        if driver and reserved == cuda.memory_reserved(self._where):  # or else another thread allocated meanwhile
-            self._outside = driver - reserved
-        return reserved + self._outside
+        self._measure_outside(reserved)
+        return reserved + self._outside_bytes
 
     def recent_peak_bytes(self) -> int:
-        used, most_reserved = self.used_bytes(), cuda.max_memory_reserved(self._where)
+        used = self.used_bytes()
+        most_reserved = cuda.max_memory_reserved(self._where)
         cuda.reset_peak_memory_stats(self._where)
-        return max(used, most_reserved + self._outside)
+        return max(used, most_reserved + self._outside_bytes)
 
     def hold(self, budget_bytes: int) -> None:
-        self.used_bytes()
-        allowed = budget_bytes - self._outside - LATE_KERNEL_BYTES
-        cuda.set_per_process_memory_fraction(min(max(allowed / self._total, 0.0), 1.0), self._where)
+        self._measure_outside(cuda.memory_reserved(self._where))
+        share = (budget_bytes - self._outside_bytes - LATE_KERNEL_BYTES) / self._total
+        cuda.set_per_process_memory_fraction(min(max(share, 0.0), 1.0), self._where)
 
     def trim(self) -> None:
         cuda.empty_cache()
@@ -58,9 +60,21 @@ class CudaMeter:
         cuda.empty_cache()
         cuda.set_per_process_memory_fraction(self._former_share, self._where)
 
+    def _measure_outside(self, reserved: int) -> None:
+        """Update `_outside_bytes` from the driver's figure, given what the allocator held a moment ago."""
+        if self.source != "nvml":
+            return
+        driver_bytes = self._driver_bytes()
+        # If another thread has allocated meanwhile, the two figures are of different moments.
+        if driver_bytes and reserved == cuda.memory_reserved(self._where):
+            self._outside_bytes = driver_bytes - reserved
+
     def _driver_bytes(self) -> int | None:
+        """What the driver says that this process holds, if it says."""
+        if not self._card:
+            return None
         with suppress(pynvml.NVMLError):
-            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._card) if self._card else ():
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._card):
                 if process.pid == os.getpid():
                     return int(process.usedGpuMemory or 0)
         return None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from offload.bank import Bank, HostBank
 
-Event = Any  # opaque: made by `record`, understood only by the same device's `wait`
+Event = Any  # It is made by `record`, and understood only by the same device's `wait`.
 
 
 class Queue(Enum):
@@ -40,7 +40,7 @@ class Device(Protocol):
         """Hold back whatever is put on the queue from now on until the event has fired."""
 
     def capture(self, work: Callable[[], object]) -> Callable[[], object]:
-        """What repeats the work's launches most cheaply, with the arguments that they have now. None of them is run."""
+        """Return the cheapest way to repeat the work's launches with their present arguments. None of them is run."""
 
     def synchronize(self) -> None:
         """Block until the compute queue is empty."""

@@ -7,6 +7,7 @@ the process.
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from io import FileIO
 from itertools import groupby
 from pathlib import Path
 from typing import Protocol
@@ -40,7 +41,7 @@ class File:
         return cls(path.absolute(), status.st_size, status.st_mtime_ns)
 
     def read(self, pieces: Iterable[tuple[int, Tensor]]) -> None:
-        """A handle per call lets threads read at once without pread."""
+        """Each call opens the file again, so that threads can read at once without pread."""
         try:
             with self.path.open("rb", buffering=0) as file:
                 status = os.fstat(file.fileno())
@@ -48,17 +49,25 @@ class File:
                     raise OSError("it has changed since it was opened")
                 for offset, into in pieces:
                     file.seek(offset)
-                    remaining = into.numpy().data
-                    while remaining:
-                        if not (count := file.readinto(remaining)):
-                            raise OSError("it ends too soon")
-                        remaining = remaining[count:]
+                    _fill(file, into)
         except OSError as error:
             raise ReadError(f"Cannot read {self.path}: {error.strerror or error}.") from error
 
 
+def _fill(file: FileIO, into: Tensor) -> None:
+    """One read may return fewer bytes than were asked for."""
+    remaining = into.numpy().data
+    while remaining:
+        count = file.readinto(remaining)
+        if not count:
+            raise OSError("it ends too soon")
+        remaining = remaining[count:]
+
+
 @dataclass(frozen=True)
 class Extent:
+    """A run of a file's bytes, and where in a bank it goes."""
+
     file: Source
     file_offset: int
     bank_offset: int
@@ -76,9 +85,11 @@ class DiskBank:
         for file, extents in groupby(self.extents, lambda extent: extent.file):
             pieces = []
             for extent in extents:
+                # These bound the part of the extent that is wanted, as offsets in the bank.
                 first = max(start, extent.bank_offset)
-                last = min(start + len(into), extent.bank_offset + extent.nbytes)
-                if first < last:
-                    pieces.append((extent.file_offset + first - extent.bank_offset, into[first - start : last - start]))
+                stop = min(start + len(into), extent.bank_offset + extent.nbytes)
+                if first < stop:
+                    file_offset = extent.file_offset + (first - extent.bank_offset)
+                    pieces.append((file_offset, into[first - start : stop - start]))
             if pieces:
                 file.read(sorted(pieces, key=lambda piece: piece[0]))

@@ -9,35 +9,47 @@ from functools import cache
 from torch import Tensor
 
 CAN_DISCARD = sys.platform == "linux"
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-TIGHT_BYTES, ROOMY_BYTES = 2 << 20, 32 << 20  # the largest freed block that is kept for reuse
+
+# mallopt's parameters, from glibc's malloc.h.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
+# The largest freed block that is kept for reuse, when memory is tight and when it is not.
+TIGHT_BYTES = 2 << 20
+ROOMY_BYTES = 32 << 20
+BLOCKS_KEPT_AT_TOP = 4  # The heap shrinks once this many of the largest blocks are free at its top.
+CACHED_PRIMITIVES = 16  # Left alone, oneDNN keeps code for 1,024 shapes.
 
 
 def keep_small(tight: bool) -> None:
-    """Freed blocks that glibc keeps leave holes in the heap. Mapping each anew costs a small model up to a quarter of
-    its speed, so that is for when memory is tight. oneDNN, left alone, keeps code for 1,024 shapes.
+    """Limit what glibc and oneDNN keep for reuse.
+
+    Freed blocks that glibc keeps leave holes in the heap. Mapping each anew costs a small model up to a quarter of its
+    speed, so that is done only when memory is tight.
     """
     largest = TIGHT_BYTES if tight else ROOMY_BYTES
-    _call("mallopt", M_MMAP_THRESHOLD, largest)
-    _call("mallopt", M_TRIM_THRESHOLD, 4 * largest)
+    _call_libc("mallopt", M_MMAP_THRESHOLD, largest)
+    _call_libc("mallopt", M_TRIM_THRESHOLD, BLOCKS_KEPT_AT_TOP * largest)
     for setting in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(setting, "16")
+        os.environ.setdefault(setting, str(CACHED_PRIMITIVES))
 
 
 def trim() -> None:
-    _call("malloc_trim", 0)
+    _call_libc("malloc_trim", 0)
 
 
 def discard(buffer: Tensor) -> None:
     """Give back the pages of a page-aligned buffer. It stays mapped, and reads as zeros until it is written."""
     if CAN_DISCARD:
-        whole_pages = buffer.nbytes // mmap.PAGESIZE * mmap.PAGESIZE
-        _call("madvise", ctypes.c_void_p(buffer.data_ptr()), ctypes.c_size_t(whole_pages), mmap.MADV_DONTNEED)
+        nbytes = buffer.nbytes - buffer.nbytes % mmap.PAGESIZE  # The last page may be shared with something else.
+        _call_libc("madvise", ctypes.c_void_p(buffer.data_ptr()), ctypes.c_size_t(nbytes), mmap.MADV_DONTNEED)
 
 
-def _call(name: str, *arguments: object) -> None:
-    if sys.platform == "linux" and (function := getattr(_libc(), name, None)):  # musl has no malloc_trim
-        function(*arguments)
+def _call_libc(name: str, *arguments: object) -> None:
+    if sys.platform == "linux":
+        function = getattr(_libc(), name, None)  # musl has no malloc_trim.
+        if function:
+            function(*arguments)
 
 
 @cache

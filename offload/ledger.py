@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from offload.meter import Meter
 
 SAMPLE_SECONDS = 0.01
-MAX_POINTS = 2000
+MAX_POINTS = 2000  # of the timeline, and of the spans
+TIME_DIGITS = 3  # Times are kept to a millisecond.
 
 
 @dataclass
@@ -27,73 +28,102 @@ class Phase:
         return max(0, self.peak_bytes - self.resident_bytes)
 
 
+class _Ticker:
+    """A thread that calls a function every SAMPLE_SECONDS until it is stopped."""
+
+    def __init__(self, tick: Callable[[], object]) -> None:
+        self._tick = tick
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(SAMPLE_SECONDS):
+            self._tick()
+
+
 class Ledger:
     """Reads the meter as each phase ends, and with `sampling`, from a thread while it runs."""
 
     def __init__(self, meter: Meter, sampling: bool) -> None:
-        self.meter, self._sampling = meter, sampling
+        self.meter = meter
         self.phases: dict[str, Phase] = {}
         self.timeline: list[tuple[float, int]] = []  # seconds, and the most in use since the point before
-        self.spans: deque[tuple[str, float, float]] = deque(maxlen=MAX_POINTS)
-        self.peak_bytes = self.resident_bytes = 0
-        self.streamed_bytes: Callable[[], int] = lambda: 0  # a running total
-        self._origin, self._lock = time.perf_counter(), threading.Lock()
+        self.spans: deque[tuple[str, float, float]] = deque(maxlen=MAX_POINTS)  # a phase's name, start and end
+        self.peak_bytes = 0
+        self.resident_bytes = 0
+        self.streamed_bytes: Callable[[], int] = lambda: 0  # gives a running total
+        self._sampling = sampling
+        self._ticker: _Ticker | None = None
+        self._lock = threading.Lock()
+        self._origin = time.perf_counter()
         self._phase: Phase | None = None
-        self._began_at, self._streamed_before = 0.0, 0
-        self._unsettled: set[str] = set()
-        self._sampler: tuple[threading.Thread, threading.Event] | None = None
+        self._phase_began_at = 0.0
+        self._streamed_before_phase = 0
+        self._unsettled: set[str] = set()  # the phases that have run since the last `settle`
 
     def enter(self, name: str) -> None:
         """End the phase that is running, if any, and begin this one."""
         self._switch(self.phases.setdefault(name, Phase(name)))
         self._unsettled.add(name)
-        if self._sampling and not self._sampler:
-            stop = threading.Event()
-            self._sampler = threading.Thread(target=self._sample_until, args=[stop], daemon=True), stop
-            self._sampler[0].start()
+        if self._sampling and not self._ticker:
+            self._ticker = _Ticker(self.sample)
+            self._ticker.start()
 
     def settle(self) -> None:
-        """Work has ended for now, so whatever is still in use is resident."""
-        if self._sampler:
-            (thread, stop), self._sampler = self._sampler, None
-            stop.set()
-            thread.join()
+        """Note that work has ended for now, so that whatever is still in use is resident."""
+        if ticker := self._ticker:
+            self._ticker = None
+            ticker.stop()
         self._switch(None)
         self.meter.trim()
         self.resident_bytes = self.sample()
-        while self._unsettled:
-            self.phases[self._unsettled.pop()].resident_bytes = self.resident_bytes
+        for name in self._unsettled:
+            self.phases[name].resident_bytes = self.resident_bytes
+        self._unsettled.clear()
 
     def sample(self) -> int:
+        """Record the peak since the last sample, and return the bytes that are in use now."""
         with self._lock:
-            now, nbytes = time.perf_counter() - self._origin, self.meter.recent_peak_bytes()
-            self.peak_bytes = max(self.peak_bytes, nbytes)
+            now = self._elapsed_seconds()
+            peak_bytes = self.meter.recent_peak_bytes()
+            self.peak_bytes = max(self.peak_bytes, peak_bytes)
             if self._phase:
-                self._phase.peak_bytes = max(self._phase.peak_bytes, nbytes)
-            self.timeline.append((round(now, 3), nbytes))
+                self._phase.peak_bytes = max(self._phase.peak_bytes, peak_bytes)
+            self.timeline.append((round(now, TIME_DIGITS), peak_bytes))
             if len(self.timeline) > MAX_POINTS:
-                self.timeline = _thinned(self.timeline, MAX_POINTS // 2)
+                self.timeline = _downsample(self.timeline, MAX_POINTS // 2)
             return self.meter.used_bytes()
 
     def _switch(self, phase: Phase | None) -> None:
         self.sample()
-        now, streamed = time.perf_counter() - self._origin, self.streamed_bytes()
+        now = self._elapsed_seconds()
+        streamed_bytes = self.streamed_bytes()
         if ending := self._phase:
-            ending.seconds += now - self._began_at
-            ending.streamed_bytes += streamed - self._streamed_before
-            self.spans.append((ending.name, round(self._began_at, 3), round(now, 3)))
-        self._phase, self._began_at, self._streamed_before = phase, now, streamed
+            ending.seconds += now - self._phase_began_at
+            ending.streamed_bytes += streamed_bytes - self._streamed_before_phase
+            self.spans.append((ending.name, round(self._phase_began_at, TIME_DIGITS), round(now, TIME_DIGITS)))
+        self._phase = phase
+        self._phase_began_at = now
+        self._streamed_before_phase = streamed_bytes
 
-    def _sample_until(self, stop: threading.Event) -> None:
-        while not stop.wait(SAMPLE_SECONDS):
-            self.sample()
+    def _elapsed_seconds(self) -> float:
+        return time.perf_counter() - self._origin
 
 
-def _thinned(points: list[tuple[float, int]], count: int) -> list[tuple[float, int]]:
-    """The highest point in each of `count` equal stretches of time, so that no peak is lost."""
-    stretch = points[-1][0] / count or 1.0
+def _downsample(points: list[tuple[float, int]], count: int) -> list[tuple[float, int]]:
+    """Keep the highest point in each of `count` equal stretches of time, so that no peak is lost."""
+    last_seconds, _ = points[-1]
+    stretch_seconds = (last_seconds / count) or 1.0
     highest: dict[int, tuple[float, int]] = {}
-    for point in points:
-        number = int(point[0] / stretch)
-        highest[number] = max(highest.get(number, point), point, key=lambda point: point[1])
+    for seconds, nbytes in points:
+        stretch = int(seconds / stretch_seconds)
+        if stretch not in highest or nbytes > highest[stretch][1]:
+            highest[stretch] = seconds, nbytes
     return list(highest.values())

@@ -9,7 +9,7 @@ import psutil
 
 from offload import heap, ram
 
-ROOM_TO_WASTE_BYTES = 2 << 30  # several times the largest transient
+AMPLE_SPARE_BYTES = 2 << 30  # With this much of the budget unused, memory is not tight: it is several transients.
 
 
 class Meter(Protocol):
@@ -47,13 +47,17 @@ class RssMeter:
         return int(self._process.memory_info().rss)
 
     def recent_peak_bytes(self) -> int:
-        """Exact whenever it is a new record. Linux could reset the record, but `time` would then under-report."""
-        before, self._high_water = self._high_water, self._high_water_bytes()
-        return max(self.used_bytes(), self._high_water if self._high_water > before else 0)
+        """It is exact whenever it is a new record. Linux could reset the record, but `time` would under-report."""
+        former_record = self._high_water
+        self._high_water = self._high_water_bytes()
+        if self._high_water > former_record:
+            return max(self.used_bytes(), self._high_water)
+        return self.used_bytes()
 
     def hold(self, budget_bytes: int) -> None:
         # Nothing can cap a resident set, short of killing the process.
-        heap.keep_small(tight=budget_bytes - self.used_bytes() < ROOM_TO_WASTE_BYTES)
+        spare_bytes = budget_bytes - self.used_bytes()
+        heap.keep_small(tight=spare_bytes < AMPLE_SPARE_BYTES)
 
     def trim(self) -> None:
         heap.trim()
@@ -62,11 +66,11 @@ class RssMeter:
         heap.trim()
 
     def _high_water_bytes(self) -> int:
-        if sys.platform == "linux":  # getrusage would include the peak of the process that started this one
-            found = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
-            return int(found[1]) * 1024 if found else 0  # some sandboxes leave it out
+        if sys.platform == "linux":  # getrusage would include the peak of the process that started this one.
+            match = re.search(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())
+            return int(match[1]) * 1024 if match else 0  # It is in KiB, and some sandboxes leave it out.
         if sys.platform == "win32":
             return int(self._process.memory_info().peak_wset)
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # in bytes on macOS
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS gives it in bytes.

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-SLOTS = 2  # one to compute on and one to fill. A third would only evict another block.
+SLOTS = 2  # One is computed on while the other fills. A third would only evict another block.
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,11 @@ class Footprint:
     """What a model needs, wherever its blocks go."""
 
     runtime_bytes: int
-    decoder_banks: tuple[int, ...]
+    decoder_banks: tuple[int, ...]  # the size of each
     head_bytes: int
-    vision_banks: tuple[int, ...]  # always streamed
+    vision_banks: tuple[int, ...]  # likewise. They are always streamed.
     kv_cache_bytes: int
+    # These three are what each phase needs for a while, beside all that is resident.
     load_bytes: int
     vision_bytes: int
     decode_bytes: int
@@ -39,16 +40,26 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Plan:
+    """Which blocks are streamed, and how prefill runs. The byte counts all follow from that."""
+
     footprint: Footprint
     streamed: tuple[int, ...]  # decoder block numbers
     slots: int
     schedule: PrefillSchedule
     host_budget_bytes: int = 0
 
+    @property
+    def pace(self) -> PrefillSchedule:
+        """Another name for `schedule`, which programs that read `MemoryPlan.placement` may use."""
+        return self.schedule
+
     @cached_property
     def resident_bytes(self) -> dict[str, int]:
         needs = self.footprint
         streamed = [needs.decoder_banks[block] for block in self.streamed]
+        # The decoder and the tower take turns with the same staging memory.
+        decoder_staging = self.slots * max(streamed, default=0)
+        vision_staging = SLOTS * max(needs.vision_banks, default=0)
         return {
             "runtime": needs.runtime_bytes,
             "decoder": sum(needs.decoder_banks) - sum(streamed),
@@ -57,15 +68,16 @@ class Plan:
             "drafter": needs.drafter_bytes,
             "kv_cache": needs.kv_cache_bytes,
             "checkpoints": needs.checkpoint_bytes,
-            "staging": max(self.slots * max(streamed, default=0), SLOTS * max(needs.vision_banks, default=0)),
+            "staging": max(decoder_staging, vision_staging),
         }
 
     @property
     def transient_bytes(self) -> dict[str, int]:
-        needs, schedule = self.footprint, self.schedule
+        needs = self.footprint
+        schedule = self.schedule
         return {
             "load": needs.load_bytes,
-            "vision": schedule.segment_bytes + needs.vision_bytes if needs.vision_banks else 0,
+            "vision": (schedule.segment_bytes + needs.vision_bytes) if needs.vision_banks else 0,
             "prefill": schedule.segment_bytes + schedule.chunk_bytes,
             "decode": needs.decode_bytes,
         }
@@ -80,34 +92,42 @@ class Plan:
 
         Decoder blocks come first, since each is needed for every token.
         """
-        kept, room = {}, self.host_budget_bytes
+        kept = {}
+        spare_bytes = self.host_budget_bytes
         for key, nbytes in self._streamed_banks().items():
-            if nbytes <= room:
-                kept[key], room = nbytes, room - nbytes
+            if nbytes <= spare_bytes:
+                kept[key] = nbytes
+                spare_bytes -= nbytes
         return kept
 
     @property
     def pins_checkpoints(self) -> bool:
-        """They get only what the banks leave, since they cost far less time when they are pageable."""
-        return 0 < self.footprint.pageable_bytes <= self.host_budget_bytes - sum(self.on_host.values())
+        """Checkpoints get only what the banks leave, since being pageable costs them far less time."""
+        spare_bytes = self.host_budget_bytes - sum(self.on_host.values())
+        return 0 < self.footprint.pageable_bytes <= spare_bytes
 
     @property
     def host_bytes(self) -> dict[str, int]:
-        pinned = sum(self.on_host.values())
-        disk = sum(self._streamed_banks().values()) - pinned + self.footprint.table_bytes
+        banks_on_host = sum(self.on_host.values())
+        banks_on_disk = sum(self._streamed_banks().values()) - banks_on_host
+        disk = banks_on_disk + self.footprint.table_bytes
+        checkpoints = self.footprint.pageable_bytes
         if self.pins_checkpoints:
-            return {"pinned": pinned + self.footprint.pageable_bytes, "pageable": 0, "disk": disk}
-        return {"pinned": pinned, "pageable": self.footprint.pageable_bytes, "disk": disk}
+            return {"pinned": banks_on_host + checkpoints, "pageable": 0, "disk": disk}
+        return {"pinned": banks_on_host, "pageable": checkpoints, "disk": disk}
 
     def _streamed_banks(self) -> dict[tuple[str, int], int]:
         decoder = {("decoder", block): self.footprint.decoder_banks[block] for block in self.streamed}
-        return decoder | {("vision", unit): nbytes for unit, nbytes in enumerate(self.footprint.vision_banks)}
+        vision = {("vision", unit): nbytes for unit, nbytes in enumerate(self.footprint.vision_banks)}
+        return decoder | vision
 
 
 def plan(footprint: Footprint, budget_bytes: int, host_budget_bytes: int = 0) -> Plan | None:
     """The best plan that fits, or None if the budget is below `minimum_budget_bytes`."""
-    fitting = (candidate for candidate in _candidates(footprint) if candidate.peak_bytes <= budget_bytes)
-    return next((replace(best, host_budget_bytes=host_budget_bytes) for best in fitting), None)
+    for candidate in _candidates(footprint):
+        if candidate.peak_bytes <= budget_bytes:
+            return replace(candidate, host_budget_bytes=host_budget_bytes)
+    return None
 
 
 def minimum_budget_bytes(footprint: Footprint) -> int:
@@ -115,19 +135,23 @@ def minimum_budget_bytes(footprint: Footprint) -> int:
 
 
 def resident_budget_bytes(footprint: Footprint) -> int:
-    """The least at which no decoder block streams."""
+    """The least budget at which no decoder block streams."""
     return min(candidate.peak_bytes for candidate in _candidates(footprint) if not candidate.streamed)
 
 
 def _candidates(footprint: Footprint) -> Iterator[Plan]:
-    """Best first. The order does not depend on the budget, so more budget can never stream more."""
+    """Every plan, best first. The order does not depend on the budget, so more budget can never stream more."""
     blocks = len(footprint.decoder_banks)
-    placements = [(count, SLOTS) for count in range(blocks + 1)] + [(blocks, 1)]
-    for count, slots in placements:
-        for schedule in footprint.streaming_schedules if count else footprint.resident_schedules:
-            yield Plan(footprint, _evenly_spaced(count, blocks), slots, schedule)
+    for schedule in footprint.resident_schedules:
+        yield Plan(footprint, (), SLOTS, schedule)
+    for count in range(1, blocks + 1):
+        for schedule in footprint.streaming_schedules:
+            yield Plan(footprint, _evenly_spaced(count, blocks), SLOTS, schedule)
+    # The last resort is a single slot, with which no transfer overlaps the arithmetic.
+    for schedule in footprint.streaming_schedules:
+        yield Plan(footprint, tuple(range(blocks)), 1, schedule)
 
 
 def _evenly_spaced(count: int, blocks: int) -> tuple[int, ...]:
-    """Each transfer then hides behind the same amount of resident work."""
-    return tuple((2 * turn + 1) * blocks // (2 * count) for turn in range(count))
+    """The middle block of each of `count` equal stretches. Each transfer then hides behind as much resident work."""
+    return tuple(((2 * stretch + 1) * blocks) // (2 * count) for stretch in range(count))

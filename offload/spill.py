@@ -7,13 +7,15 @@ from torch import Tensor
 from offload.atomic import written_whole
 from offload.disk import DiskBank, Extent, File
 
-PIECE_BYTES = 16 << 20
+PIECE_BYTES = 16 << 20  # A bank on a GPU comes to the host this much at a time.
 
 
 def saved_bank(path: Path, nbytes: int) -> DiskBank | None:
-    if not path.is_file() or (file := File.at(path)).size != nbytes:
+    """The bank that was saved at `path`, if there is one of this size."""
+    if not path.is_file():
         return None
-    return DiskBank(nbytes, [Extent(file, 0, 0, nbytes)])
+    file = File.at(path)
+    return _as_bank(file, nbytes) if file.size == nbytes else None
 
 
 def save_bank(path: Path, buffer: Tensor) -> DiskBank:
@@ -23,4 +25,8 @@ def save_bank(path: Path, buffer: Tensor) -> DiskBank:
     with written_whole(path, unless=lambda: saved_bank(path, len(buffer)) is not None) as file:
         for piece in buffer.split(PIECE_BYTES):
             file.write(piece.cpu().numpy().data)
-    return DiskBank(len(buffer), [Extent(File.at(path), 0, 0, len(buffer))])
+    return _as_bank(File.at(path), len(buffer))
+
+
+def _as_bank(file: File, nbytes: int) -> DiskBank:
+    return DiskBank(nbytes, [Extent(file, file_offset=0, bank_offset=0, nbytes=nbytes)])

@@ -4,6 +4,7 @@ Two waits keep it right. Compute waits until a slot is *ready*, and a copy waits
 """
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,7 +23,7 @@ def transfer(device: Device, bank: Bank, into: Tensor) -> Event:
 
 
 class Counter:
-    """Apart from the staging memory, so that a report can outlive it."""
+    """A running total of streamed bytes. It is apart from the staging memory, so that a report can outlive that."""
 
     nbytes = 0
 
@@ -30,18 +31,28 @@ class Counter:
         return self.nbytes
 
 
+class Fetched(NamedTuple):
+    """What has been queued into a slot."""
+
+    block: int
+    ready: Event
+
+
 class Staging:
     """The memory that all streamers take turns with. It is allocated once, so no late copy can hit freed memory."""
 
     def __init__(self, device: Device, buffer: Tensor) -> None:
-        self.device, self.buffer = device, buffer
+        self.device = device
+        self.buffer = buffer
         self.owner: object = None
-        self.held: dict[int, tuple[int, Event]] = {}  # the owner's slot -> the block queued into it, and its ready
+        self.held: dict[int, Fetched] = {}  # by the number of the owner's slot
         self.streamed = Counter()
 
     def hand_to(self, owner: object) -> None:
+        """A new owner divides the memory into other slots, so what they held is forgotten."""
         if owner is not self.owner:
-            self.owner, self.held = owner, {}
+            self.held = {}
+            self.owner = owner
 
     def drain(self) -> None:
         """Wait for the copies under way, and forget what the slots hold."""
@@ -57,43 +68,55 @@ class Streamer:
     """
 
     def __init__(self, staging: Staging, count: int, banks: Mapping[int, Bank], slots: int, repeats: bool) -> None:
-        self._staging, self._count, self._banks = staging, count, banks
+        self._staging = staging
+        self._count = count
+        self._banks = banks
         order = sorted(banks)
         slot_bytes = max((bank.nbytes for bank in banks.values()), default=0)
         assert min(slots, len(order)) * slot_bytes <= len(staging.buffer)
-        self._first = order[:slots]
         self._slot = {block: turn % slots for turn, block in enumerate(order)}
-        self.buffers = {
-            block: staging.buffer[slot * slot_bytes :][: banks[block].nbytes] for block, slot in self._slot.items()
-        }
-        # The next block *of the same slot*. Counting two ahead would hit a live slot when an odd count wraps.
-        self._next = dict(zip(order, order[slots:], strict=False))
+        self.buffers: dict[int, Tensor] = {}
+        for block, slot in self._slot.items():
+            offset = slot * slot_bytes
+            self.buffers[block] = staging.buffer[offset : offset + banks[block].nbytes]
+
+        self._first_in_slot = order[:slots]
+        self._next_in_slot = dict(zip(order, order[slots:], strict=False))
         if repeats:
-            self._next |= {block: order[self._slot[block]] for block in order[-slots:]}
+            # A slot's last block is followed by its own first. Counting `slots` ahead around the end of the pass
+            # would hit a live slot when the number of blocks is odd.
+            for block in order[-slots:]:
+                self._next_in_slot[block] = self._first_in_slot[self._slot[block]]
 
     def __iter__(self) -> Iterator[int]:
         """Block numbers, in order. A block's buffer may be read until the next number is asked for."""
-        staging = self._staging
         if self._banks:
-            staging.hand_to(self)
-        for block in self._first:
+            self._staging.hand_to(self)
+        for block in self._first_in_slot:
             self._fetch(block)
         for block in range(self._count):
             if block in self._banks:
-                _, ready = staging.held[self._slot[block]]
-                try:
-                    staging.device.wait(Queue.COMPUTE, ready)
-                except BaseException:
-                    staging.hand_to(None)  # a failed read must be tried again, not taken for the block
-                    raise
+                self._wait_until_ready(block)
             yield block
-            if block in self._next:
-                self._fetch(self._next[block])
+            if block in self._next_in_slot:
+                self._fetch(self._next_in_slot[block])
+
+    def _wait_until_ready(self, block: int) -> None:
+        staging = self._staging
+        fetched = staging.held[self._slot[block]]
+        try:
+            staging.device.wait(Queue.COMPUTE, fetched.ready)
+        except BaseException:
+            staging.hand_to(None)  # A failed read must be tried again, not taken for the block.
+            raise
 
     def _fetch(self, block: int) -> None:
-        staging, slot = self._staging, self._slot[block]
-        if slot in staging.held and staging.held[slot][0] == block:
+        staging = self._staging
+        slot = self._slot[block]
+        if slot in staging.held and staging.held[slot].block == block:
             return
-        staging.held.pop(slot, None)  # first, in case of an interrupt before the next line ends
-        staging.held[slot] = block, transfer(staging.device, self._banks[block], self.buffers[block])
-        staging.streamed.nbytes += self._banks[block].nbytes
+        staging.held.pop(slot, None)  # The old block is forgotten first, in case the transfer is interrupted.
+        bank = self._banks[block]
+        ready = transfer(staging.device, bank, self.buffers[block])
+        staging.held[slot] = Fetched(block, ready)
+        staging.streamed.nbytes += bank.nbytes
