@@ -1,1 +1,1 @@
-"""Matrix products three ways: a PyTorch twin, Numba for CPUs and Triton for GPUs."""
+"""Kernels come three ways: a reference in plain PyTorch, Numba for CPUs, and CUDA or Triton for GPUs."""

@@ -19,7 +19,7 @@ from quantized.kernels.products import BindableMatmul, Candidate, Copying, Opera
 from quantized.kernels.splits import MAX_ROWS
 
 if TYPE_CHECKING:
-    from quantized.kernels.gpu.packed import Product as TritonProduct
+    from quantized.kernels.gpu.packed import TritonProduct
 
 
 def cpu_candidates(operands: Operands, careful: bool, exact: bool) -> list[Candidate]:
@@ -123,7 +123,7 @@ class Numba(Candidate):
         return True
 
     def workspace(self, rows: int) -> Workspace:
-        return Workspace(allocated_bytes=reference.WORKSPACE_BYTES)  # many tokens times dense weights go to the twin
+        return Workspace(allocated_bytes=reference.WORKSPACE_BYTES)  # which dense weights need for many tokens
 
     def bind(self, x: Tensor, stack: Stack) -> Launch:
         """The kernels' own `bind` is for a decode step. A call chooses the kernel for more tokens."""
@@ -143,9 +143,9 @@ class Triton(Candidate):
 
     @cached_property
     def _kernel(self) -> "TritonProduct":
-        from quantized.kernels.gpu.packed import product
+        from quantized.kernels.gpu.packed import TritonProduct
 
-        return product(self._operands.format, self._operands.columns, self._device)
+        return TritonProduct(self._operands.format, self._operands.columns, self._device)
 
     def supports(self, tokens: int) -> bool:
         return tokens <= TRITON_TOKENS

@@ -42,7 +42,7 @@ class Trial:
         self._stacks = [list(zip(copy, outs, strict=True)) for copy in zip(*matrices, strict=True)]
 
     def is_right(self, kernel: Candidate) -> bool:
-        """It must write every output, and match the twin on the first and last rows of each matrix."""
+        """It must write every output, and match the reference on the first and last rows of each matrix."""
         stack = self._stacks[0]
         for _, out in stack:
             out.fill_(torch.nan)

@@ -1,4 +1,4 @@
-"""No fast kernel is trusted until it has matched its twin on the machine at hand."""
+"""No fast kernel is trusted until it has matched its reference on the machine at hand."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -12,21 +12,21 @@ TOLERANCE = 0.03  # relative error; rounding to int8 or bfloat16 gives under 0.0
 
 
 class KernelWarning(RuntimeWarning):
-    """A fast kernel was replaced by a slower one, or by its twin. Results are still right."""
+    """A fast kernel was replaced by a slower one, or by its reference. Results are still right."""
 
 
-def verified(name: str, build: Callable[[], Kernel], twin: Kernel, samples: Iterable[tuple[Any, ...]]) -> Kernel:
-    """The kernel that `build` returns if it agrees with `twin` on every sample, or else `twin`, with a warning."""
+def verified(name: str, build: Callable[[], Kernel], reference: Kernel, samples: Iterable[tuple[Any, ...]]) -> Kernel:
+    """The kernel that `build` returns if it matches on every sample, or else `reference`, with a warning."""
     try:
         kernel = build()
         for sample in samples:
-            for found, expected in zip(_outputs(kernel(*sample)), _outputs(twin(*sample)), strict=True):
+            for found, expected in zip(_outputs(kernel(*sample)), _outputs(reference(*sample)), strict=True):
                 if not (error := relative_error(found, expected)) <= TOLERANCE:
                     raise ArithmeticError(f"relative error {error:.2g}")
     except Exception as failure:  # compilers and drivers raise all kinds
         message = f"The {name} kernel failed its check ({reason_of(failure)}). Using a slower one."
         warnings.warn(message, KernelWarning, stacklevel=2)
-        return twin
+        return reference
     return kernel
 
 

@@ -1,4 +1,4 @@
-"""KVarN records on a GPU: sealing tiles, and unpacking them inside attention. `quantized.kvarn` is the twin."""
+"""KVarN records on a GPU: sealing tiles, and unpacking them inside attention. `quantized.kvarn` is the reference."""
 
 from functools import partial
 

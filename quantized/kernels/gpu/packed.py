@@ -19,6 +19,8 @@ from quantized.kernels.gpu import TRITON_TOKENS
 from quantized.kernels.gpu.reader import LIFT, TENSORS, decoder
 from quantized.kernels.products import MOST_STACKED, BindableMatmul, Stack
 
+FEW_TOKENS = 16
+
 
 @triton.jit
 def _quarters(x: tl.tensor) -> tuple[tl.tensor, ...]:
@@ -36,13 +38,13 @@ def _joined(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor
 
 @triton.jit
 def _scaled(sums: tl.tensor, scales: tl.tensor, row: tl.tensor, SCALING: tl.constexpr) -> tl.tensor:
-    """SCALING is 0 for none, 1 for one multiplier, 2 for one in each row and 3 for one divisor."""
-    if SCALING == 3:
-        return sums / tl.load(scales).to(tl.float32)
-    elif SCALING:  # noqa: RET505
-        return sums * tl.load(scales + row * (SCALING - 1)).to(tl.float32)
-    else:
-        return sums
+    if SCALING == "divisor":
+        sums /= tl.load(scales).to(tl.float32)
+    elif SCALING == "multiplier":
+        sums *= tl.load(scales).to(tl.float32)
+    elif SCALING == "each row":
+        sums = sums * tl.load(scales + row).to(tl.float32)
+    return sums
 
 
 @triton.jit
@@ -53,14 +55,16 @@ def _one_token(
 ) -> None:  # fmt: skip
     """Multiply-adds in float32, with the reduction across threads left until the row has ended."""
     wanted = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    row, sums = tl.minimum(wanted, rows - 1), tl.zeros((TILE_ROWS, TILE_GROUPS), tl.float32)
+    row = tl.minimum(wanted, rows - 1)
+    sums = tl.zeros((TILE_ROWS, TILE_GROUPS), tl.float32)
     for first in range(0, GROUPS, TILE_GROUPS):
         group = first + tl.arange(0, TILE_GROUPS)
         decoded = DECODE(t0, t1, t2, t3, t4, table, row, group, LIFT != 1)
         at = x + 16 * group[:, None] + tl.arange(0, 16)[None, :]
         inputs = tl.load(at, mask=group[:, None] < GROUPS, other=0) if GROUPS % TILE_GROUPS else tl.load(at)
         by_last_bits = _quarters(inputs.reshape(TILE_GROUPS, 2, 2, 2, 2))
-        products, total = tl.zeros_like(sums), tl.zeros((1, TILE_GROUPS), tl.float32)
+        products = tl.zeros_like(sums)
+        total = tl.zeros((1, TILE_GROUPS), tl.float32)
         for low in tl.static_range(4):
             columns = _quarters(by_last_bits[low])
             for high in tl.static_range(4):
@@ -93,8 +97,10 @@ def _few_tokens(
     TILE_TOKENS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tensor-core products with each weight decoded once for all of the tokens."""
-    wanted, token = tile * TILE_ROWS + tl.arange(0, TILE_ROWS), tl.arange(0, TILE_TOKENS)
-    row, sums = tl.minimum(wanted, rows - 1), tl.zeros((TILE_ROWS, TILE_TOKENS), tl.float32)
+    wanted = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    row = tl.minimum(wanted, rows - 1)
+    token = tl.arange(0, TILE_TOKENS)
+    sums = tl.zeros((TILE_ROWS, TILE_TOKENS), tl.float32)
     for first in range(0, GROUPS, TILE_GROUPS):
         values = _values(DECODE(t0, t1, t2, t3, t4, table, row, first + tl.arange(0, TILE_GROUPS), False), OFFSET)
         column = 16 * first + tl.arange(0, 16 * TILE_GROUPS)
@@ -180,7 +186,7 @@ def expand(
     source_row = start + tl.minimum(row, rows - 1)
     first = tl.program_id(1) * TILE_GROUPS
     values = _values(DECODE(t0, t1, t2, t3, t4, table, source_row, first + tl.arange(0, TILE_GROUPS), False), OFFSET)
-    if SCALING:  # a divisor is inverted once, and not applied to each value
+    if SCALING != "none":  # a divisor is inverted once, and not applied to each value
         values *= _scaled(tl.full((1, 1), 1.0, tl.float32), scales, source_row[:, None], SCALING)
     column = 16 * first + tl.arange(0, 16 * TILE_GROUPS)
     inside = (row[:, None] < rows) & (column[None, :] < 16 * GROUPS)
@@ -189,13 +195,21 @@ def expand(
 
 def launches(format: Format) -> dict[str, tuple[Any, dict[str, Any]]]:
     """Chosen from the compiler's output, to leave no spills. A thread's rows share activations, but cost registers."""
-    rows, lift = (8, LIFT) if describe(format.decode).levels == E2M1 else (4, 1)
+    is_e2m1 = describe(format.decode).levels == E2M1
+    rows = 8 if is_e2m1 else 4
+    lift = LIFT if is_e2m1 else 1
     return {
         "one": (one_token, {"TILE_ROWS": rows, "TILE_GROUPS": 32, "LIFT": lift, "num_warps": 1}),
-        "few": (few_tokens, {"TILE_ROWS": 32, "TILE_GROUPS": 8, "TILE_TOKENS": 16, "num_warps": 4}),
+        "few": (few_tokens, {"TILE_ROWS": 32, "TILE_GROUPS": 8, "TILE_TOKENS": FEW_TOKENS, "num_warps": 4}),
         "more": (few_tokens, {"TILE_ROWS": 64, "TILE_GROUPS": 4, "TILE_TOKENS": TRITON_TOKENS, "num_warps": 4}),
         "many": (expand, {"TILE_ROWS": 8, "TILE_GROUPS": 32, "num_warps": 4}),
     }
+
+
+def _launch_name(tokens: int) -> str:
+    if tokens == 1:
+        return "one"
+    return "few" if tokens <= FEW_TOKENS else "more"
 
 
 def constants(format: Format, columns: int) -> dict[str, Any]:
@@ -207,13 +221,16 @@ def constants(format: Format, columns: int) -> dict[str, Any]:
     }
 
 
-def _scaling(format: Format) -> int:
+def _scaling(format: Format) -> str:
     if not format.row_scale:
-        return 0
-    return 3 if format.divides else format.storage(2, PERIOD)[format.row_scale].shape[0]
+        return "none"
+    if format.divides:
+        return "divisor"
+    scales_of_two_rows = format.storage(2, PERIOD)[format.row_scale].shape[0]
+    return "each row" if scales_of_two_rows == 2 else "multiplier"
 
 
-class Product(BindableMatmul):
+class TritonProduct(BindableMatmul):
     """For up to TRITON_TOKENS tokens. For more, it expands rows of the matrix."""
 
     def __init__(self, format: Format, columns: int, device: torch.device) -> None:
@@ -227,7 +244,7 @@ class Product(BindableMatmul):
     def bind(self, x: Tensor, stack: Stack) -> Launch:
         tokens = len(x)
         assert tokens <= TRITON_TOKENS
-        kernel, launch = self._kernels["one" if tokens == 1 else "few" if tokens <= 16 else "more"]
+        kernel, launch = self._kernels[_launch_name(tokens)]
         rows = [matrix.shape[0] for matrix, _ in stack]
         grid = (sum(-(-count // launch["TILE_ROWS"]) for count in rows),)
         parts = [(*self._tensors(matrix), out) for matrix, out in stack]
@@ -252,7 +269,3 @@ class Product(BindableMatmul):
         tensors = [matrix.tensors[name].view(torch.uint8) for name in self._names]
         scales = matrix.tensors[self._format.row_scale] if self._format.row_scale else self._table
         return [*tensors, *[tensors[0]] * (TENSORS - len(tensors)), scales]
-
-
-def product(format: Format, columns: int, device: torch.device) -> Product:
-    return Product(format, columns, device)

@@ -26,6 +26,11 @@ from quantized.formats.matrix import Format
 TENSORS = 5  # the most that a format has
 WIDEST_TILE_GROUPS = 32  # which every kernel's tile divides
 LIFT = 2.0**63
+E2M1_UNIT = 2.0**14
+E4M3_UNIT = 2.0**8
+TWO_TO_THE_23 = "0x4B000000"  # as a float32's bits
+BYTE_SHIFTS = (0, 8, 16, 24)
+ONES = "tl.full((1, 1), 1.0, tl.float32)"
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and_": "&", "or_": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
 
 
@@ -33,13 +38,12 @@ class SourceReader(Reader):
     group = np.arange(PERIOD // GROUP)
 
     def __init__(self, format: Format, columns: int) -> None:
-        self._period_bytes, self._storage, self._groups = (
-            format.period_bytes(),
-            format.storage(1, columns),
-            columns // GROUP,
-        )
+        self._period_bytes = format.period_bytes()
+        self._storage = format.storage(1, columns)
+        self._groups = columns // GROUP
         self.lines = ["g = (group % 16)[None, :]", f"inside = group[None, :] < {self._groups}"]
-        self._mask = ", inside, 0" * bool(self._groups % WIDEST_TILE_GROUPS)  # a mask costs instructions
+        ragged = self._groups % WIDEST_TILE_GROUPS != 0
+        self._mask = ", inside, 0" if ragged else ""  # a mask costs instructions
         self._names: dict[str, str] = {}
 
     def let(self, expression: str) -> str:
@@ -63,7 +67,10 @@ class SourceReader(Reader):
 
     def real(self, name: str, at: np.ndarray, dtype: torch.dtype) -> Lanes:
         bits = self.let(f"{self._load(name, at, dtype.itemsize)}.to(tl.int32)")
-        return Lanes(self, self.let(_float(bits, dtype) + " * 256.0" * (dtype.itemsize == 1)))
+        value = _float(bits, dtype)
+        if dtype == torch.float8_e4m3fn:
+            value += f" * {E4M3_UNIT}"
+        return Lanes(self, self.let(value))
 
     def to_float(self, integers: Lanes) -> Lanes:
         return Lanes(self, self.let(f"{integers.value}.to(tl.float32)"))
@@ -87,34 +94,32 @@ class SourceReader(Reader):
 
     def levels(self, decoded: Decoded) -> tuple[list[str], float]:
         """The 16 columns' levels in float32, and what they must be multiplied by."""
-        levels, words = decoded.levels, [word.value for word in decoded.codes]
-        if isinstance(levels, range):  # as the low bits of 2^23, which is quicker than converting an integer
-            floats = (
-                _float(f"({word} >> {shift} & 255 | 0x4B000000)", torch.float32)
-                for word in words
-                for shift in (0, 8, 16, 24)
-            )
-            return [f"{value} - {2.0**23 - levels.start}" for value in floats], 1.0
-        if levels == E2M1:  # two at a time, since bytes 0 and 2 lie 16 bits apart, as do bytes 1 and 3
-            values = []
-            for word in words:
-                tops = [self.let(f"({word} << {shift}).to(tl.uint32, bitcast=True) & 0xF000F000") for shift in (12, 4)]
-                pairs = [self.let(f"({top} | ({top} >> 3)) & 0x8E008E00") for top in tops]
-                values += [_float(f"({pair} >> {shift})", torch.float16) for shift in (0, 16) for pair in pairs]
-            return values, 2.0**14
+        levels = decoded.levels
+        words = [word.value for word in decoded.codes]
+        if levels == E2M1:
+            return [value for word in words for value in self._e2m1_values(word)], E2M1_UNIT
+        if isinstance(levels, range):  # a byte in the low bits of 2^23 adds itself, which is quicker than converting it
+            biased = [f"({word} >> {shift} & 255 | {TWO_TO_THE_23})" for word in words for shift in BYTE_SHIFTS]
+            return [f"{_float(bits, torch.float32)} - {2.0**23 - levels.start}" for bits in biased], 1.0
         if isinstance(levels, tuple):
-            return [f"tl.load(table + ({word} >> {shift} & 15))" for word in words for shift in (0, 8, 16, 24)], 1.0
-        shifts = range(0, 32, 8 * levels.itemsize)
-        return [_float(f"({word} >> {shift})", levels) for word in words for shift in shifts], 256.0 ** (
-            2 - levels.itemsize
-        )
+            return [f"tl.load(table + ({word} >> {shift} & 15))" for word in words for shift in BYTE_SHIFTS], 1.0
+        shifts = BYTE_SHIFTS[:: levels.itemsize]
+        values = [_float(f"({word} >> {shift})", levels) for word in words for shift in shifts]
+        return values, E4M3_UNIT if levels == torch.float8_e4m3fn else 1.0
+
+    def _e2m1_values(self, word: str) -> list[str]:
+        """They are moved two at a time, since bytes 0 and 2 lie 16 bits apart, as do bytes 1 and 3."""
+        tops = [self.let(f"({word} << {shift}).to(tl.uint32, bitcast=True) & 0xF000F000") for shift in (12, 4)]
+        pairs = [self.let(f"({top} | ({top} >> 3)) & 0x8E008E00") for top in tops]
+        return [_float(f"({pair} >> {shift})", torch.float16) for shift in (0, 16) for pair in pairs]
 
     def _pointer(self, name: str, element: str) -> str:
         return f"t{list(self._period_bytes).index(name)}.to(tl.pointer_type(tl.{element}))"
 
     def _load(self, name: str, at: np.ndarray, size: int) -> str:
         """Past the end of a row it gives zeros, which decode to values that are finite."""
-        at, period = at // size, self._period_bytes[name] // size
+        at = at // size
+        period = self._period_bytes[name] // size
         if (at == at[0] + self.group * (period // GROUP)).all() and period % GROUP == 0:
             within = f"group[None, :] * {period // GROUP} + {at[0]}"
         else:
@@ -139,24 +144,32 @@ def _float(bits: str, dtype: torch.dtype) -> str:
 
 @cache
 def decoder(format: Format, columns: int) -> Any:
-    """(tensors, table, row, group, LIFTED) -> 16 levels in column order, the scale and the offset."""
-    read, ones = SourceReader(format, columns), "tl.full((1, 1), 1.0, tl.float32)"
+    """A Triton function that gives a group's 16 levels in column order, its scale and its offset."""
+    read = SourceReader(format, columns)
     decoded = format.decode(read)
-
-    def returning(levels: list[str], unit: float) -> str:
-        scale = f"{decoded.scale.value if decoded.scale else ones} * {unit}"
-        ordered = (levels[decoded.order.index(column)] for column in range(GROUP))
-        return f"return {', '.join(ordered)}, {scale}, {decoded.offset.value if decoded.offset else ones}"
-
-    lines, loads = read.lines, len(read.lines)
-    lines.append(returning(*read.levels(decoded)))
+    load_count = len(read.lines)
+    usual_return = _return_line(decoded, *read.levels(decoded))
+    loads = read.lines[:load_count]
+    decoding = [*read.lines[load_count:], usual_return]
     if decoded.levels == E2M1:
-        moved = (f"({word.value} << {shift} >> 6 & -0x7E400000)" for word in decoded.codes for shift in (28, 20, 12, 4))
-        lifted = returning([_float(bits, torch.float32) for bits in moved], LIFT)
-        lines[loads:] = ["if LIFTED:", f"    {lifted}", "else:", *(f"    {line}" for line in lines[loads:])]
+        moved = [f"({word.value} << {shift} >> 6 & -0x7E400000)" for word in decoded.codes for shift in (28, 20, 12, 4)]
+        lifted_return = _return_line(decoded, [_float(bits, torch.float32) for bits in moved], LIFT)
+        decoding = ["if LIFTED:", f"    {lifted_return}", "else:", *(f"    {line}" for line in decoding)]
+    return _jit([*loads, *decoding])
+
+
+def _return_line(decoded: Decoded, levels: list[str], unit: float) -> str:
+    ordered = [levels[decoded.order.index(column)] for column in range(GROUP)]
+    scale = decoded.scale.value if decoded.scale else ONES
+    offset = decoded.offset.value if decoded.offset else ONES
+    return f"return {', '.join(ordered)}, {scale} * {unit}, {offset}"
+
+
+def _jit(lines: list[str]) -> Any:
     body = "".join(f"    {line}\n" for line in lines)
     name = f"decode_{zlib.crc32(body.encode()):08x}"
-    source = f"def {name}({''.join(f't{i}, ' for i in range(TENSORS))}table, row, group, LIFTED: tl.constexpr):\n{body}"
+    tensors = ", ".join(f"t{number}" for number in range(TENSORS))
+    source = f"def {name}({tensors}, table, row, group, LIFTED: tl.constexpr):\n{body}"
     linecache.cache[f"<{name}>"] = (len(source), None, source.splitlines(True), f"<{name}>")  # Triton reads the source
     scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
     exec(compile(source, f"<{name}>", "exec"), scope)

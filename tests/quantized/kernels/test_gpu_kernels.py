@@ -39,7 +39,7 @@ def assert_all_fit(architecture, format, **options):
         variant.assert_fits(architecture)
 
 
-def test_they_match_the_twin_in_the_interpreter():
+def test_tritons_products_match_the_reference_in_the_interpreter():
     assert script("tests.support.kernel_checks", "interpreter", TRITON_INTERPRET=1).strip() == "matched"
 
 
@@ -93,7 +93,7 @@ def test_a_kernel_starved_of_registers_is_seen_to_spill():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)], ids=str)
-def test_nvfp4_matches_the_twin_on_a_gpu(dtype, tolerance):
+def test_nvfp4_matches_the_reference_on_a_gpu(dtype, tolerance):
     kernel_checks.check_triton(NVFP4(), [*SHAPES, (6656, 19968)], (1, 2, 17, 65, 257), "cuda", dtype, tolerance)
     kernel_checks.check_triton_stacks("cuda", dtype, tolerance)
     kernel_checks.check_triton_reads_every_value("cuda", dtype)
@@ -101,5 +101,5 @@ def test_nvfp4_matches_the_twin_on_a_gpu(dtype, tolerance):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [*FORMATS[1:], *VARIANTS], ids=str)
-def test_each_other_format_matches_the_twin_on_a_gpu(format):
+def test_each_other_format_matches_the_reference_on_a_gpu(format):
     kernel_checks.check_triton(format, SHAPES[-1:], (1, 2, 17, 65), "cuda", torch.bfloat16, 1e-2)

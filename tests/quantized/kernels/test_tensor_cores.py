@@ -59,7 +59,7 @@ def forms(format):
 
 
 @pytest.mark.parametrize("format", CUDA_FORMATS, ids=str)
-def test_each_format_matches_its_twin_ragged_and_stacked(fake, format):
+def test_each_format_matches_its_reference_ragged_and_stacked(fake, format):
     """Nine periods are more than any tiling's warps take in two turns, and leave some of them a turn short."""
     for tiling, most in forms(format).items():
         columns = 9 * 256 if most <= 16 else 5 * 256
@@ -84,7 +84,7 @@ def test_a_kernel_starved_of_registers_is_seen_to_spill():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", CUDA_FORMATS, ids=str)
-def test_each_tiling_of_each_format_matches_its_twin_on_a_gpu(format):
+def test_each_tiling_of_each_format_matches_its_reference_on_a_gpu(format):
     card = driver.find_card(torch.device("cuda"), None)
     if not card or card.architecture < 80:
         pytest.skip("needs an NVIDIA card of Ampere or later")
