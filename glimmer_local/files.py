@@ -1,4 +1,4 @@
-"""Where glimmer writes, and text as people save and pipe it."""
+"""Where glimmer keeps and writes files, and how it reads text as people save and pipe it."""
 
 import codecs
 import os
@@ -7,37 +7,49 @@ from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
 
+import platformdirs
+
 from glimmer_local.errors import DoesNotFitError, InputError
 from offload.atomic import written_whole
 
 __all__ = ["cache_folder", "read_text", "read_text_file", "writable", "written_whole"]
 
-MAX_BYTES = 16 * 10**6
+MAX_TEXT_BYTES = 16 * 10**6
 
 
 def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glimmer"
-    return Path(os.environ.get("GLIMMER_CACHE") or usual)
+    """GLIMMER_CACHE, or else ~/.cache/glimmer if that exists, or else the platform's usual place for caches."""
+    if chosen := os.environ.get("GLIMMER_CACHE"):
+        return Path(chosen)
+    xdg_folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glimmer"
+    with suppress(PermissionError):  # A cache that cannot be used is reported by whatever tries to write to it.
+        if xdg_folder.is_dir():
+            return xdg_folder
+    return platformdirs.user_cache_path("glimmer", appauthor=False)
 
 
-def writable(name: str | os.PathLike[str], flag: str) -> Path:
-    """Checked before the work is done, not when its result is ready."""
+def writable(name: str | PathLike[str], flag: str) -> Path:
+    """The path for a flag's output, checked before the work is done and not when its result is ready."""
     path = Path(name).expanduser().absolute()
     if path.is_dir():
         raise InputError(f"{flag} needs a file's name, and {name} is a folder.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK) or not path.parent.is_dir():
+    must_allow_writing = path if path.exists() else path.parent
+    if not path.parent.is_dir() or not os.access(must_allow_writing, os.W_OK):
         raise InputError(f"Cannot write {name} for {flag}. Choose a folder that exists and that you can write to.")
     return path
 
 
 def read_text(stream: BinaryIO, name: str, remedy: str = "Save it as UTF-8.") -> str:
-    if len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
+    """Reads UTF-8, or the UTF-16 that Windows PowerShell writes, and ends every line with a line feed alone."""
+    data = stream.read(MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
         raise DoesNotFitError(
-            f"{name} is over {MAX_BYTES // 10**6} MB, far more than a context holds. Use a part of it."
+            f"{name} is over {MAX_TEXT_BYTES // 10**6} MB, far more than a context holds. Use a part of it."
         )
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # what Windows PowerShell writes
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     with suppress(UnicodeDecodeError):
-        if "\0" not in (text := data.decode("utf-16" if utf16 else "utf-8-sig")):
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        if "\0" not in text:  # A binary file may be valid UTF-8, but it nearly always has a zero.
             return text.replace("\r\n", "\n").replace("\r", "\n")
     raise InputError(f"{name} is not UTF-8 or UTF-16 text. {remedy}")
 

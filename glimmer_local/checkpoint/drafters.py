@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
-from glimmer_local.checkpoint.files import shard_names
+from glimmer_local.checkpoint.files import shard_paths
 from glimmer_local.checkpoint.folder import open_folder
 from glimmer_local.checkpoint.gguf import file_names
 from glimmer_local.checkpoint.gguf.model import open_drafter
-from glimmer_local.checkpoint.locate import ALIASES, path_or_repository
+from glimmer_local.checkpoint.locate import resolve_model
 from glimmer_local.checkpoint.source import Files, LocalFiles
 from glimmer_local.checkpoint.tensors import Index
 from glimmer_local.errors import CheckpointError
 from glimmer_local.events import Progress
+from glimmer_local.options import ALIASES
 
+# The drafter that is published for each model, which `--draft auto` uses.
 PUBLISHERS = {
     ALIASES["glimmer"]: "meta-models/Muse-Glimmer-30B-assistant",
-    ALIASES["glimmer-gguf"]: ALIASES["glimmer-gguf"],  # its dflash file
+    ALIASES["glimmer-gguf"]: ALIASES["glimmer-gguf"],  # The same repository holds a dflash file.
 }
 
 
@@ -26,50 +28,70 @@ class DrafterCheckpoint:
     name: str
     config: ConfigReader
     index: Index
-    # Set while only its headers have been read, and its weights are still on the hub.
+    # This is set while the weights are still on the hub. It downloads them and returns the checkpoint on disk.
     fetch: Callable[[Callable[[Progress], None], Callable[[str, int], bool]], "DrafterCheckpoint"] | None = None
 
 
 def drafter_name(model: str, draft: str) -> str | None:
+    """The path or hub id that `--draft` stands for, or None if it needs no checkpoint."""
     if draft == "auto":
         return PUBLISHERS.get(ALIASES.get(model, model))
-    return None if draft in ("none", "ngram") else draft
+    if draft in ("none", "ngram"):
+        return None
+    return draft
 
 
 def open_drafter_headers(name: str) -> DrafterCheckpoint:
-    in_folder = file_names.drafters(Path(name).expanduser().glob("*"), "")
-    found = in_folder[0] if in_folder else path_or_repository(name)
-    if isinstance(found, Path):
-        return _opened(name, found, LocalFiles())
-    from glimmer_local.checkpoint.hub import client
+    """Opens enough of a drafter for a plan. No weights are downloaded."""
+    if dflash_files := file_names.drafters(Path(name).expanduser().glob("*"), quant=""):
+        return _open(name, dflash_files[0], LocalFiles())
+    location = resolve_model(name)
+    if isinstance(location, Path):
+        return _open(name, location, LocalFiles())
+    if location.quant:
+        return _open_hub_gguf(name, location.repository, location.quant)
+    return _open_hub_folder(name, location.repository)
 
-    repository, _, quant = found.partition(":")
-    folder = client.cached_snapshot(repository)
-    cached = [path for paths in client.cached_files(repository) for path in paths]
-    if quant and (files_here := file_names.drafters(cached, quant)):
-        return _opened(name, files_here[0], LocalFiles())
-    if folder and not quant and {folder / file for file in ("config.json", *shard_names(folder))} <= set(cached):
-        return _opened(name, folder, LocalFiles())
-    if quant:
-        files = client.RemoteFiles.of(repository)
-        if not (weights := file_names.drafters(files.paths, quant)[:1]):
-            raise CheckpointError(f"{repository} has no dflash file of {quant}.")
-        path = weights[0]
-    else:
-        path, files = client.remote(repository, leave_out="tokenizer.json")
-        weights = [path / shard for shard in shard_names(path)]
+
+def _open_hub_gguf(name: str, repository: str, quant: str) -> DrafterCheckpoint:
+    from glimmer_local.checkpoint.hub import cache, gguf_files
+    from glimmer_local.checkpoint.hub.client import RemoteFiles
+
+    if cached := gguf_files.find_cached_drafter(repository, quant):
+        return _open(name, cached, LocalFiles())
+    remote = RemoteFiles.from_hub(repository)
+    candidates = file_names.drafters(remote.paths, quant)
+    if not candidates:
+        raise CheckpointError(f"{repository} has no dflash file of {quant}.")
+    path = candidates[0]
 
     def fetch(on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]) -> DrafterCheckpoint:
-        client.download(files, weights, on_progress, confirm)
-        if not quant or client.cached_snapshot(repository) is None:
-            client.remember_snapshot(files)
-        return _opened(name, path, LocalFiles())
+        remote.download([path], on_progress, confirm)
+        if cache.main_snapshot(repository) is None:  # The snapshot of the repository's model stays the main one.
+            cache.mark_as_main(repository, remote.commit)
+        return _open(name, path, LocalFiles())
 
-    return replace(_opened(name, path, files), fetch=fetch)
+    return replace(_open(name, path, remote), fetch=fetch)
 
 
-def _opened(name: str, path: Path, files: Files) -> DrafterCheckpoint:
+def _open_hub_folder(name: str, repository: str) -> DrafterCheckpoint:
+    from glimmer_local.checkpoint.hub import cache, safetensors_files
+
+    if cached := safetensors_files.find_cached_weights(repository):
+        return _open(name, cached, LocalFiles())
+    remote = safetensors_files.fetch_small_files(repository, with_tokenizer=False)
+
+    def fetch(on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]) -> DrafterCheckpoint:
+        remote.download(shard_paths(remote.folder), on_progress, confirm)
+        cache.mark_as_main(repository, remote.commit)
+        return _open(name, remote.folder, LocalFiles())
+
+    return replace(_open(name, remote.folder, remote), fetch=fetch)
+
+
+def _open(name: str, path: Path, files: Files) -> DrafterCheckpoint:
     if path.is_dir():
         checkpoint = open_folder(path, files)
         return DrafterCheckpoint(name, checkpoint.config, checkpoint.index)
-    return DrafterCheckpoint(name, *open_drafter(path, files))
+    config, index = open_drafter(path, files)
+    return DrafterCheckpoint(name, config, index)

@@ -5,8 +5,9 @@ from pathlib import Path
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.errors import CheckpointError
 
-INDEX = "model.safetensors.index.json"
-SINGLE = "model.safetensors"
+SINGLE = "model.safetensors"  # The weights, when they are in one file.
+INDEX = "model.safetensors.index.json"  # The shard of each tensor, when they are in several.
+# Everything but the weights.
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -20,11 +21,13 @@ SMALL_FILES = (
 )
 
 
-def shard_names(folder: Path) -> list[str]:
-    if not (folder / INDEX).exists() or (folder / SINGLE).exists():  # the single file wins, as in transformers
-        return [SINGLE]
-    names = ConfigReader.read(folder / INDEX).section("weight_map").values.values()
+def shard_paths(folder: Path) -> list[Path]:
+    """The files of weights, which need not exist. The single file wins over an index, as in transformers."""
+    if (folder / SINGLE).exists() or not (folder / INDEX).exists():
+        return [folder / SINGLE]
+    weight_map = ConfigReader.read(folder / INDEX).section("weight_map")
+    names = list(weight_map.values.values())
     for name in names:
         if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors"):
             raise CheckpointError(f"{folder / INDEX} lists {name!r}, which is not a safetensors file beside it.")
-    return sorted(set(names))
+    return [folder / name for name in sorted(set(names))]

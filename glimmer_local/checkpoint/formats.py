@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass, replace
+from math import ceil
 
 import torch
 from torch import Tensor
 
-from glimmer_local.checkpoint.source import damaged
+from glimmer_local.checkpoint.source import damaged_error
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.errors import CheckpointError
 from quantized.formats import nf4
@@ -17,57 +18,87 @@ from quantized.formats.matrix import FLOATS, Format, Stored
 from quantized.formats.nvfp4 import NVFP4, ModelOptNVFP4
 
 FORMATS_READ = "glimmer reads floats, NVFP4, FP8, symmetric INT4, and bitsandbytes' NF4 and FP4."
-# What a weight-only runtime has no use for: scales for activations and caches, and what it knows or can work out.
+# A weight-only runtime has no use for these: scales for activations and caches, and what it knows or can work out.
 UNUSED_SUFFIXES = (
-    *(".input_global_scale", ".input_scale", ".k_scale", ".v_scale", ".inv_freq", ".weight_shape"),
-    *(".weight.quant_map", ".bitsandbytes__nf4", ".bitsandbytes__fp4"),
+    ".input_global_scale",
+    ".input_scale",
+    ".k_scale",
+    ".v_scale",
+    ".inv_freq",
+    ".weight_shape",
+    ".weight.quant_map",
+    ".bitsandbytes__nf4",
+    ".bitsandbytes__fp4",
 )
+BITSANDBYTES_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+BITSANDBYTES_DEFAULT_BLOCK_SIZE = 64
+MAX_QUANT_STATE_BYTES = 4096  # A real quant_state is one short line of JSON.
 
 
 @dataclass(frozen=True)
 class StoredMatrix:
     format: Format
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, StoredTensor]  # by their names within the module
 
 
 def find_matrix(index: Index, module: str, shape: tuple[int, int]) -> StoredMatrix:
-    def part(name: str) -> StoredTensor | None:
-        return index.get(f"{module}.{name}")
-
-    weight, packed, scale = part("weight"), part("weight_packed"), part("weight_scale")
-    scale_dtype, scale_shape = float_dtype(scale), scale.shape if scale else ()
-    format: Format
-    if weight and weight.format:
-        format = weight.format
-    elif packed and packed.dtype == torch.int32 and not part("weight_global_scale"):
-        runs = scale_shape[1] if len(scale_shape) == 2 and scale_shape[1] else 1
-        format = Int4(shape[1] // runs if runs > 1 else None, scale_dtype)
-    elif packed or part("weight_global_scale"):
-        format = NVFP4()
-    elif absmax := part(nf4.SCALES):
-        format, index = _bitsandbytes(index, module, shape, absmax)
-    elif part("weight_scale_2") or (weight and scale and weight.dtype == torch.uint8):
-        format = ModelOptNVFP4()
-    elif weight and weight.dtype == torch.float8_e4m3fn:
-        format = FP8(scale_dtype, per_row=len(scale_shape) == 2 and scale_shape[0] > 1)
-    else:
-        format = Dense(float_dtype(weight))
-    wanted = storage(format, module, shape).items()
-    return StoredMatrix(format, {name: find(index, f"{module}.{name}", stored) for name, stored in wanted})
+    """A module's weight matrix of [rows, columns], with each of its tensors checked against its format."""
+    format = _detect_format(index, module, shape)
+    if isinstance(format, nf4.NF4):
+        index = _bitsandbytes_tensors(index, module, shape, format)
+    wanted = storage(format, module, shape)
+    tensors = {name: _find_tensor(index, f"{module}.{name}", stored) for name, stored in wanted.items()}
+    return StoredMatrix(format, tensors)
 
 
 def find_floats(index: Index, name: str, shape: tuple[int, ...]) -> StoredTensor:
-    return find(index, name, Stored(float_dtype(index.get(name)), shape))
+    """A tensor of this shape, in any of the float dtypes."""
+    return _find_tensor(index, name, Stored(_float_dtype(index.get(name)), shape))
 
 
-def find(index: Index, name: str, wanted: Stored) -> StoredTensor:
-    if (tensor := index.get(name)) is None:
-        files = ", ".join(sorted({tensor.file.path.name for tensor in index.values()}))
+def storage(format: Format, module: str, shape: tuple[int, int]) -> dict[str, Stored]:
+    """The tensors in which a format stores a module's matrix."""
+    try:
+        return format.storage(*shape)
+    except ValueError as error:
+        raise CheckpointError(f"{module} cannot be packed: {error}. Use another format.") from error
+
+
+def _detect_format(index: Index, module: str, shape: tuple[int, int]) -> Format:
+    """Any one telling tensor decides, so that a missing companion is then reported by its name."""
+    weight = index.get(f"{module}.weight")
+    packed = index.get(f"{module}.weight_packed")
+    scale = index.get(f"{module}.weight_scale")
+    scale_rows, scale_columns = scale.shape if scale and len(scale.shape) == 2 else (1, 1)
+    has_global_scale = f"{module}.weight_global_scale" in index
+
+    if weight and weight.format:
+        return weight.format
+    if packed and packed.dtype == torch.int32 and not has_global_scale:
+        group_size = shape[1] // scale_columns if scale_columns > 1 else None
+        return Int4(group_size, _float_dtype(scale))
+    if packed or has_global_scale:
+        return NVFP4()
+    if absmax := index.get(f"{module}.{nf4.SCALES}"):
+        return _bitsandbytes_format(index, module, shape, absmax)
+    if f"{module}.weight_scale_2" in index or (weight and scale and weight.dtype == torch.uint8):
+        return ModelOptNVFP4()
+    if weight and weight.dtype == torch.float8_e4m3fn:
+        return FP8(_float_dtype(scale), per_row=scale_rows > 1)
+    return Dense(_float_dtype(weight))
+
+
+def _find_tensor(index: Index, name: str, wanted: Stored) -> StoredTensor:
+    tensor = index.get(name)
+    if tensor is None:
+        files = ", ".join(sorted({other.file.path.name for other in index.values()}))
         raise CheckpointError(f"There is no tensor {name} in {files}. Check that the download is complete.")
     if tensor.dtype != wanted.dtype:
         kind = type(tensor.format).__name__ if tensor.format else str(tensor.dtype).removeprefix("torch.")
         raise CheckpointError(f"{name} in {tensor.file.path.name} is stored as {kind}. {FORMATS_READ}")
-    if tensor.shape != wanted.shape and (wanted.shape != (1,) or set(tensor.shape) - {1}):
+    # Writers save a single number with the shape [], [1] or [1, 1].
+    both_scalars = wanted.shape == (1,) and all(size == 1 for size in tensor.shape)
+    if tensor.shape != wanted.shape and not both_scalars:
         raise CheckpointError(
             f"{name} in {tensor.file.path.name} has the shape {list(tensor.shape)}, but the model's settings imply "
             f"{list(wanted.shape)}. Check that all of its files come from the same model."
@@ -75,37 +106,43 @@ def find(index: Index, name: str, wanted: Stored) -> StoredTensor:
     return replace(tensor, shape=wanted.shape)
 
 
-def storage(format: Format, module: str, shape: tuple[int, int]) -> dict[str, Stored]:
-    try:
-        return format.storage(*shape)
-    except ValueError as error:
-        raise CheckpointError(f"{module} cannot be packed: {error}. Use another format.") from error
-
-
-def float_dtype(tensor: StoredTensor | None) -> torch.dtype:
+def _float_dtype(tensor: StoredTensor | None) -> torch.dtype:
+    """The tensor's dtype if it is a float. Otherwise any float will do, since `_find_tensor` then refuses it."""
     return tensor.dtype if tensor and tensor.dtype in FLOATS else FLOATS[0]
 
 
-def _bitsandbytes(index: Index, module: str, shape: tuple[int, int], absmax: StoredTensor) -> tuple[Format, Index]:
-    """The block size follows from the shapes, so that a plan needs only headers."""
-    state_name = f"{module}.weight.quant_state.bitsandbytes__"
-    sizes = (1 << power for power in range(5, 13))
-    block = next((size for size in sizes if (-(-shape[0] * shape[1] // size),) == absmax.shape), 64)
-    format = nf4.NF4("fp4" if f"{state_name}fp4" in index else "nf4", block, nested=absmax.dtype == torch.uint8)
-    state = index.get(state_name + format.kind)
-    state = find(index, state_name + format.kind, Stored(torch.uint8, (min(state.nbytes if state else 1, 4096),)))
+def _quant_state_name(module: str, kind: str) -> str:
+    return f"{module}.weight.quant_state.bitsandbytes__{kind}"
 
-    def offset(data: Tensor) -> Tensor:
+
+def _bitsandbytes_format(index: Index, module: str, shape: tuple[int, int], absmax: StoredTensor) -> nf4.NF4:
+    """`absmax` has one scale a block, so the block size follows from the shapes, and a plan needs only headers."""
+    values = shape[0] * shape[1]
+    matching = (size for size in BITSANDBYTES_BLOCK_SIZES if absmax.shape == (ceil(values / size),))
+    block_size = next(matching, BITSANDBYTES_DEFAULT_BLOCK_SIZE)
+    is_fp4 = _quant_state_name(module, "fp4") in index
+    return nf4.NF4("fp4" if is_fp4 else "nf4", block_size, nested=absmax.dtype == torch.uint8)
+
+
+def _bitsandbytes_tensors(index: Index, module: str, shape: tuple[int, int], format: nf4.NF4) -> Index:
+    """The module's tensors as `format` wants them: codes as bytes, and the scales' offset as a tensor."""
+    state_name = _quant_state_name(module, format.kind)
+    state_bytes = index[state_name].nbytes if state_name in index else 1
+    state = _find_tensor(index, state_name, Stored(torch.uint8, (min(state_bytes, MAX_QUANT_STATE_BYTES),)))
+
+    def parse_offset(state_json: Tensor) -> Tensor:
         try:
-            values = json.loads(data.numpy().tobytes())
-            if (values["shape"], values["blocksize"], values["nested_blocksize"]) != (list(shape), block, nf4.NEST):
+            values = json.loads(state_json.numpy().tobytes())
+            described = (values["shape"], values["blocksize"], values["nested_blocksize"])
+            if described != (list(shape), format.block, nf4.NEST):
                 raise ValueError("it does not match the tensors")
             return torch.tensor([float(values["nested_offset"])])
         except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-            raise damaged(state.file.path, f"the quant_state of {module} makes no sense ({error})") from error
+            raise damaged_error(state.file.path, f"the quant_state of {module} makes no sense ({error})") from error
 
-    own = {name: tensor for part in format.period_bytes() if (tensor := index.get(name := f"{module}.{part}"))}
-    own[f"{module}.{nf4.OFFSET}"] = state.converted(offset, torch.float32, (1,))
-    if codes := own.get(f"{module}.weight"):  # for sharded training, its bytes may be labelled as floats
-        own[f"{module}.weight"] = replace(codes, dtype=torch.uint8, shape=(codes.nbytes, 1))
-    return format, own
+    names = [f"{module}.{part}" for part in format.period_bytes()]
+    tensors = {name: index[name] for name in names if name in index}
+    tensors[f"{module}.{nf4.OFFSET}"] = state.converted(parse_offset, torch.float32, (1,))
+    if codes := tensors.get(f"{module}.weight"):  # For sharded training, these bytes may be labelled as floats.
+        tensors[f"{module}.weight"] = replace(codes, dtype=torch.uint8, shape=(codes.nbytes, 1))
+    return tensors

@@ -2,96 +2,131 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from glimmer_local.checkpoint.gguf import file_names
 from glimmer_local.errors import CheckpointError, InputError
 from glimmer_local.events import Progress
-from glimmer_local.options import LoadOptions
+from glimmer_local.options import ALIASES, LoadOptions
 
 if TYPE_CHECKING:
     from glimmer_local.checkpoint.source import Checkpoint, Files
 
-ALIASES = {
-    "glimmer": "RedHatAI/Muse-Glimmer-30B-NVFP4",
-    "glimmer-gguf": "meta-models/Muse-Glimmer-30B-GGUF:Q4_K_M",
-    "smol": "HuggingFaceTB/SmolVLM-256M-Instruct",
-}
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")  # owner/name, or owner/name:QUANT
+
+
+@dataclass(frozen=True)
+class HubId:
+    repository: str
+    quant: str  # It picks a GGUF file, as Q4_K_M does. It is empty for a safetensors model.
+
+    @classmethod
+    def parse(cls, text: str) -> "HubId":
+        repository, _, quant = text.partition(":")
+        return cls(repository, quant)
 
 
 def locate(
     model: str, options: LoadOptions, on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]
 ) -> Path:
-    """A folder or a GGUF file, downloaded if need be."""
-    found = path_or_repository(model)
-    if isinstance(found, Path):
-        return found
-    from glimmer_local.checkpoint.hub import client, gguf_files
+    """The model's folder or GGUF file, downloaded if need be."""
+    location = resolve_model(model)
+    if isinstance(location, Path):
+        return location
+    from glimmer_local.checkpoint.hub import gguf_files, safetensors_files
 
-    repository, _, quant = found.partition(":")
-    if quant:
-        return gguf_files.fetch(repository, quant, _needs_tower(options), on_progress, confirm)
-    return client.fetch(repository, on_progress, confirm)
+    if location.quant:
+        return gguf_files.fetch(location.repository, location.quant, _needs_tower(options), on_progress, confirm)
+    return safetensors_files.fetch(location.repository, on_progress, confirm)
 
 
 def open_checkpoint(path: Path, options: LoadOptions, files: "Files | None" = None) -> "Checkpoint":
+    """Reads a checkpoint's headers from `files`, which by default are those on disk."""
     from glimmer_local.checkpoint.folder import open_folder
     from glimmer_local.checkpoint.gguf.model import open_gguf
     from glimmer_local.checkpoint.source import LocalFiles
 
+    files = files or LocalFiles()
     mmproj = None if options.mmproj is None else Path(options.mmproj).expanduser()
     if not path.is_dir():
-        return open_gguf(path, files or LocalFiles(), mmproj, options.text_only)
+        return open_gguf(path, files, mmproj, options.text_only)
     if mmproj:
         raise InputError(f"--mmproj is for a GGUF model, and {path} has its own vision weights. Leave it out.")
-    return open_folder(path, files or LocalFiles())
+    return open_folder(path, files)
 
 
 def open_headers(model: str, options: LoadOptions) -> "Checkpoint":
-    """Enough for a plan. No weights are downloaded."""
-    found = path_or_repository(model)
-    if isinstance(found, Path):
-        return open_checkpoint(found, options)
-    from glimmer_local.checkpoint.hub import client, gguf_files
-
-    repository, _, quant = found.partition(":")
-    if path := gguf_files.cached(repository, quant, _needs_tower(options)) if quant else client.cached(repository):
-        return open_checkpoint(path, options)
-    path, files = (
-        gguf_files.remote(repository, quant) if quant else client.remote(repository, leave_out="tokenizer.json")
-    )
-    return open_checkpoint(path, options, files)
+    """Opens enough of a model for a plan. No weights are downloaded."""
+    location = resolve_model(model)
+    if isinstance(location, Path):
+        return open_checkpoint(location, options)
+    if location.quant:
+        return _open_hub_gguf(location.repository, location.quant, options)
+    return _open_hub_folder(location.repository, options)
 
 
-def path_or_repository(model: str) -> Path | str:
+def resolve_model(model: str) -> Path | HubId:
     """An alias wins over a folder of the same name: `glimmer` is also a likely name for a clone of this project."""
     if model in ALIASES:
-        return ALIASES[model]
+        return HubId.parse(ALIASES[model])
     path = Path(model).expanduser()
     if path.is_file():
-        if file_names.is_gguf(path) or _starts_as_gguf(path):
-            return path
-        if path.suffix not in (".safetensors", ".json"):
-            raise CheckpointError(
-                f"{path} is neither GGUF nor safetensors. Give a .gguf file, or a folder with config.json."
-            )
-        path = path.parent
-    models = file_names.text_models(path.glob("*")) if model else []
-    if (path / "config.json").is_file() and (not models or any(path.glob("*.safetensors"))):
-        return path
-    if len(models) > 1:
-        raise CheckpointError(f"{path} holds several models. Give one: {', '.join(one.name for one in models[:12])}.")
-    if models:
-        return models[0]
+        return _resolve_file(path)
     if model and path.is_dir():
-        raise CheckpointError(f"{path} has no config.json and no GGUF model. Give the folder that holds a checkpoint.")
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", model) or file_names.is_gguf(path):
+        return _resolve_folder(path)
+    if not model and Path("config.json").is_file():  # An empty name means this folder only if it is a checkpoint.
+        return path
+    if not HUB_ID.fullmatch(model) or file_names.is_gguf(path):
         raise CheckpointError(
             f"There is no model at {model!r}. Give a folder, a .gguf file, a hub id (owner/name, or owner/name:QUANT) "
             f"or an alias: {', '.join(ALIASES)}."
         )
-    return model
+    return HubId.parse(model)
+
+
+def _resolve_file(path: Path) -> Path:
+    if file_names.is_gguf(path) or _starts_as_gguf(path):
+        return path
+    if path.suffix in (".safetensors", ".json"):
+        return _resolve_folder(path.parent)
+    raise CheckpointError(f"{path} is neither GGUF nor safetensors. Give a .gguf file, or a folder with config.json.")
+
+
+def _resolve_folder(folder: Path) -> Path:
+    """A folder that holds both kinds of weights is taken for a safetensors checkpoint."""
+    gguf_models = file_names.text_models(folder.glob("*"))
+    only_gguf = bool(gguf_models) and not any(folder.glob("*.safetensors"))
+    if (folder / "config.json").is_file() and not only_gguf:
+        return folder
+    if not gguf_models:
+        raise CheckpointError(
+            f"{folder} has no config.json and no GGUF model. Give the folder that holds a checkpoint."
+        )
+    if len(gguf_models) > 1:
+        raise CheckpointError(f"{folder} holds several models. Give one: {file_names.list_names(gguf_models)}.")
+    return gguf_models[0]
+
+
+def _open_hub_gguf(repository: str, quant: str, options: LoadOptions) -> "Checkpoint":
+    from glimmer_local.checkpoint.hub import gguf_files
+    from glimmer_local.checkpoint.hub.client import RemoteFiles
+
+    if path := gguf_files.find_cached(repository, quant, _needs_tower(options)):
+        return open_checkpoint(path, options)
+    remote = RemoteFiles.from_hub(repository)
+    path = file_names.choose(remote.paths, quant, repository)
+    return open_checkpoint(path, options, remote)
+
+
+def _open_hub_folder(repository: str, options: LoadOptions) -> "Checkpoint":
+    from glimmer_local.checkpoint.hub import safetensors_files
+
+    if folder := safetensors_files.find_cached(repository):
+        return open_checkpoint(folder, options)
+    remote = safetensors_files.fetch_small_files(repository, with_tokenizer=False)
+    return open_checkpoint(remote.folder, options, remote)
 
 
 def _needs_tower(options: LoadOptions) -> bool:
@@ -99,7 +134,7 @@ def _needs_tower(options: LoadOptions) -> bool:
 
 
 def _starts_as_gguf(path: Path) -> bool:
-    """Ollama keeps its files under their hashes."""
+    """Ollama keeps its files under their hashes, with no suffix."""
     try:
         with path.open("rb") as file:
             return file.read(4) == b"GGUF"

@@ -11,44 +11,53 @@ from glimmer_local.checkpoint.tensors import Index
 from glimmer_local.errors import CheckpointError
 from offload.disk import File
 
-Read = Callable[[int], bytes]  # a file's next bytes
+Read = Callable[[int], bytes]  # Returns so many of a file's next bytes.
+LFS_POINTER_START = b"version "
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a plan does not need is read only when it is asked for."""
+    """The callables read what a plan does not need, so it is read only when it is asked for."""
 
     path: Path
     index: Index
     config: ConfigReader
-    images: Callable[[], ConfigReader]
-    videos: Callable[[], ConfigReader]
-    generation: Callable[[], ConfigReader]
+    images: Callable[[], ConfigReader]  # the image processor's settings
+    videos: Callable[[], ConfigReader]  # the video processor's settings
+    generation: Callable[[], ConfigReader]  # generation_config.json
     tokens: Callable[[], ConfigReader]  # tokenizer_config.json
-    template: Callable[[], str]
-    tokenizer: Callable[[], str]  # tokenizer.json
+    template: Callable[[], str]  # the chat template's Jinja source
+    tokenizer: Callable[[], str]  # the text of tokenizer.json
     tokenizer_path: Path
-    why_no_vision: str | None = None
+    why_no_vision: str | None = None  # The message for a request with an image, if a GGUF model has no usable tower.
 
 
 class Files(Protocol):
     """Weight files, which for a plan may still be on the hub."""
 
-    def beside(self, path: Path) -> list[Path]: ...
-    def open(self, path: Path) -> AbstractContextManager[tuple[File, Read]]: ...
+    def beside(self, path: Path) -> list[Path]:
+        """The files among which a GGUF model's tower may be."""
+        ...
+
+    def open(self, path: Path) -> AbstractContextManager[tuple[File, Read]]:
+        """The file, for its tensors to refer to, and a function that reads it from its start."""
+        ...
 
 
 class LocalFiles:
     def beside(self, path: Path) -> list[Path]:
-        """In the hub's cache, a split model may lie in a folder below its tower."""
-        above = path.parent.parent.glob("*") if path.parent.parent.parent.name == "snapshots" else ()
-        return sorted([*path.parent.glob("*"), *above])
+        """In the hub's cache, a split model may lie one folder below its tower: snapshots/COMMIT/Q8_0/model.gguf."""
+        paths = list(path.parent.glob("*"))
+        folder_above = path.parent.parent
+        if folder_above.parent.name == "snapshots":
+            paths += folder_above.glob("*")
+        return sorted(paths)
 
     @contextmanager
     def open(self, path: Path) -> Iterator[tuple[File, Read]]:
         try:
             with path.open("rb") as stream:
-                if stream.peek(8).startswith(b"version "):
+                if stream.peek(len(LFS_POINTER_START)).startswith(LFS_POINTER_START):
                     raise CheckpointError(
                         f"{path} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder."
                     )
@@ -60,8 +69,8 @@ class LocalFiles:
 def check_complete(path: Path, file: File, tensors: Index) -> None:
     end = max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)
     if end > file.size:
-        raise damaged(path, f"it has {file.size:,} of its {end:,} bytes")
+        raise damaged_error(path, f"it has {file.size:,} of its {end:,} bytes")
 
 
-def damaged(path: Path, reason: str) -> CheckpointError:
+def damaged_error(path: Path, reason: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {reason}. Delete it and download it again.")

@@ -18,8 +18,10 @@ class StoredTensor:
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
-    format: Format | None = None  # where the file names one, as GGUF does. The tensor is then rows of bytes.
-    interleaved_heads: int = 0  # if set, a head's rows j and j + size / 2 are stored as its rows 2j and 2j + 1
+    # This is set where the file names a format, as GGUF does. The tensor is then rows of bytes.
+    format: Format | None = None
+    # If this is not 0, the rows are so many heads, and each head stores its rows j and j + size / 2 as 2j and 2j + 1.
+    interleaved_heads: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -38,7 +40,8 @@ class StoredTensor:
             self.file.read([(self.offset + rows.start * row_bytes, out.view(-1))])
         else:
             out = torch.empty(len(rows), row_bytes, dtype=torch.uint8)
-            self.file.read((self.offset + row * row_bytes, into) for row, into in zip(rows, out, strict=True))
+            offsets = (self.offset + row * row_bytes for row in rows)
+            self.file.read(zip(offsets, out, strict=True))
         return out.view(self.dtype)
 
     def converted(
@@ -53,6 +56,8 @@ Index = Mapping[str, StoredTensor]
 
 @dataclass(frozen=True)
 class _Converted:
+    """Stands in for a file whose bytes are the converted tensor."""
+
     source: StoredTensor
     convert: Callable[[Tensor], Tensor] = field(repr=False)
 
@@ -61,6 +66,7 @@ class _Converted:
         return self.source.file.path
 
     def read(self, pieces: Iterable[tuple[int, Tensor]]) -> None:
-        data = self.convert(self.source.read()).reshape(-1).view(torch.uint8).numpy()
+        tensor = self.convert(self.source.read())
+        data = tensor.reshape(-1).view(torch.uint8).numpy()
         for offset, into in pieces:
             into.numpy()[:] = data[offset : offset + len(into)]

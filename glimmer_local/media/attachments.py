@@ -9,14 +9,16 @@ Kind = Literal["image", "video", "file"]
 
 
 def attachment(kind: Kind, path: str) -> dict[str, Any]:
+    """A part for a message's content. A text file's part is its name and then its text."""
     if kind == "file":
-        return {"type": "text", "text": f"{Path(path).name}:\n{read_text_file(path).rstrip(chr(10))}\n\n"}
-    if kind == "video":
-        from glimmer_local.media.video import Video
-
-        return {"type": "video", "video": Video.open(path)}
+        text = read_text_file(path).rstrip("\n")
+        return {"type": "text", "text": f"{Path(path).name}:\n{text}\n\n"}
+    # These import NumPy and Pillow, which the command line must not wait for as it starts.
     from glimmer_local.media.picture import Picture
+    from glimmer_local.media.video import Video
 
+    if kind == "video":
+        return {"type": "video", "video": Video.open(path)}
     picture = Picture.open(path)
     picture.check()
     return {"type": "image", "image": picture}

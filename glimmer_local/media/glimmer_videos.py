@@ -1,22 +1,31 @@
 """Muse Glimmer takes a video as a few frames a second, in pairs, each pair a small image after its timestamp."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.media.glimmer_images import token_grid
-from glimmer_local.media.pixels import PixelRules
-from glimmer_local.media.video import PIXEL_BYTES, Video
+from glimmer_local.media.pixels import NORMALIZE_BYTES_PER_PIXEL, PixelRules
+from glimmer_local.media.video import Video
 
-GROUP_PAIRS = 4  # decoded and encoded at once, so that memory does not grow with a video's length
+MAX_CLIP_PAIRS = 4  # A clip is decoded and encoded at once, so memory does not grow with a video's length.
+# The release's values, for a checkpoint that has no video settings.
+DEFAULT_FRAME_TOKENS = 144
+DEFAULT_FPS = 2
+DEFAULT_MAX_FRAMES = 96
+DEFAULT_PAIR_FRAMES = 2
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Clip:
-    """Some of a video's pairs."""
+    """Some consecutive pairs of a video's sampled frames."""
 
     video: Video
     pairs: tuple[tuple[int, ...], ...]  # frame numbers
@@ -31,47 +40,63 @@ class GlimmerVideos:
 
     def __init__(self, settings: ConfigReader, token_side: int, image_tokens: int) -> None:
         """A clip stays within what the plan allows for an image of `image_tokens`."""
-        self._rules, self._token_side, self._image_tokens = PixelRules.read(settings), token_side, image_tokens
-        self._max_tokens = min(settings.integer("max_video_frame_tokens", 144), image_tokens)
-        self._fps, self._max_frames = settings.number("fps", 2), settings.integer("num_frames", 96)
-        self.slots = settings.integer("temporal_patch_size", 2)
+        self._rules = PixelRules.read(settings)
+        self._token_side = token_side
+        self._image_tokens = image_tokens
+        self._max_pair_tokens = min(settings.integer("max_video_frame_tokens", DEFAULT_FRAME_TOKENS), image_tokens)
+        self._fps = settings.number("fps", DEFAULT_FPS)
+        self._max_frames = settings.integer("num_frames", DEFAULT_MAX_FRAMES)
+        self.slots = settings.integer("temporal_patch_size", DEFAULT_PAIR_FRAMES)  # the frames in a pair
         settings.choice("do_sample_frames", [True], True)
         settings.choice("frame_timestamp_format", [None, "Time: {timestamp:.1f}s"])
 
     def clips(self, video: Video) -> list[Clip]:
-        total, slots = video.frame_count, self.slots
-        count = min(int(total * self._fps / video.fps), self._max_frames, total)
-        count = min(max(slots, count // slots * slots), total)
-        numbers = torch.linspace(0, total - 1, count).long().clamp(max=total - 1).tolist()
-        numbers += numbers[-1:] * (-count % slots)
-        pairs = [tuple(numbers[first : first + slots]) for first in range(0, len(numbers), slots)]
-        size = max(1, min(GROUP_PAIRS, self._image_tokens // (slots * self._pair_tokens(video))))
-        return [Clip(video, tuple(pairs[first : first + size])) for first in range(0, len(pairs), size)]
+        pairs = _group(self._sample_frames(video), self.slots)
+        pairs_that_fit = self._image_tokens // (self.slots * self._pair_tokens(video))
+        clip_pairs = max(1, min(MAX_CLIP_PAIRS, pairs_that_fit))
+        return [Clip(video, group) for group in _group(pairs, clip_pairs)]
 
     def tokens(self, clip: Clip) -> int:
         return len(clip.pairs) * self._pair_tokens(clip.video)
 
     def expansion(self, video: Video) -> str:
-        run = self.placeholder * self._pair_tokens(video)
-        pairs = (f"Time: {pair[0] / video.fps:.1f}s{run}" for clip in self.clips(video) for pair in clip.pairs)
-        return f"<|vid_start|>{'<|vid_frame_separator|>'.join(pairs)}<|vid_end|>"
+        """The text that takes the place of the video's one placeholder in the prompt."""
+        placeholders = self.placeholder * self._pair_tokens(video)
+        first_frames = self._sample_frames(video)[:: self.slots]
+        pair_texts = [f"Time: {number / video.fps:.1f}s{placeholders}" for number in first_frames]
+        return "<|vid_start|>" + "<|vid_frame_separator|>".join(pair_texts) + "<|vid_end|>"
 
     def pixels(self, clip: Clip) -> Tensor:
-        """[pairs, slots, 3, height, width]."""
-        size = [side * self._token_side for side in self._grid(clip.video)]
+        """float32 [pairs, slots, 3, height, width]."""
+        rows, columns = self._grid(clip.video)
+        height = rows * self._token_side
+        width = columns * self._token_side
         frames = clip.video.frames([number for pair in clip.pairs for number in pair])
-        resized = torch.stack([self._rules.resize(torch.from_numpy(frame), *size) for frame in frames])
+        resized = torch.stack([self._rules.resize(torch.from_numpy(frame), height, width) for frame in frames])
         return torch.unflatten(self._rules.normalize(resized), 0, (-1, self.slots))
 
     def pixels_bytes(self, clip: Clip) -> int:
-        return (
-            PIXEL_BYTES * clip.video.height * clip.video.width
-            + 18 * self.slots * self.tokens(clip) * self._token_side**2
-        )
+        """The most memory that `pixels` takes."""
+        resized_pixels = self.slots * self.tokens(clip) * self._token_side**2
+        return clip.video.decode_bytes + NORMALIZE_BYTES_PER_PIXEL * resized_pixels
+
+    def _sample_frames(self, video: Video) -> list[int]:
+        """Evenly spaced frame numbers, as transformers picks them. The last is repeated if its pair is short."""
+        total = video.frame_count
+        count = min(int(total * self._fps / video.fps), self._max_frames, total)
+        whole_pairs = max(1, count // self.slots)
+        count = min(whole_pairs * self.slots, total)
+        numbers: list[int] = torch.linspace(0, total - 1, count).long().clamp(max=total - 1).tolist()
+        missing = -count % self.slots
+        return numbers + numbers[-1:] * missing
 
     def _pair_tokens(self, video: Video) -> int:
         rows, columns = self._grid(video)
         return rows * columns
 
     def _grid(self, video: Video) -> tuple[int, int]:
-        return token_grid(video.height, video.width, self._token_side, self._max_tokens)
+        return token_grid(video.height, video.width, self._token_side, self._max_pair_tokens)
+
+
+def _group(items: Sequence[T], size: int) -> list[tuple[T, ...]]:
+    return [tuple(items[first : first + size]) for first in range(0, len(items), size)]

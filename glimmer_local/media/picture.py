@@ -5,210 +5,131 @@ a photograph is in memory at full size only once.
 """
 
 import hashlib
-import io
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import Image
 
-from glimmer_local.errors import GlimmerError, InputError
-from glimmer_local.media.snapshot import Snapshot
+from glimmer_local.errors import InputError
+from glimmer_local.media import image_formats
+from glimmer_local.media.colour import srgb_transform, to_rgb_on_white
+from glimmer_local.media.image_formats import DECODE_BYTES_PER_PIXEL, MAX_PIXELS, open_image
+from glimmer_local.media.orientation import SIDEWAYS, read_orientation, stored_box, turn_upright
+from glimmer_local.media.snapshot import UNNAMED, Snapshot
 
-MAX_PIXELS = 128_000_000
 STRIP_PIXELS = 1 << 20
-STRIP_BYTES = 24 * STRIP_PIXELS  # a strip, and its copies as it is converted and turned
-ORDINARY_DECODE_BYTES = 4 * 25_000_000 + STRIP_BYTES  # what every plan has room for: a 25-megapixel JPEG or PNG
-CHECK_BYTES = 400 << 20  # less than any budget, so that it can be spent before there is a plan
-# The bytes that decoding takes for each pixel, after measurements of Pillow 13. These are all the formats that we
-# read: not EPS, for which Pillow runs Ghostscript, nor the dozens of rare ones.
-FORMATS = dict(JPEG=4, PNG=4, WEBP=17, AVIF=18, GIF=4, BMP=4, TIFF=12, ICO=8, PPM=8, JPEG2000=26, HEIF=18)
-HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
-
-_Turn = Image.Transpose
-UPRIGHT = {
-    2: _Turn.FLIP_LEFT_RIGHT,
-    3: _Turn.ROTATE_180,
-    4: _Turn.FLIP_TOP_BOTTOM,
-    5: _Turn.TRANSPOSE,
-    6: _Turn.ROTATE_270,
-    7: _Turn.TRANSVERSE,
-    8: _Turn.ROTATE_90,
-}
+STRIP_BYTES_PER_PIXEL = 24  # This covers a strip, and its copies as it is converted and turned.
+STRIP_BYTES = STRIP_BYTES_PER_PIXEL * STRIP_PIXELS
+ORDINARY_PIXELS = 25_000_000  # Every plan leaves enough memory to decode a JPEG or PNG of this size.
+ORDINARY_DECODE_BYTES = DECODE_BYTES_PER_PIXEL["JPEG"] * ORDINARY_PIXELS + STRIP_BYTES
+MAX_CHECK_BYTES = 400 << 20  # This is less than any budget, so it can be spent before there is a plan.
+SHRINK_FACTORS = (2, 4, 8)  # libjpeg can decode at these fractions of the size.
+MIN_SHRUNK_SIDE = 8
 
 
 @dataclass(frozen=True)
 class Picture:
-    name: str
+    name: str  # What messages call it.
     source: Snapshot | Image.Image
     orientation: int  # EXIF's
     height: int  # when upright
     width: int
-    pixel_bytes: int  # while decoding
-    can_shrink: bool  # a plain JPEG can be decoded at a half, a quarter or an eighth of its size
-    shrink: int = 1
+    pixel_bytes: int  # The memory that decoding takes for each pixel.
+    can_shrink: bool
+    shrink: int = 1  # It is decoded with each side divided by this.
 
     @classmethod
     def open(cls, source: object) -> "Picture":
-        """From a path, a data URL, a file's bytes or a PIL image."""
+        """Reads the header of an image that is given as a path, a data URL, a file's bytes or a PIL image."""
         if isinstance(source, Picture):
             return source
-        name, data = (
-            ("The image", _undecoded(source) or source) if isinstance(source, Image.Image) else Snapshot.of(source)
-        )
-        with _opened(name, data) as image:
-            (width, height), orientation = image.size, _orientation(image, data)
-            # A progressive JPEG is held as coefficients, two bytes a channel, until its last scan.
-            kind, coefficients = _format(image), 2 * len(image.getbands()) * bool(image.info.get("progressive"))
-        if not 0 < width * height <= MAX_PIXELS:
-            raise _too_large(name) if width * height else InputError(f"{name} has no pixels.")
-        size = (width, height) if orientation >= 5 else (height, width)
-        if isinstance(data, Image.Image):
-            return cls(name, data, orientation, *size, pixel_bytes=0, can_shrink=False)
-        return cls(name, data, orientation, *size, FORMATS[kind] + coefficients, kind == "JPEG" and not coefficients)
+        contents = _capture(source)
+        is_file = isinstance(contents, Snapshot)
+        name = contents.name if isinstance(contents, Snapshot) else UNNAMED
+        with open_image(name, contents) as image:
+            width, height = image.size
+            orientation = read_orientation(image, contents)
+            pixel_bytes = image_formats.decode_bytes_per_pixel(image) if is_file else 0
+            can_shrink = is_file and image_formats.can_decode_smaller(image)
+        if width * height == 0:
+            raise InputError(f"{name} has no pixels.")
+        if width * height > MAX_PIXELS:
+            raise image_formats.too_many_pixels_error(name)
+        if orientation in SIDEWAYS:
+            width, height = height, width
+        return cls(name, contents, orientation, height, width, pixel_bytes, can_shrink)
 
     @cached_property
     def digest(self) -> bytes:
-        """Equal only for equal contents."""
+        """Two pictures have the same digest only if they have the same contents."""
         if isinstance(self.source, Snapshot):
             return self.source.digest
-        contents = hashlib.sha256(f"{self.height} {self.width}".encode())
+        hasher = hashlib.sha256(f"{self.height} {self.width}".encode())
         for strip in self.strips():
-            contents.update(strip.data)
-        return contents.digest()
+            hasher.update(strip.data)
+        return hasher.digest()
 
     @property
     def decoded_size(self) -> tuple[int, int]:
-        return -(-self.height // self.shrink), -(-self.width // self.shrink)
+        """The height and width of the pixels that `strips` gives."""
+        return ceil(self.height / self.shrink), ceil(self.width / self.shrink)
 
     @property
     def decode_bytes(self) -> int:
+        """The most memory that `strips` takes."""
         height, width = self.decoded_size
-        return self.pixel_bytes * height * width + STRIP_BYTES * min(height * width, STRIP_PIXELS) // STRIP_PIXELS
+        pixels = height * width
+        return self.pixel_bytes * pixels + STRIP_BYTES_PER_PIXEL * min(pixels, STRIP_PIXELS)
 
     def shrunk(self) -> list["Picture"]:
-        """The smaller sizes that it can be decoded at, largest first."""
-        factors = (2, 4, 8) if self.can_shrink else ()
-        return [replace(self, shrink=factor) for factor in factors if min(self.height, self.width) >= 8 * factor]
+        """The same picture at each smaller size at which it can be decoded, largest first."""
+        if not self.can_shrink:
+            return []
+        shorter_side = min(self.height, self.width)
+        return [replace(self, shrink=factor) for factor in SHRINK_FACTORS if shorter_side >= MIN_SHRUNK_SIDE * factor]
 
     def check(self) -> None:
-        """Decode and discard, to find damage before minutes go into loading a model."""
+        """Decodes the pixels and discards them, to find damage before minutes go into loading a model."""
         smallest = [self, *self.shrunk()][-1]
-        if smallest.decode_bytes <= CHECK_BYTES:
-            with smallest._decoded():
+        if smallest.decode_bytes <= MAX_CHECK_BYTES:
+            with smallest._decode():
                 pass
 
     def strips(self) -> Iterator[np.ndarray]:
-        """uint8 [rows, width, 3], from top to bottom."""
+        """Yields uint8 [rows, width, 3], from top to bottom."""
         height, width = self.decoded_size
-        with self._decoded() as image:
-            to_srgb = _colour_transform(image)
-            step = max(1, STRIP_PIXELS // width)
-            for top in range(0, height, step):
-                first, last = top, min(top + step, height)
-                if self.orientation in (3, 4, 7, 8):  # the stored lines run the other way
-                    first, last = height - last, height - first
-                box = (first, 0, last, width) if self.orientation >= 5 else (0, first, width, last)
-                strip = _flatten(image.crop(box), to_srgb)
-                yield np.array(strip.transpose(UPRIGHT[self.orientation]) if self.orientation > 1 else strip)
+        strip_rows = max(1, STRIP_PIXELS // width)
+        with self._decode() as image:
+            to_srgb = srgb_transform(image)
+            for top in range(0, height, strip_rows):
+                bottom = min(top + strip_rows, height)
+                strip = image.crop(stored_box(self.orientation, top, bottom, height, width))
+                strip = to_rgb_on_white(strip, to_srgb)
+                yield np.array(turn_upright(strip, self.orientation))
 
     @contextmanager
-    def _decoded(self) -> Iterator[Image.Image]:
-        with _opened(self.name, self.source) as image:
+    def _decode(self) -> Iterator[Image.Image]:
+        with open_image(self.name, self.source) as image:
             if self.shrink > 1:
                 image.draft(None, (image.width // self.shrink, image.height // self.shrink))
             image.load()
             yield image
 
 
-@contextmanager
-def _opened(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Image]:
-    try:
-        if isinstance(source, Image.Image):
-            yield source
-            return
-        Image.init()
-        _prepare_for_heif(name, source.rewound().read(32))
-        with warnings.catch_warnings(action="ignore"):  # of size and of odd metadata; we have our own limit
-            image = Image.open(source.rewound(), formats=[kind for kind in FORMATS if kind in Image.OPEN])
-        with image:
-            yield image
-    except UnidentifiedImageError as error:
-        raise InputError(f"{name} is not an image that glimmer can read. Save it as PNG, JPEG or WebP.") from error
-    except Image.DecompressionBombError as error:
-        raise _too_large(name) from error
-    except (GlimmerError, MemoryError):
-        raise
-    except Exception as error:  # each decoder has errors of its own
-        raise InputError(f"{name} is damaged or incomplete ({error}). Save or download it again.") from error
-
-
-def _prepare_for_heif(name: str, start: bytes) -> None:
-    if start[4:8] == b"ftyp" and start[8:12] in HEIF_BRANDS and b"avif" not in start and "HEIF" not in Image.OPEN:
-        try:
-            import pillow_heif
-        except ImportError as error:
-            raise InputError(
-                f'{name} is HEIC, which needs the media extra. From the clone: pip install ".[media]"'
-            ) from error
-        pillow_heif.register_heif_opener()
-
-
-def _undecoded(image: Image.Image) -> Snapshot | None:
-    """The file of an image that was only opened, so that we decode it within the budget and do not keep the pixels."""
-    file = getattr(image, "fp", None)
-    if not getattr(image, "tile", None) or not file or file.closed or image.tell() or _format(image) not in FORMATS:
-        return None
+def _capture(source: object) -> Snapshot | Image.Image:
+    """A PIL image that was only opened is taken as its file, so that it is decoded within the budget and not kept."""
+    if not isinstance(source, Image.Image):
+        return Snapshot.take(source)
+    file = getattr(source, "fp", None)
+    is_undecoded = getattr(source, "tile", None)  # Pillow empties this list as it decodes.
+    if not is_undecoded or not file or file.closed:
+        return source
+    is_first_frame = source.tell() == 0
+    if not is_first_frame or image_formats.format_of(source) not in DECODE_BYTES_PER_PIXEL:
+        return source
     file.seek(0)
-    return Snapshot("The image", file)
-
-
-def _format(image: Image.Image) -> str:
-    return "JPEG" if image.format == "MPO" else image.format or ""  # a phone's JPEG with a depth or gain map
-
-
-def _too_large(name: str) -> InputError:
-    return InputError(f"{name} is over the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down.")
-
-
-def _orientation(image: Image.Image, source: Snapshot | Image.Image) -> int:
-    if image.format in ("TIFF", "HEIF"):  # their decoders turn these
-        return 1
-    if image.format == "PNG" and isinstance(source, Snapshot):
-        # The tags may follow the pixels, and Pillow would decode those to reach them.
-        file = source.rewound()
-        file.seek(8)
-        while len(start := file.read(8)) == 8:
-            length = int.from_bytes(start[:4])
-            if start[4:] == b"eXIf":
-                image.info["exif"] = file.read(min(length, 1 << 20))
-                break
-            file.seek(length + 4, io.SEEK_CUR)
-    with warnings.catch_warnings(action="ignore"), suppress(SyntaxError, ValueError, OSError):  # broken tags are common
-        if (orientation := Image.Image.getexif(image).get(ExifTags.Base.Orientation)) in UPRIGHT:
-            return int(orientation)
-    return 1
-
-
-def _colour_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
-    with suppress(ImageCms.PyCMSError, OSError):  # viewers, too, show an image whose profile is broken
-        if data := image.info.get("icc_profile"):
-            profile = ImageCms.ImageCmsProfile(io.BytesIO(data))
-            if "srgb" not in ImageCms.getProfileDescription(profile).lower():
-                mode = {"CMYK": "CMYK", "GRAY": "L"}.get(profile.profile.xcolor_space.strip(), "RGB")
-                return ImageCms.buildTransform(profile, ImageCms.createProfile("sRGB"), mode, "RGB")
-    return None
-
-
-def _flatten(strip: Image.Image, to_srgb: ImageCms.ImageCmsTransform | None) -> Image.Image:
-    if strip.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        strip = Image.fromarray((np.asarray(strip).clip(0, 65535) / np.float32(257)).round().astype(np.uint8))
-    alpha = None
-    if strip.has_transparency_data:
-        strip = strip.convert("RGBA")
-        alpha = strip.getchannel("A")
-    colours = to_srgb.apply(strip.convert(to_srgb.input_mode)) if to_srgb else strip.convert("RGB")
-    return Image.composite(colours, Image.new("RGB", strip.size, "white"), alpha) if alpha else colours
+    return Snapshot(UNNAMED, file)

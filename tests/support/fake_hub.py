@@ -5,52 +5,109 @@ import json
 import re
 import threading
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-COMMIT = "c" * 40
+POLL_SECONDS = 0.01  # Shutting down waits this long.
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    sent_bytes: int
+
+
+@dataclass
+class FakeHub:
+    """A test may change any of these while the hub runs."""
+
+    repositories: dict = field(default_factory=dict)  # The paths of each repository's files.
+    commit: str = "c" * 40
+    claimed_weight_bytes: int | None = None  # The size that it gives for a file of weights, in place of the true one.
+    honours_ranges: bool = True
+    requests: list = field(default_factory=list)
+    endpoint: str = ""
+
+    def publish(self, repository, paths):
+        self.repositories[repository] = list(paths)
+
+    def files_read(self):
+        """The names of the files that were read, in whole or in part."""
+        reads = [request for request in self.requests if request.method == "GET" and "/resolve/" in request.path]
+        return {request.path.split("/")[-1] for request in reads}
+
+    def weight_bytes_sent(self):
+        return sum(request.sent_bytes for request in self.requests if _is_weights(request.path))
+
+    def answer(self, path, range_header):
+        """The status, the body and the headers for a request."""
+        repository = "/".join(path.removeprefix("api/models/").split("/")[:2])
+        if repository not in self.repositories:
+            return HTTPStatus.NOT_FOUND, b"{}", {"X-Error-Code": "RepoNotFound"}
+        files = {file.name: file for file in self.repositories[repository]}
+        if path.startswith("api/"):
+            info = {"id": repository, "sha": self.commit, "siblings": [{"rfilename": name} for name in files]}
+            return HTTPStatus.OK, json.dumps(info).encode(), {}
+
+        data = files[path.split("/")[-1]].read_bytes()
+        headers = {"X-Repo-Commit": self.commit, "ETag": hashlib.sha256(data).hexdigest()}
+        if self.claimed_weight_bytes and _is_weights(path):
+            headers["X-Linked-Size"] = self.claimed_weight_bytes
+        wanted_range = re.fullmatch(r"bytes=(\d+)-(\d+)", range_header)
+        if wanted_range and self.honours_ranges:
+            first, last = map(int, wanted_range.groups())
+            return HTTPStatus.PARTIAL_CONTENT, data[first : last + 1], headers
+        return HTTPStatus.OK, data, headers
+
+
+def _is_weights(path):
+    return path.endswith((".safetensors", ".gguf"))
 
 
 @contextmanager
-def serve(repositories, claimed_bytes=None, ranges=True):
-    """Yields the endpoint, and a list that collects each request as (method, path, bytes sent)."""
-    requests = []
+def serve():
+    """Yields a running hub that has no repositories yet."""
+    hub = FakeHub()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0].lstrip("/")
-            repository = "/".join(path.removeprefix("api/models/").split("/")[:2])
-            if (folder := repositories.get(repository)) is None:
-                return self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-            if path.startswith("api/"):
-                files = [{"rfilename": file.name} for file in folder.iterdir()]
-                return self.answer(200, json.dumps({"id": repository, "sha": COMMIT, "siblings": files}).encode(), {})
-            file = folder / path.split("/")[-1]
-            data = file.read_bytes()
-            headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()}
-            if claimed_bytes and file.suffix in (".safetensors", ".gguf"):
-                headers["X-Linked-Size"] = claimed_bytes
-            if ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
-                return self.answer(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
-            return self.answer(200, data, headers)
-
-        do_HEAD = do_GET
-
-        def answer(self, status, body, headers):
+            status, body, headers = hub.answer(path, self.headers.get("Range", ""))
             sent = body if self.command == "GET" else b""
-            requests.append((self.command, self.path, len(sent)))
+            hub.requests.append(Request(self.command, self.path, len(sent)))
             self.send_response(status)
-            for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header("Content-Length", len(body))
+            for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
-            with suppress(ConnectionError):
+            with suppress(ConnectionError):  # The client hangs up once it has the bytes that it wanted.
                 self.wfile.write(sent)
+
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(POLL_SECONDS,), daemon=True).start()
+        hub.endpoint = f"http://127.0.0.1:{server.server_port}"
         try:
-            yield f"http://127.0.0.1:{server.server_port}", requests
+            yield hub
         finally:
             server.shutdown()
+
+
+def use_endpoint(monkeypatch, endpoint, cache):
+    """Points this process's huggingface_hub at an endpoint and a cache. It reads its variables only at import."""
+    settings = {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)

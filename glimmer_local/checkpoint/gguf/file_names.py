@@ -1,66 +1,93 @@
-"""What a GGUF file's name says: its part of a split model, its quantization, and whether it is a vision tower."""
+"""What a GGUF file's name says: its part of a split model, its quantization, and whether it is a tower or a drafter."""
 
 import re
 from collections.abc import Iterable
 from difflib import SequenceMatcher
-from pathlib import PurePath
-from typing import TypeVar
+from pathlib import Path
 
 from glimmer_local.errors import CheckpointError
 
-P = TypeVar("P", bound=PurePath)
-SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+SPLIT_SUFFIX = re.compile(r"-\d{5}-of-(?P<count>\d{5})(?=\.gguf$)", re.IGNORECASE)
+# Such as the Q4 of Q4_K_M, or the F1 of BF16. A name with "imatrix" and none of these is calibration data.
+QUANT_MARK = re.compile(r"[qf]\d")
+F32_PENALTY = 0.1  # This comes off a name's similarity (0 to 1), so that a 16-bit tower is taken before its F32 copy.
+MAX_NAMES_LISTED = 12
 
 
-def is_gguf(path: PurePath) -> bool:
-    return path.suffix.lower() == ".gguf" and not path.name.startswith("._")  # macOS leaves those on other disks
+def is_gguf(path: Path) -> bool:
+    """macOS leaves a file of attributes, `._name`, beside each file on a disk of another kind."""
+    return path.suffix.lower() == ".gguf" and not path.name.startswith("._")
 
 
-def parts(path: P) -> list[P]:
+def parts(path: Path) -> list[Path]:
     """All the files of a model, given any of them."""
-    if not (split := SPLIT.search(path.name)):
+    split = SPLIT_SUFFIX.search(path.name)
+    if not split:
         return [path]
-    numbers = range(1, max(int(split[2]), 1) + 1)
-    return [path.with_name(SPLIT.sub(f"-{number:05}-of-{split[2]}", path.name)) for number in numbers]
+    count = max(int(split["count"]), 1)
+    suffixes = [f"-{number:05}-of-{split['count']}" for number in range(1, count + 1)]
+    return [path.with_name(SPLIT_SUFFIX.sub(suffix, path.name)) for suffix in suffixes]
 
 
-def text_models(paths: Iterable[P]) -> list[P]:
-    """The first file of each."""
-    others = re.compile(r"mmproj|dflash|^(?!.*(?:q|f)\d).*imatrix", re.IGNORECASE)
-    return sorted({parts(path)[0] for path in paths if is_gguf(path) and not others.search(path.name)})
+def text_models(paths: Iterable[Path]) -> list[Path]:
+    """The first file of each text model."""
+    return sorted({parts(path)[0] for path in paths if _is_text_model(path)})
 
 
-def with_quant(paths: Iterable[P], quant: str) -> list[P]:
-    """Shortest first, so that Q4_K_M is taken before UD-Q4_K_M."""
-    return sorted((path for path in text_models(paths) if _has(path, quant)), key=lambda path: len(path.name))
+def with_quant(paths: Iterable[Path], quant: str) -> list[Path]:
+    """The text models of this quantization. The shortest name is first, so that Q4_K_M is taken before UD-Q4_K_M."""
+    models = [path for path in text_models(paths) if _names_quant(path, quant)]
+    return sorted(models, key=lambda path: len(path.name))
 
 
-def drafters(paths: Iterable[P], quant: str) -> list[P]:
-    """A repository's only one serves whatever it is called."""
-    found = sorted(path for path in paths if is_gguf(path) and "dflash" in path.name.lower())
-    return found if len(found) == 1 else [path for path in found if _has(path, quant)]
+def choose(paths: list[Path], quant: str, repository: str) -> Path:
+    models = with_quant(paths, quant)
+    if not models:
+        raise quant_needed_error(paths, repository)
+    return models[0]
 
 
-def _has(path: PurePath, quant: str) -> bool:
-    return bool(quant and re.search(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", path.name, re.IGNORECASE))
+def drafters(paths: Iterable[Path], quant: str) -> list[Path]:
+    """The dflash files of this quantization. If there is only one dflash file, it serves for any."""
+    dflash_files = sorted(path for path in paths if is_gguf(path) and "dflash" in path.name.lower())
+    if len(dflash_files) == 1:
+        return dflash_files
+    return [path for path in dflash_files if _names_quant(path, quant)]
 
 
-def choose(paths: list[P], quant: str, repository: str) -> P:
-    if found := with_quant(paths, quant):
-        return found[0]
-    names = ", ".join(path.name for path in text_models(paths)[:12]) or "no GGUF models"
-    raise CheckpointError(
+def towers(paths: Iterable[Path], model: Path) -> list[Path]:
+    """The mmproj files, with the one whose name most resembles the model's first."""
+
+    def score(path: Path) -> float:
+        name = path.name.lower()
+        similarity = SequenceMatcher(None, name.replace("mmproj", ""), model.name.lower()).ratio()
+        return similarity - F32_PENALTY if "f32" in name else similarity
+
+    mmproj_files = [path for path in paths if is_gguf(path) and "mmproj" in path.name.lower()]
+    return sorted(mmproj_files, key=score, reverse=True)
+
+
+def list_names(paths: list[Path]) -> str:
+    return ", ".join(path.name for path in paths[:MAX_NAMES_LISTED])
+
+
+def quant_needed_error(paths: list[Path], repository: str) -> CheckpointError:
+    names = list_names(text_models(paths)) or "no GGUF models"
+    return CheckpointError(
         f"Name one of the files of {repository} by its quantization, as in {repository}:Q4_K_M. It has {names}."
     )
 
 
-def towers(paths: Iterable[P], model: PurePath) -> list[P]:
-    """The mmproj files, likeliest first: by how much their names resemble the model's, and 16 bits before 32."""
+def _is_text_model(path: Path) -> bool:
+    name = path.name.lower()
+    if not is_gguf(path) or "mmproj" in name or "dflash" in name:
+        return False
+    is_calibration_data = "imatrix" in name and not QUANT_MARK.search(name)
+    return not is_calibration_data
 
-    def likeness(path: P) -> float:
-        name = path.name.lower()
-        return SequenceMatcher(None, name.replace("mmproj", ""), model.name.lower()).ratio() - 0.1 * ("f32" in name)
 
-    return sorted(
-        (path for path in paths if is_gguf(path) and "mmproj" in path.name.lower()), key=likeness, reverse=True
-    )
+def _names_quant(path: Path, quant: str) -> bool:
+    """The quantization must stand as a whole word, so that Q4_K does not match Q4_K_M, nor F16 match BF16."""
+    if not quant:
+        return False
+    return re.search(rf"(?<![a-z0-9]){re.escape(quant)}(?![a-z0-9_])", path.name, re.IGNORECASE) is not None

@@ -3,25 +3,31 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import torch
+from torch import Tensor
 
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 
-_ATTENTION = {f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"} | {"attn_output": "self_attn.o_proj"}
-_BLOCK = (
-    _ATTENTION
-    | {f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
-    | {"attn_norm": "input_layernorm"}
-)
-
+# Each table maps llama.cpp's name for a module to transformers'. The `_BLOCK` tables name modules within a block.
+_LLAMA_BLOCK = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+    "attn_norm": "input_layernorm",
+}
 TEXT = {
     "token_embd": "model.language_model.embed_tokens",
     "output_norm": "model.language_model.norm",
     "output": "lm_head",
 }
-TEXT_BLOCK = _BLOCK | {
+TEXT_BLOCK = _LLAMA_BLOCK | {
     "attn_gate": "self_attn.gate_proj",
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
@@ -36,59 +42,90 @@ VISION = {
     "mm.1": "model.vision_adapter.fc2",
     "mm.2": "model.vision_projection",
 }
-VISION_BLOCK = {f"attn_{name}": f"attn.{name}_proj" for name in "qkv"} | {
-    "attn_out": "attn.proj", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2", "ln1": "norm1", "ln2": "norm2",
-}  # fmt: skip
+VISION_BLOCK = {
+    "attn_q": "attn.q_proj",
+    "attn_k": "attn.k_proj",
+    "attn_v": "attn.v_proj",
+    "attn_out": "attn.proj",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+    "ln1": "norm1",
+    "ln2": "norm2",
+}
 DRAFTER = {"fc": "encoder.fc", "enc.output_norm": "encoder.output_norm_enc", "output_norm": "norm"}
-DRAFTER_BLOCK = _BLOCK | {
-    "ffn_norm": "post_attention_layernorm", "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm",
-}  # fmt: skip
+DRAFTER_BLOCK = _LLAMA_BLOCK | {
+    "ffn_norm": "post_attention_layernorm",
+    "attn_q_norm": "self_attn.q_norm",
+    "attn_k_norm": "self_attn.k_norm",
+}
 # The converter invents these, to carry the factor on queries. The model has no such weights.
-QK_NORM = re.compile(r"blk\.\d+\.attn_([qk])_norm\.weight")
+QK_NORM = re.compile(r"blk\.\d+\.attn_(?P<kind>[qk])_norm\.weight")
 
 
 def text_tensors(tensors: Index, heads: int, kv_heads: int) -> dict[str, StoredTensor]:
-    real = {name: tensor for name, tensor in tensors.items() if not QK_NORM.fullmatch(name)}
-    index = _renamed(real, TEXT, "blk", "model.language_model.layers", TEXT_BLOCK)
+    weights = {name: tensor for name, tensor in tensors.items() if not QK_NORM.fullmatch(name)}
+    index = _rename(weights, TEXT, TEXT_BLOCK, gguf_blocks="blk", layers="model.language_model.layers")
     for name, tensor in index.items():
-        if name.endswith("_layernorm.weight") and not tensor.format:  # stored with the 1 that the model adds
+        # The model adds 1 to these weights, and the converter has already added it.
+        if name.endswith("_layernorm.weight") and not tensor.format:
             index[name] = tensor.converted(lambda weight: weight.float() - 1, torch.float32, tensor.shape)
-    return _uninterleaved(index, {"q_proj": heads, "k_proj": kv_heads})
+    _undo_rope_interleaving(index, {"q_proj": heads, "k_proj": kv_heads})
+    return index
 
 
 def vision_tensors(tensors: Index, heads: int) -> dict[str, StoredTensor]:
-    index = _renamed(tensors, VISION, "v.blk", "model.vision_tower.layers", VISION_BLOCK)
-    # The patch embedding's time slots were summed, which is exact for stills. The config gives it one slot.
-    if patches := index.get(name := f"{VISION['v.patch_embd']}.weight"):
-        index[name] = replace(patches, shape=(patches.shape[0], prod(patches.shape[1:])))
-    return _uninterleaved(index, {"q_proj": heads, "k_proj": heads})
+    index = _rename(tensors, VISION, VISION_BLOCK, gguf_blocks="v.blk", layers="model.vision_tower.layers")
+    # The converter sums the patch embedding's time slots, which is exact for stills, and the config gives it one slot.
+    # It is stored as a convolution, [width, 3, patch, patch], and the model wants a matrix.
+    embedding_name = VISION["v.patch_embd"] + ".weight"
+    if embedding := index.get(embedding_name):
+        index[embedding_name] = replace(embedding, shape=(embedding.shape[0], prod(embedding.shape[1:])))
+    _undo_rope_interleaving(index, {"q_proj": heads, "k_proj": heads})
+    return index
 
 
 def drafter_tensors(tensors: Index) -> dict[str, StoredTensor]:
-    """These were only renamed."""
-    return _renamed(tensors, DRAFTER, "blk", "layers", DRAFTER_BLOCK)
+    """The converter only renames a drafter's tensors."""
+    return _rename(tensors, DRAFTER, DRAFTER_BLOCK, gguf_blocks="blk", layers="layers")
 
 
-def _renamed(
-    tensors: Index, modules: Mapping[str, str], blocks: str, layers: str, in_block: Mapping[str, str]
+def _rename(
+    tensors: Index, modules: Mapping[str, str], block_modules: Mapping[str, str], gguf_blocks: str, layers: str
 ) -> dict[str, StoredTensor]:
-    """A name that we do not know is kept, to be reported as unexpected."""
+    """`gguf_blocks` and `layers` are what stands before a block's number, in the old names and in the new.
 
-    def renamed(name: str) -> str:
-        module, _, kind = name.rpartition(".")
-        if (block := re.fullmatch(rf"{re.escape(blocks)}\.(\d+)\.(\w+)", module)) and block[2] in in_block:
-            return f"{layers}.{block[1]}.{in_block[block[2]]}.{kind}"
-        return f"{modules[module]}.{kind}" if module in modules else name
+    A name that is in neither table is kept, to be reported as unexpected.
+    """
+    block_pattern = re.compile(rf"{re.escape(gguf_blocks)}\.(?P<number>\d+)\.(?P<module>\w+)")
 
-    return {renamed(name): tensor for name, tensor in tensors.items()}
+    def new_name(name: str) -> str:
+        module, _, parameter = name.rpartition(".")
+        block = block_pattern.fullmatch(module)
+        if block and block["module"] in block_modules:
+            return f"{layers}.{block['number']}.{block_modules[block['module']]}.{parameter}"
+        if module in modules:
+            return f"{modules[module]}.{parameter}"
+        return name
+
+    return {new_name(name): tensor for name, tensor in tensors.items()}
 
 
-def _uninterleaved(index: dict[str, StoredTensor], heads: Mapping[str, int]) -> dict[str, StoredTensor]:
-    """llama.cpp's rope turns neighbouring channels. Reordering the outputs lets a matrix stream as it lies."""
+def _undo_rope_interleaving(index: dict[str, StoredTensor], heads_by_module: Mapping[str, int]) -> None:
+    """llama.cpp's rope rotates neighbouring channels, and transformers' rotates a head's two halves.
+
+    A matrix is only marked, and its outputs are reordered later, so that it streams as it lies in the file.
+    """
     for name, tensor in index.items():
-        *_, module, kind = ["", *name.split(".")]
-        if (count := heads.get(module)) and kind == "weight":
-            index[name] = replace(tensor, interleaved_heads=count)
-        elif count:
-            index[name] = tensor.converted(lambda bias, n=count: bias.view(n, -1, 2).mT, tensor.dtype, tensor.shape)  # type: ignore[misc]
-    return index
+        module_path, _, parameter = name.rpartition(".")
+        heads = heads_by_module.get(module_path.rpartition(".")[2])
+        if not heads:
+            continue
+        if parameter == "weight":
+            index[name] = replace(tensor, interleaved_heads=heads)
+        else:
+            index[name] = tensor.converted(partial(_deinterleave_bias, heads), tensor.dtype, tensor.shape)
+
+
+def _deinterleave_bias(heads: int, bias: Tensor) -> Tensor:
+    """[heads * size] -> [heads, 2, size / 2], with each head's even channels before its odd ones."""
+    return bias.view(heads, -1, 2).mT

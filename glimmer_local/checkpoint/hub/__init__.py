@@ -1,1 +1,1 @@
-"""Checkpoints from the Hugging Face hub, through its usual cache."""
+"""Checkpoints from the Hugging Face hub, kept in the cache that other programs share."""

@@ -1,156 +1,238 @@
+"""Models from a hub on the loopback address, through the real huggingface_hub."""
+
 import json
 import socket
-import sys
 from types import SimpleNamespace
 
+import huggingface_hub
 import pytest
 
 from glimmer_local.checkpoint.drafters import PUBLISHERS
-from glimmer_local.checkpoint.hub import client
-from glimmer_local.checkpoint.locate import ALIASES
-from tests.support.commands import GLIMMER, process
-from tests.support.fake_hub import serve
+from glimmer_local.checkpoint.hub.progress import reporting_bar
+from glimmer_local.options import ALIASES
+from glimmer_local.planning import speed
+from tests.support.commands import chat_json, glimmer, refusal
+from tests.support.fake_hub import serve, use_endpoint
 from tests.support.terminal import exit_status, in_terminal
 
-HEADER_BYTES = 40_000  # the weights are ten times that
-# The toy's drafter is a third of its size, and would not pay on a CPU unless arithmetic cost nothing.
-WITH_A_FREE_DRAFTER = "import cli.main, glimmer_local.planning.speed as s; s.FLOPS_A_BYTE['cpu'] = 1e9; cli.main.main()"
+MODEL = "owner/model"
+GGUF_REPOSITORY = ALIASES["glimmer-gguf"].partition(":")[0]
+HEADER_BYTES = 40_000  # The small checkpoint's weights are ten times this.
+LARGE_BYTES = 2_500_000_000
+BRIEF_CHAT = ("chat", "Hi", "--json", "--temperature", 0, "--max-tokens", 2)
 
 
 @pytest.fixture
-def home(tmp_path):
-    return {"HF_HOME": tmp_path / "hf", "HF_HUB_CACHE": tmp_path / "hf" / "hub", "HF_HUB_OFFLINE": 0}
+def cache(tmp_path):
+    return tmp_path / "hf" / "hub"
 
 
-def weight_bytes(requests):
-    return sum(sent for _, path, sent in requests if path.endswith(".safetensors"))
+@pytest.fixture
+def hub(cache, monkeypatch):
+    with serve() as hub:
+        use_endpoint(monkeypatch, hub.endpoint, cache)
+        yield hub
 
 
-def downloads(requests):
-    return {path.split("/")[-1] for method, path, _ in requests if method == "GET" and "/resolve/" in path}
+@pytest.fixture
+def small_hub(hub, small):
+    hub.publish(MODEL, small.iterdir())
+    return hub
 
 
-def test_only_the_files_needed_are_fetched_and_then_the_network_is_left_alone(small, copy_of, home):
+@pytest.fixture
+def gguf_hub(hub, toy):
+    """The files are named, since which drafter is taken depends on how many the repository holds."""
+    names = ("toy-F16.gguf", "toy-Q4_K_M.gguf", "mmproj-toy-F16.gguf", "dflash-toy-Q8_0.gguf")
+    hub.publish(GGUF_REPOSITORY, [toy / "gguf" / name for name in names])
+    return hub
+
+
+@pytest.fixture
+def _drafter_pays(monkeypatch):
+    """The toy's drafter is a third of its size, and would not pay on a CPU unless arithmetic cost nothing."""
+    monkeypatch.setitem(speed.FLOPS_A_BYTE, "cpu", 1e9)
+
+
+def succeed(*arguments):
+    result = glimmer(*arguments)
+    assert result.exit_code == 0, result.stderr
+    return result
+
+
+def go_offline(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def test_only_the_files_needed_are_fetched_and_then_the_network_is_left_alone(hub, small, copy_of):
     folder = copy_of(small)
     for name in ("README.md", "pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
         (folder / name).write_text("not needed")
-    command = [*GLIMMER, "chat", "Hi", "-m", "owner/model", "--json", "--max-tokens", 2]
-    with serve({"owner/model": folder}) as (endpoint, requests):
-        first = process(command, HF_ENDPOINT=endpoint, **home)
-        assert first.returncode == 0, first.stderr
-        assert "Downloading" in first.stderr
-        assert downloads(requests) == {path.name for path in small.iterdir()}
+    hub.publish(MODEL, folder.iterdir())
 
-        requests.clear()
-        second = process(command, HF_ENDPOINT=endpoint, **home)
-        assert json.loads(second.stdout)["token_ids"] == json.loads(first.stdout)["token_ids"]
-        assert requests == []
+    first = succeed(*BRIEF_CHAT, "-m", MODEL)
+    assert "Downloading" in first.stderr
+    assert hub.files_read() == {path.name for path in small.iterdir()}
 
-        next(home["HF_HUB_CACHE"].glob("models--owner--model/snapshots/*/model.safetensors")).resolve().unlink()
-        assert process(command, HF_ENDPOINT=endpoint, **home).returncode == 0
-        assert downloads(requests) == {"model.safetensors"}
+    hub.requests.clear()
+    second = succeed(*BRIEF_CHAT, "-m", MODEL)
+    assert json.loads(second.stdout)["token_ids"] == json.loads(first.stdout)["token_ids"]
+    assert hub.requests == []
 
 
-@pytest.mark.parametrize(("offline", "why"), [(0, "no such model on the hub"), (1, "HF_HUB_OFFLINE is set")])
-def test_when_the_default_model_cannot_be_had_it_says_why_and_uses_no_other(small, home, offline, why):
-    with serve({ALIASES["smol"]: small}) as (endpoint, requests):
-        result = process([*GLIMMER, "chat", "Hi"], HF_ENDPOINT=endpoint, **home | {"HF_HUB_OFFLINE": offline})
-    assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith(f"Error: Cannot fetch {ALIASES['glimmer']}: ")
-    assert why in result.stderr
-    assert "-m smol" in result.stderr
-    assert not any("Smol" in path for _, path, _ in requests)
+def test_a_file_that_was_deleted_from_the_cache_is_fetched_again(small_hub, cache):
+    succeed(*BRIEF_CHAT, "-m", MODEL)
+    (weights,) = cache.rglob("model.safetensors")
+    weights.resolve().unlink()
+    small_hub.requests.clear()
+    succeed(*BRIEF_CHAT, "-m", MODEL)
+    assert small_hub.files_read() == {"model.safetensors"}
 
 
-def test_a_terminal_is_asked_before_a_large_download(small, home):
-    with (
-        serve({"owner/model": small}, claimed_bytes=2_500_000_000) as (endpoint, requests),
-        in_terminal("chat", "Hi", "-m", "owner/model", HF_ENDPOINT=endpoint, **home) as child,
-    ):
+def test_a_model_that_another_program_fetched_loads_offline(small_hub, small, monkeypatch):
+    for path in small.iterdir():
+        huggingface_hub.hf_hub_download(MODEL, path.name)
+    go_offline(monkeypatch)
+    succeed(*BRIEF_CHAT, "-m", MODEL)
+
+
+def test_other_programs_find_what_glimmer_fetched(small_hub):
+    succeed(*BRIEF_CHAT, "-m", MODEL)
+    assert huggingface_hub.hf_hub_download(MODEL, "model.safetensors", local_files_only=True)
+
+
+@pytest.mark.parametrize(("offline", "why"), [(False, "no such model on the hub"), (True, "HF_HUB_OFFLINE is set")])
+def test_when_the_default_model_cannot_be_had_it_says_why_and_uses_no_other(hub, small, monkeypatch, offline, why):
+    hub.publish(ALIASES["smol"], small.iterdir())
+    if offline:
+        go_offline(monkeypatch)
+    message = refusal("chat", "Hi")
+    assert message.startswith(f"Error: Cannot fetch {ALIASES['glimmer']}: ")
+    assert why in message
+    assert "-m smol" in message
+    assert not any(ALIASES["smol"] in request.path for request in hub.requests)
+
+
+@pytest.mark.parametrize("name", ["owner/a--b", "owner/a--b:Q4_K_M"])
+def test_a_name_that_the_hub_does_not_allow_is_refused(hub, name):
+    assert "Cannot fetch owner/a--b: " in refusal("chat", "Hi", "-m", name)
+
+
+def test_a_terminal_is_asked_before_a_large_download(small_hub, cache):
+    small_hub.claimed_weight_bytes = LARGE_BYTES
+    environment = dict(HF_ENDPOINT=small_hub.endpoint, HF_HOME=cache.parent, HF_HUB_CACHE=cache, HF_HUB_OFFLINE=0)
+    with in_terminal("chat", "Hi", "-m", MODEL, **environment) as child:
         child.expect_exact("2.5 GB. Fetch it? [y/N]")
         child.sendline("n")
         child.expect_exact("was not downloaded")
         assert exit_status(child) == 2
-    assert weight_bytes(requests) < HEADER_BYTES
+    assert small_hub.weight_bytes_sent() < HEADER_BYTES
 
 
-def test_a_download_that_the_disk_cannot_hold_is_not_begun(small, home):
-    with serve({"owner/model": small}, claimed_bytes=10**18) as (endpoint, requests):
-        result = process([*GLIMMER, "chat", "Hi", "-m", "owner/model"], HF_ENDPOINT=endpoint, **home)
-    assert result.returncode == 2
-    assert "set HF_HOME" in result.stderr
-    assert weight_bytes(requests) < HEADER_BYTES
+def test_a_download_that_the_disk_cannot_hold_is_not_begun(small_hub):
+    small_hub.claimed_weight_bytes = 10**18
+    assert "set HF_HOME" in refusal("chat", "Hi", "-m", MODEL)
+    assert small_hub.weight_bytes_sent() < HEADER_BYTES
 
 
-@pytest.mark.parametrize("ranges", [True, False], ids=["hub", "mirror without ranges"])
-def test_a_plan_reads_only_headers(small, home, ranges):
-    command = [*GLIMMER, "plan", "--json", "--device", "cuda", "--vram-budget", "2GB", "--host-budget", "1GB", "-m"]
-    with serve({"owner/model": small}, ranges=ranges) as (endpoint, requests):
-        remote = process([*command, "owner/model"], HF_ENDPOINT=endpoint, **home)
-    assert json.loads(remote.stdout) == json.loads(process([*command, small]).stdout)
-    assert not list(home["HF_HOME"].rglob("*.safetensors"))
-    assert not ranges or weight_bytes(requests) < HEADER_BYTES
+def test_a_budget_too_small_is_refused_before_a_large_download(small_hub):
+    small_hub.claimed_weight_bytes = LARGE_BYTES
+    refusal("chat", "Hi", "-m", MODEL, "--vram-budget", "100MB", status=3)
+    assert small_hub.weight_bytes_sent() < HEADER_BYTES
 
 
-def test_a_budget_too_small_is_refused_before_a_large_download(small, home):
-    with serve({"owner/model": small}, claimed_bytes=2_500_000_000) as (endpoint, requests):
-        command = [*GLIMMER, "chat", "Hi", "-m", "owner/model", "--vram-budget", "100MB"]
-        assert process(command, HF_ENDPOINT=endpoint, **home).returncode == 3
-    assert weight_bytes(requests) < HEADER_BYTES
+@pytest.mark.parametrize("honours_ranges", [True, False], ids=["hub", "mirror without ranges"])
+def test_a_plan_reads_only_headers(small_hub, small, cache, honours_ranges):
+    small_hub.honours_ranges = honours_ranges
+    command = ("plan", "--json", "--device", "cuda", "--vram-budget", "2GB", "--host-budget", "1GB")
+    remote = succeed(*command, "-m", MODEL)
+    local = succeed(*command, "-m", small)
+    assert json.loads(remote.stdout) == json.loads(local.stdout)
+    assert not list(cache.rglob("*.safetensors"))
+    if honours_ranges:
+        assert small_hub.weight_bytes_sent() < HEADER_BYTES
 
 
-def test_a_gguf_is_chosen_by_its_quantization_and_comes_with_its_tower(toy, home):
-    repository, tower = ALIASES["glimmer-gguf"].partition(":")[0], "mmproj-toy-F16.gguf"
-    command = [*GLIMMER, "chat", "What is in this image?", "--image", toy / "red-blue.png", "--temperature", 0, "-m"]
-    with serve({repository: toy / "gguf"}) as (endpoint, requests):
-        home |= {"HF_ENDPOINT": endpoint}
-        planned = process([*GLIMMER, "plan", "--json", "-m", f"{repository}:f16"], **home)
-        assert json.loads(planned.stdout)["blocks"]["vision"]["streamed"] == 5
-        assert not list(home["HF_HOME"].rglob("*.gguf"))
-        assert "It has toy-F16.gguf, toy-Q4_K_M.gguf" in process([*command, repository], **home).stderr
-        command = [sys.executable, "-c", WITH_A_FREE_DRAFTER, *command[len(GLIMMER) :]]
-        for expected in ({"toy-Q4_K_M.gguf", tower, "dflash-toy-Q8_0.gguf"}, set()):
-            requests.clear()
-            assert process([*command, "glimmer-gguf"], **home).stdout == "Left is red and right is blue.\n"
-            assert downloads(requests) == expected
-            next(home["HF_HUB_CACHE"].glob("*/refs/main")).write_text("d" * 40)  # as a later download of another would
-    assert requests == []
+def test_a_gguf_is_planned_with_its_tower_from_headers_alone(gguf_hub, cache):
+    plan = json.loads(succeed("plan", "--json", "-m", f"{GGUF_REPOSITORY}:f16").stdout)
+    assert plan["blocks"]["vision"]["streamed"] == 5
+    assert not list(cache.rglob("*.gguf"))
 
 
-def test_auto_fetches_the_publishers_drafter_or_says_why_not(toy, home):
-    model, assistant = ALIASES["glimmer"], PUBLISHERS[ALIASES["glimmer"]]
-    command = [sys.executable, "-c", WITH_A_FREE_DRAFTER, "chat", "Count to 30.", "--json", "--temperature", 0]
-    with serve({model: toy / "nvfp4"}) as (endpoint, _):
-        result = process(command, HF_ENDPOINT=endpoint, **home)
-    assert f"Warning: The drafter is left out. Cannot fetch {assistant}" in result.stderr
-    assert json.loads(result.stdout)["draft"]["proposed"] == 0
-    with serve({model: toy / "nvfp4", assistant: toy / "assistant"}) as (endpoint, requests):
-        for fetched in ({"config.json", "model.safetensors"}, set()):
-            requests.clear()
-            assert json.loads(process(command, HF_ENDPOINT=endpoint, **home).stdout)["draft"]["accepted"] > 30
-            assert downloads(requests) == fetched
+def test_a_gguf_repository_named_without_a_quantization_lists_its_models(gguf_hub):
+    assert "It has toy-F16.gguf, toy-Q4_K_M.gguf." in refusal("chat", "Hi", "-m", GGUF_REPOSITORY)
+
+
+@pytest.mark.usefixtures("_drafter_pays")
+def test_a_gguf_is_chosen_by_its_quantization_and_comes_with_its_tower(gguf_hub, toy):
+    flags = ("What is in this image?", "--image", toy / "red-blue.png", "-m", "glimmer-gguf")
+    assert chat_json(*flags)["content"] == "Left is red and right is blue."
+    assert gguf_hub.files_read() == {"toy-Q4_K_M.gguf", "mmproj-toy-F16.gguf", "dflash-toy-Q8_0.gguf"}
+
+    # Fetching another file at a later commit makes that commit the main one.
+    gguf_hub.commit = "d" * 40
+    huggingface_hub.hf_hub_download(GGUF_REPOSITORY, "toy-F16.gguf")
+    gguf_hub.requests.clear()
+    assert chat_json(*flags)["content"] == "Left is red and right is blue."
+    assert gguf_hub.requests == []
+
+
+@pytest.mark.parametrize("commits", ["cd", "dc"])
+def test_of_two_cached_versions_of_a_gguf_the_main_one_is_used(hub, toy, tmp_path, commits):
+    damaged = tmp_path / "toy-Q4_K_M.gguf"
+    damaged.write_bytes(b"GGUF")
+    for letter, file in zip(commits, (damaged, toy / "gguf" / damaged.name), strict=True):
+        hub.commit = letter * 40
+        hub.publish(MODEL, [file])
+        huggingface_hub.hf_hub_download(MODEL, file.name)
+    succeed(*BRIEF_CHAT, "-m", f"{MODEL}:Q4_K_M", "--text-only")
+
+
+def test_a_gguf_whose_repository_has_no_tower_loads_offline(hub, toy, monkeypatch):
+    hub.publish(MODEL, [toy / "gguf" / "toy-Q4_K_M.gguf"])
+    succeed(*BRIEF_CHAT, "-m", f"{MODEL}:Q4_K_M")
+    go_offline(monkeypatch)
+    succeed(*BRIEF_CHAT, "-m", f"{MODEL}:Q4_K_M")
+
+
+@pytest.mark.usefixtures("_drafter_pays")
+def test_auto_fetches_the_publishers_drafter_or_says_why_not(hub, toy):
+    drafter = PUBLISHERS[ALIASES["glimmer"]]
+    flags = ("Count to 30.", "--draft-depth", 7)  # An automatic depth would follow the clock.
+    hub.publish(ALIASES["glimmer"], (toy / "nvfp4").iterdir())
+    undrafted = succeed("chat", "--json", "--temperature", 0, *flags)
+    assert f"Warning: The drafter is left out. Cannot fetch {drafter}" in undrafted.stderr
+    assert json.loads(undrafted.stdout)["draft"]["proposed"] == 0
+
+    hub.publish(drafter, (toy / "assistant").iterdir())
+    hub.requests.clear()
+    assert chat_json(*flags)["draft"]["accepted"] > 30
+    assert hub.files_read() == {"config.json", "model.safetensors"}
+
+    hub.requests.clear()
+    assert chat_json(*flags)["draft"]["accepted"] > 30
+    assert hub.requests == []
 
 
 def test_the_progress_of_a_xet_download_only_rises():
-    xet, seen = pytest.importorskip("huggingface_hub.utils._xet_progress_reporting"), []
+    xet = pytest.importorskip("huggingface_hub.utils._xet_progress_reporting")
     if not hasattr(xet, "XetDownloadProgressReporter"):
         pytest.skip("this huggingface_hub drives only one bar")
-    bar = client._reporting_bar(seen.append)
+    reports = []
+    bar = reporting_bar(reports.append)
     rates = dict(total_bytes=100, total_bytes_completion_rate=1, total_transfer_bytes_completion_rate=1)
     with xet.XetDownloadProgressReporter(reconstruction_desc="", total=100, log_level=0, tqdm_class=bar) as reporter:
         for written, received in [(0, 40), (10, 80), (100, 103)]:
             counts = dict(total_bytes_completed=written, total_transfer_bytes_completed=received)
             reporter.update_progress(SimpleNamespace(**counts, **rates))
-    assert seen == sorted(seen)
-    assert (seen[0], seen[-1]) == (40, 100)
+    assert reports == sorted(reports)
+    assert reports[0] == 40
+    assert reports[-1] == 100
 
 
-def test_a_hub_that_never_answers_is_given_up_on(home):
-    impatient = (
-        "import cli.main, glimmer_local.checkpoint.hub.client as hub; hub.TIMEOUT_SECONDS = 0.2; cli.main.main()"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
-        result = process([sys.executable, "-c", impatient, "chat", "Hi", "-m", "a/b"], HF_ENDPOINT=endpoint, **home)
-    assert result.returncode == 2
-    assert "timed out" in result.stderr
+def test_a_hub_that_never_answers_is_given_up_on(cache, monkeypatch):
+    monkeypatch.setattr("glimmer_local.checkpoint.hub.client.TIMEOUT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent_server:
+        _, port = silent_server.getsockname()
+        use_endpoint(monkeypatch, f"http://127.0.0.1:{port}", cache)
+        assert "timed out" in refusal("chat", "Hi", "-m", MODEL)

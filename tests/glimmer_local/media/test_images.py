@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
 from glimmer_local import load
-from glimmer_local.checkpoint.folder import image_settings
+from glimmer_local.checkpoint.folder import read_image_settings
 from glimmer_local.checkpoint.locate import ALIASES
 from glimmer_local.media.glimmer_images import GlimmerImages
 from glimmer_local.media.picture import UPRIGHT, Picture
@@ -49,7 +49,7 @@ def test_glimmer_pixels_equal_those_of_transformers(small):
         image = noise(width, height)
         expected = transformers.MuseGlimmerImageProcessor(max_image_tokens=cap)(image, return_tensors="pt")
         if len(expected["pixel_values"]) <= 4 * cap:
-            pixels = GlimmerImages(image_settings(small), cap).pixels(Picture.open(image))[0]
+            pixels = GlimmerImages(read_image_settings(small), cap).pixels(Picture.open(image))[0]
             patches = pixels.unfold(1, 14, 14).unfold(2, 14, 14).permute(1, 2, 0, 3, 4)
             assert [1, *patches.shape[:2]] == expected["image_grid_thw"][0].tolist()
             torch.testing.assert_close(patches.reshape(-1, 588).repeat(1, 2), expected["pixel_values"])
@@ -70,7 +70,7 @@ def test_smolvlm_tiles_and_their_text_equal_those_of_transformers(monkeypatch):
     def check(width, height, cap_and_edge):
         image, (cap, edge) = noise(width, height), cap_and_edge
         expected = reference(text="<image>", images=[image], size={"longest_edge": edge}, return_tensors="pt")
-        processor, picture = TiledImages(image_settings(folder), 64, cap), Picture.open(image)
+        processor, picture = TiledImages(read_image_settings(folder), 64, cap), Picture.open(image)
         assert processor.expansion(picture) == reference.decode(expected["input_ids"][0])
         assert processor.tokens(picture) == 64 * len(expected["pixel_values"][0]) <= (cap or 1088)
         torch.testing.assert_close(processor.pixels(picture), expected["pixel_values"][0])
@@ -79,7 +79,7 @@ def test_smolvlm_tiles_and_their_text_equal_those_of_transformers(monkeypatch):
 
 
 def test_without_torchs_lanczos_the_pixels_are_nearly_the_same(small, photo, monkeypatch):
-    processor, picture = GlimmerImages(image_settings(small), None), Picture.open(photo)
+    processor, picture = GlimmerImages(read_image_settings(small), None), Picture.open(photo)
     expected = processor.pixels(picture)
     monkeypatch.setitem(FILTERS, 1, "unknown to this torch")
     assert 0 < (processor.pixels(picture) - expected).abs().max() * 127.5 < 2.01

@@ -1,0 +1,64 @@
+"""What huggingface_hub's cache holds, found without the network. A snapshot is the folder of one commit's files.
+
+Snapshots are listed here and not by `scan_cache_dir`, which reads every repository, and drops all of one that has a
+single broken link.
+"""
+
+from pathlib import Path
+
+from huggingface_hub import constants, try_to_load_from_cache
+from huggingface_hub.file_download import repo_folder_name
+
+from glimmer_local.checkpoint.hub.errors import explain_errors
+
+
+def find_file(repository: str, name: str) -> Path | None:
+    """A file of the main branch, if it has been downloaded."""
+    try:
+        path = try_to_load_from_cache(repository, name)
+    except (OSError, ValueError):  # The cache is unreadable, or the hub allows no such name.
+        return None
+    return Path(path) if isinstance(path, str) else None
+
+
+def main_snapshot(repository: str) -> Path | None:
+    """The snapshot in which the library finds the main branch's files."""
+    for snapshot in _snapshots_folder(repository).glob("*"):
+        for path in _files_in(snapshot):
+            if find_file(repository, path.relative_to(snapshot).as_posix()) == path:
+                return snapshot
+    return None
+
+
+def files_by_snapshot(repository: str) -> list[list[Path]]:
+    """Main's snapshot comes first. The others count too, since each file may have been fetched at another commit."""
+    main = main_snapshot(repository)
+    snapshots = sorted(_snapshots_folder(repository).glob("*"), key=lambda snapshot: snapshot != main)
+    return [_files_in(snapshot) for snapshot in snapshots]
+
+
+def snapshot_folder(repository: str, commit: str) -> Path:
+    """Where the library puts a commit's files. The folder need not exist yet."""
+    return _snapshots_folder(repository) / commit
+
+
+def mark_as_main(repository: str, commit: str) -> None:
+    """Files are fetched by commit, so that all are of one version. The library then does not record which is main."""
+    with explain_errors(repository):
+        refs = _repository_folder(repository) / "refs"
+        refs.mkdir(parents=True, exist_ok=True)
+        (refs / constants.DEFAULT_REVISION).write_text(commit)
+
+
+def _files_in(snapshot: Path) -> list[Path]:
+    """A link whose blob was deleted is left out."""
+    return [path for path in snapshot.rglob("*") if path.is_file()]
+
+
+def _snapshots_folder(repository: str) -> Path:
+    return _repository_folder(repository) / "snapshots"
+
+
+def _repository_folder(repository: str) -> Path:
+    with explain_errors(repository):  # The library checks the name.
+        return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repository, repo_type="model")
