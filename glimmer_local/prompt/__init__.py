@@ -1,1 +1,1 @@
-"""Messages and images in, as token ids and pixels; reasoning and answers out, as text."""
+"""From messages, tools and images to the token ids and pixels that a model is given."""

@@ -14,7 +14,8 @@ from glimmer_local.media.tiled_images import TiledImages
 from glimmer_local.media.video import Video
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt import glimmer_turns
-from glimmer_local.prompt.messages import all_as_text, normalize
+from glimmer_local.prompt.control_tokens import MESSAGE
+from glimmer_local.prompt.messages import Message, escape_json, normalize
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
@@ -25,7 +26,7 @@ ImageProcessor = GlimmerImages | TiledImages
 @dataclass(frozen=True)
 class PlacedImage:
     picture: Picture | Clip
-    positions: list[int]  # one for each row of its features, ascending
+    positions: list[int]  # of its placeholders in the prompt, ascending; one for each row of its features
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,22 @@ class Prompt:
     images: list[PlacedImage]
 
     def identity(self) -> list[int]:
-        """The token ids, but for images' placeholders, which get a negative number made from the image's contents."""
+        """The key for prefix reuse: the token ids, with each image's placeholders replaced by a hash of the image.
+
+        The hash is negative, so that it never equals a token id.
+        """
         identity = self.token_ids.copy()
         for image in self.images:
-            number = -1 - int.from_bytes(image.picture.digest)
+            image_id = -1 - int.from_bytes(image.picture.digest)
             for position in image.positions:
-                identity[position] = number
+                identity[position] = image_id
         return identity
 
 
 @dataclass(frozen=True)
 class PromptBuilder:
+    """Builds a prompt in two steps, `render` and `encode`, so that its size can be checked between them."""
+
     tokenizer: Tokenizer
     template: Template
     images: ImageProcessor | None
@@ -53,62 +59,86 @@ class PromptBuilder:
 
     @property
     def has_channels(self) -> bool:
-        return self.tokenizer.id_of("<|message|>") is not None
+        """Whether the model addresses its messages, and so keeps its reasoning apart from its answer."""
+        return self.tokenizer.id_of(MESSAGE) is not None
 
     def render(
         self, messages: object, options: RequestOptions, screen: Callable[[str], None], tools: Mapping[str, Tool] = {}
     ) -> tuple[str, list[Picture | Video]]:
-        """`screen` sees each of the messages' texts before any copy of it is made."""
+        """The prompt's text, with one placeholder for each image or video, and those images and videos in order.
 
-        def as_text(text: str) -> str:
+        `screen` sees each of the messages' texts before any copy of it is made, so that it can refuse a huge one.
+        """
+
+        def escape(text: str) -> str:
             screen(text)
             return self.tokenizer.as_text(text)
 
-        normalized, pictures = normalize(messages, as_text)
-        if pictures and not self.images:
-            remedy = self.why_no_vision or "Leave out --text-only, or use a vision model."
-            raise InputError(f"This model is loaded without vision. {remedy}")
-        if not self.videos and any(isinstance(picture, Video) for picture in pictures):
-            raise InputError("This model takes no video. Use Muse Glimmer, or give a frame as an image.")
-        if not self.template.has_tools and (tools or any(m["role"] == "tool" or "tool_calls" in m for m in normalized)):
-            raise InputError("This model takes no tools. Use Muse Glimmer, or leave out tools and their calls.")
-        render = partial(
+        normalized, media = normalize(messages, escape)
+        self._check_supported(normalized, media, tools)
+        template = partial(
             self.template.render,
-            tools=all_as_text([tool.as_json() for tool in tools.values()], as_text) or None,
+            tools=[escape_json(tool.as_json(), escape) for tool in tools.values()] or None,
             reasoning_strength=options.reasoning,
-            current_date=as_text(str(options.current_date)) if options.current_date else None,
+            current_date=escape(str(options.current_date)) if options.current_date else None,
         )
         if self.template.has_tools:
-            return glimmer_turns.rendered(normalized, options.reasoning, render), pictures
-        return render(normalized), pictures
+            return glimmer_turns.render(normalized, options.reasoning, template), media
+        return template(normalized), media
 
-    def image_tokens(self, pictures: list[Picture | Video]) -> int:
-        return sum(tokens for picture in pictures for _, tokens in self._pieces(picture))
+    def image_tokens(self, media: list[Picture | Video]) -> int:
+        return sum(token_count for _, token_count in self._tower_inputs(media))
 
-    def encode(self, text: str, pictures: list[Picture | Video]) -> Prompt:
-        if not pictures:
+    def encode(self, text: str, media: list[Picture | Video]) -> Prompt:
+        """Tokenizes what `render` returned, with a placeholder token for each row of each image's features."""
+        if not media:
             return Prompt(self.tokenizer.encode(text), [])
         placeholders = [processor.placeholder for processor in (self.images, self.videos) if processor]
-        first, *rest = re.split("|".join(map(re.escape, placeholders)), text)
-        if len(rest) != len(pictures):
-            raise InputError(f"The model's chat template placed {len(rest)} of the {len(pictures)} images and videos.")
-        expanded = (self._expansion(picture) + after for picture, after in zip(pictures, rest, strict=True))
-        token_ids, ids = self.tokenizer.encode(first + "".join(expanded)), set(map(self.tokenizer.id_of, placeholders))
-        places = (position for position, token in enumerate(token_ids) if token in ids)
-        pieces = (piece for picture in pictures for piece in self._pieces(picture))
-        return Prompt(token_ids, [PlacedImage(piece, list(islice(places, tokens))) for piece, tokens in pieces])
+        token_ids = self.tokenizer.encode(self._expand_placeholders(text, placeholders, media))
 
-    def _expansion(self, picture: Picture | Video) -> str:
-        if isinstance(picture, Video):
-            assert self.videos
-            return self.videos.expansion(picture)
-        assert self.images
-        return self.images.expansion(picture)
+        placeholder_ids = {self.tokenizer.id_of(placeholder) for placeholder in placeholders}
+        positions = (position for position, token in enumerate(token_ids) if token in placeholder_ids)
+        images = []
+        for picture, token_count in self._tower_inputs(media):
+            images.append(PlacedImage(picture, list(islice(positions, token_count))))
+        return Prompt(token_ids, images)
 
-    def _pieces(self, picture: Picture | Video) -> list[tuple[Picture | Clip, int]]:
-        """What the tower takes at once, with its number of tokens."""
-        if isinstance(picture, Video):
+    def _check_supported(
+        self, messages: list[Message], media: list[Picture | Video], tools: Mapping[str, Tool]
+    ) -> None:
+        if media and not self.images:
+            remedy = self.why_no_vision or "Leave out --text-only, or use a vision model."
+            raise InputError(f"This model is loaded without vision. {remedy}")
+        if not self.videos and any(isinstance(item, Video) for item in media):
+            raise InputError("This model takes no video. Use Muse Glimmer, or give a frame as an image.")
+        has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+        if (tools or has_calls) and not self.template.has_tools:
+            raise InputError("This model takes no tools. Use Muse Glimmer, or leave out tools and their calls.")
+
+    def _expand_placeholders(self, text: str, placeholders: list[str], media: list[Picture | Video]) -> str:
+        before, *rest = re.split("|".join(map(re.escape, placeholders)), text)
+        if len(rest) != len(media):
+            raise InputError(f"The model's chat template placed {len(rest)} of the {len(media)} images and videos.")
+        pieces = [before]
+        for item, after in zip(media, rest, strict=True):
+            pieces += [self._expansion(item), after]
+        return "".join(pieces)
+
+    def _expansion(self, item: Picture | Video) -> str:
+        if isinstance(item, Video):
             assert self.videos
-            return [(clip, self.videos.tokens(clip)) for clip in self.videos.clips(picture)]
+            return self.videos.expansion(item)
         assert self.images
-        return [(picture, self.images.tokens(picture))]
+        return self.images.expansion(item)
+
+    def _tower_inputs(self, media: list[Picture | Video]) -> list[tuple[Picture | Clip, int]]:
+        """Each picture or clip that the vision tower takes at once, with its number of tokens."""
+        inputs: list[tuple[Picture | Clip, int]] = []
+        for item in media:
+            if isinstance(item, Video):
+                assert self.videos
+                inputs += [(clip, self.videos.tokens(clip)) for clip in self.videos.clips(item)]
+            else:
+                assert self.images
+                inputs.append((item, self.images.tokens(item)))
+        return inputs

@@ -1,6 +1,7 @@
 """Arranges messages so that Muse Glimmer's template drops, repeats and rewrites none of them.
 
-Users' text has a mark after every `<`, so it can never hold the two tags below.
+Two tags of our own pass through the template, and are taken out of its output. Escaped text has a mark after every
+`<`, so a user's text can never hold them.
 """
 
 import re
@@ -9,45 +10,67 @@ from itertools import takewhile
 from typing import Any
 
 from glimmer_local.options import Strength
+from glimmer_local.prompt.control_tokens import MESSAGE, START
 from glimmer_local.prompt.messages import Message
 
-LATE_SYSTEM, SHIELD = "<|late system|>", "<|shield|>"
-# The template takes any mention of these words for a directive. It rewrites them, and drops the strength asked for.
+LATE_SYSTEM = "<|late system|>"  # opens a system message that is shown to the template as a user's
+SHIELD = "<|shield|>"  # breaks up a phrase that the template must not recognize
+# The template takes any mention of "reasoning strength" or "reasoning effort" in a system message for a directive.
+# It then rewrites the words, and drops the strength that the request asked for.
 DIRECTIVE = r"\breasoning (?:strength|effort): *(?P<strength>low|medium|x?high)\b"
 MENTION = re.compile(f"{DIRECTIVE}|reasoning(?= strength| effort)", re.IGNORECASE)
 
-
-def rendered(messages: list[Message], strength: Strength | None, render: Callable[[list[Message]], str]) -> str:
-    text = render(list(_arranged(messages, strength)))
-    return text.replace(f"<|start|>user<|message|>{LATE_SYSTEM}", "<|start|>system<|message|>").replace(SHIELD, "")
+Part = dict[str, Any]
 
 
-def _arranged(messages: list[Message], strength: Strength | None) -> Iterator[Message]:
-    """The template writes the tools after each system message, so it is shown only one. Later ones pass as a user's,
-    which keeps them in place, and so keeps each prompt the start of the next.
+def render(messages: list[Message], strength: Strength | None, template: Callable[[list[Message]], str]) -> str:
+    text = template(list(_arrange(messages, strength)))
+    text = text.replace(f"{START}user{MESSAGE}{LATE_SYSTEM}", f"{START}system{MESSAGE}")
+    return text.replace(SHIELD, "")
+
+
+def _arrange(messages: list[Message], strength: Strength | None) -> Iterator[Message]:
+    """The template writes the tools after each system message, so it is shown only one.
+
+    The leading system messages are merged. A later one passes as a user's, which keeps it in its place, so that each
+    prompt of a conversation is still a prefix of the next.
     """
-    opening = list(takewhile(lambda message: message["role"] == "system", messages))
-    if opening:
-        parts = [part for message in opening for part in (*_parts("\n\n"), *_parts(message["content"]))][1:]
-        yield {"role": "system", "content": [_shielded(part, strength) for part in parts]}
-    for message in messages[len(opening) :]:
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    if leading:
+        yield {"role": "system", "content": [_shield_mentions(part, strength) for part in _merge(leading)]}
+    for message in messages[len(leading) :]:
         if message["role"] == "system":
-            yield {"role": "user", "content": [*_parts(LATE_SYSTEM), *_parts(message["content"])]}
-        elif message.get("tool_calls") and message["content"]:  # it writes one or the other
+            yield {"role": "user", "content": _as_parts(LATE_SYSTEM) + _as_parts(message["content"])}
+        elif message.get("tool_calls") and message["content"]:
+            # The template writes a message's text or its calls, but never both.
             yield message | {"tool_calls": None, "end_turn": False}
             yield {"role": "assistant", "tool_calls": message["tool_calls"]}
         else:
             yield message
 
 
-def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _merge(messages: list[Message]) -> list[Part]:
+    """The parts of all the messages, with a blank line between one message and the next."""
+    parts: list[Part] = []
+    for index, message in enumerate(messages):
+        if index > 0:
+            parts += _as_parts("\n\n")
+        parts += _as_parts(message["content"])
+    return parts
+
+
+def _as_parts(content: str | list[Part]) -> list[Part]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _shielded(part: dict[str, Any], strength: Strength | None) -> dict[str, Any]:
-    """A real directive stands, but for its strength if the request names another."""
+def _shield_mentions(part: Part, strength: Strength | None) -> Part:
+    """Hides a mere mention from the template. A real directive stays, with the request's strength if it names one."""
 
-    def replacement(found: re.Match[str]) -> str:
-        return f"Reasoning strength: {strength or found['strength']}" if found["strength"] else found[0] + SHIELD
+    def rewrite(mention: re.Match[str]) -> str:
+        if mention["strength"]:
+            return f"Reasoning strength: {strength or mention['strength']}"
+        return mention[0] + SHIELD
 
-    return part | {"text": MENTION.sub(replacement, part["text"])} if "text" in part else part
+    if "text" not in part:
+        return part
+    return part | {"text": MENTION.sub(rewrite, part["text"])}

@@ -1,39 +1,22 @@
-"""JSON as requests carry it: schemas of tools and answers, and a call's arguments."""
+"""Reading JSON Schema: following references, and finding the types that a schema allows.
+
+In every function, `root` is the whole schema that a `$ref` is resolved in. A schema comes from a request, so any part
+of it may be malformed, and its references may form a cycle.
+"""
 
 import json
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from glimmer_local.errors import InputError
+from glimmer_local.options import MAX_DEPTH, Schema, checked_json
 
-MAX_DEPTH = 64  # of objects and lists inside one another. A schema spends two on each level of what it describes.
-TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-Schema = Mapping[str, Any]
-
-
-def checked_json(value: object, what: str, depth: int = 0) -> Any:
-    """A copy made of JSON's own types."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep. Flatten it.")
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: checked_json(inner, what, depth + 1) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return [checked_json(inner, what, depth + 1) for inner in value]
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    raise InputError(f"{what} holds {value!r:.40}, which is not JSON.")
+JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 
 
-def checked_object(value: object, what: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise InputError(f"{what} must be a JSON object, not {type(value).__name__}.")
-    checked: dict[str, Any] = checked_json(value, what)
-    return checked
-
-
-def parsed_json(text: str, what: str) -> Any:
+def parse_json(text: str, what: str) -> Any:
+    """`what` names the text in the error."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -41,95 +24,123 @@ def parsed_json(text: str, what: str) -> Any:
     return checked_json(value, what)
 
 
-def type_of(value: object) -> str:
-    return TYPES.get(type(value), "null")
+def as_list(value: object) -> list[Any]:
+    """The items of a keyword that may hold a list, hold a single value, or be missing."""
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
-def is_one_of(value: object, types: set[str]) -> bool:
+def json_type(value: object) -> str:
+    return JSON_TYPES.get(type(value), "null")
+
+
+def has_type(value: object, types: set[str]) -> bool:
+    """Whether a value has one of these types. As in JSON Schema, 1 is a number and 1.0 is an integer."""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return "number" in types or ("integer" in types and value % 1 == 0)
-    return type_of(value) in types
+    return json_type(value) in types
 
 
-def resolved(schema: object, root: Schema) -> Schema:
-    """What a schema's `$ref` points to within `root`, if it has one."""
+def allowed_values(schema: Schema) -> list[Any]:
+    """The values that `const` or `enum` lists. There are none if the schema has neither."""
+    return [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
+
+
+def allowed_types(schema: object, root: Schema) -> set[str]:
+    """The types that a schema or any of its branches names. The set is empty if none of them says."""
+    types: set[str] = set()
+    for branch in branches(schema, root):
+        types.update(name for name in as_list(branch.get("type")) if isinstance(name, str))
+        types.update(json_type(value) for value in allowed_values(branch))
+        if types and branch.get("nullable") is True:  # OpenAPI's spelling
+            types.add("null")
+    return types
+
+
+def resolve(schema: object, root: Schema) -> Schema:
+    """Follows a chain of `$ref` to its end. Whatever is not a schema becomes the empty one."""
     for _ in range(MAX_DEPTH):
-        if not isinstance(schema, Mapping) or not isinstance(reference := schema.get("$ref"), str):
+        reference = schema.get("$ref") if isinstance(schema, Mapping) else None
+        if not isinstance(reference, str):
             break
-        schema = _target(reference, root)
+        schema = _find_target(reference, root)
     return schema if isinstance(schema, Mapping) else {}
 
 
-def _target(reference: str, root: Schema) -> object:
-    """None if it is no pointer to a part of `root`."""
-    document, *steps = unquote(reference).split("/")
-    found: object = root if document == "#" else None
-    for step in steps:
-        if isinstance(found, list):
-            found = {str(number): inner for number, inner in enumerate(found)}
-        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, Mapping) else None
-    return found
-
-
-def _required_target(reference: str, root: Schema) -> object:
-    if (found := _target(reference, root)) is None:
-        raise InputError(f"A schema cannot be enforced: its $ref {reference!r:.100} points to no part of it.")
-    return found
-
-
-def standalone(schema: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema by itself, with a copy of just those other parts that it refers to."""
-    numbers: dict[str, int] = {}
-    targets: list[object] = []
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(copied, value))
-        if not isinstance(value, Mapping):
-            return value
-        rebasing = [key for key in ("$id", "$schema") if isinstance(value.get(key), str)]
-        copy = {key: copied(inner) for key, inner in value.items() if key not in rebasing}
-        if isinstance(reference := copy.get("$ref"), str):
-            if numbers.setdefault(reference, len(targets)) == len(targets):
-                targets.append(_required_target(reference, root))
-            copy["$ref"] = f"#/$defs/{numbers[reference]}"
-        return copy
-
-    whole: dict[str, Any] = copied(schema)
-    return whole | {"$defs": {str(number): copied(target) for number, target in enumerate(targets)}}  # as it grows
+def branches(schema: object, root: Schema) -> Iterator[Schema]:
+    """A schema and all those that it combines by `anyOf`, `oneOf` or `allOf`, each once."""
+    pending = [schema]
+    seen: dict[int, Schema] = {}  # holding each branch keeps its id from being used again
+    while pending:
+        branch = resolve(pending.pop(), root)
+        if id(branch) in seen:
+            continue
+        seen[id(branch)] = branch
+        yield branch
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            pending += as_list(branch.get(keyword))
 
 
 def conjuncts(schema: object, root: Schema) -> Iterator[Schema]:
-    """A schema and those that must hold with it, by `$ref` or `allOf`, each once."""
-    waiting, seen = [schema], set()
-    while waiting:
-        if isinstance(one := waiting.pop(), Mapping) and id(one) not in seen:
-            seen.add(id(one))
-            yield one
-            waiting += listed(one.get("allOf"))
-            if isinstance(reference := one.get("$ref"), str):
-                waiting.append(_required_target(reference, root))
+    """A schema and all those that must hold with it, by `$ref` or `allOf`, each once."""
+    pending = [schema]
+    seen: set[int] = set()
+    while pending:
+        conjunct = pending.pop()
+        if not isinstance(conjunct, Mapping) or id(conjunct) in seen:
+            continue
+        seen.add(id(conjunct))
+        yield conjunct
+        pending += as_list(conjunct.get("allOf"))
+        if isinstance(reference := conjunct.get("$ref"), str):
+            pending.append(_require_target(reference, root))
 
 
-def branches(schema: object, root: Schema) -> Iterator[Schema]:
-    """A schema and those that it is combined from, each once."""
-    waiting, seen = [schema], {}
-    while waiting:
-        if id(branch := resolved(waiting.pop(), root)) not in seen:
-            seen[id(branch)] = branch
-            yield branch
-            waiting += (inner for key in ("anyOf", "oneOf", "allOf") for inner in listed(branch.get(key)))
+def make_standalone(schema: Schema, root: Schema) -> Schema:
+    """A part of `root` as a schema by itself. Its `$defs` hold a copy of each other part that it refers to."""
+    indices: dict[str, int] = {}  # of each reference's target in `targets`
+    targets: list[object] = []
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, list):
+            return [copy(item) for item in value]
+        if not isinstance(value, Mapping):
+            return value
+        # Either of these would start a new document, in which the rewritten references would not be found.
+        dropped = [key for key in ("$id", "$schema") if isinstance(value.get(key), str)]
+        copied = {key: copy(inner) for key, inner in value.items() if key not in dropped}
+        if isinstance(reference := copied.get("$ref"), str):
+            if reference not in indices:
+                indices[reference] = len(targets)
+                targets.append(_require_target(reference, root))
+            copied["$ref"] = f"#/$defs/{indices[reference]}"
+        return copied
+
+    standalone: dict[str, Any] = copy(schema)
+    definitions = {}
+    for index, target in enumerate(targets):  # copying a target may append further ones
+        definitions[str(index)] = copy(target)
+    return standalone | {"$defs": definitions}
 
 
-def types_of(schema: object, root: Schema) -> set[str]:
-    """The types that a schema names. None at all if it does not say."""
-    found: set[str] = set()
-    for branch in branches(schema, root):
-        found |= {name for name in listed(branch.get("type")) if isinstance(name, str)}
-        found |= set(map(type_of, [branch["const"]] if "const" in branch else listed(branch.get("enum"))))
-        found |= {"null"} if found and branch.get("nullable") is True else set()  # OpenAPI's spelling
-    return found
+def _find_target(reference: str, root: Schema) -> object:
+    """The part of `root` that a JSON Pointer (RFC 6901) names, or None."""
+    document, *steps = unquote(reference).split("/")
+    if document != "#":
+        return None
+    target: object = root
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        if not isinstance(target, Mapping):
+            return None
+        target = target.get(step.replace("~1", "/").replace("~0", "~"))
+    return target
 
 
-def listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+def _require_target(reference: str, root: Schema) -> object:
+    target = _find_target(reference, root)
+    if target is None:
+        raise InputError(f"A schema cannot be enforced: its $ref {reference!r:.100} points to no part of it.")
+    return target

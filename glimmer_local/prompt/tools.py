@@ -1,4 +1,4 @@
-"""The tools of a request, checked."""
+"""Reads and checks the tools of a request."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from glimmer_local.errors import InputError
-from glimmer_local.prompt.schemas import Schema, branches, checked_object
+from glimmer_local.options import Schema, checked_object
+from glimmer_local.prompt.control_tokens import SELF, USER
+from glimmer_local.prompt.schemas import branches
 
 MAX_TOOLS = 1024
-NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")  # a name stands bare in a header, and between quotes in a call
-RESERVED = ("self", "user")
+# A name must be safe both bare in a message's header and between quotes in a call.
+TOOL_NAME = re.compile(r"[A-Za-z0-9_.:/-]{1,128}")
 
 
 @dataclass(frozen=True)
@@ -18,43 +20,52 @@ class Tool:
     name: str
     description: str
     parameters: Schema
-    strict: bool  # its arguments are held to the schema even where the model chooses to call it
+    strict: bool  # whether its arguments are held to the schema even when the request does not force a call
 
     @property
     def properties(self) -> dict[str, object]:
-        listed = (branch.get("properties") for branch in branches(self.parameters, self.parameters))
-        return {key: schema for some in listed if isinstance(some, Mapping) for key, schema in some.items()}
+        """The schema of each parameter by name, gathered from all branches of the tool's schema."""
+        properties: dict[str, object] = {}
+        for branch in branches(self.parameters, self.parameters):
+            if isinstance(branch.get("properties"), Mapping):
+                properties.update(branch["properties"])
+        return properties
 
     def as_json(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
 
-def read_tools(tools: object) -> dict[str, Tool]:
-    """From OpenAI's shape, or from the bare functions inside it."""
-    if tools is None:
+def read_tools(entries: object) -> dict[str, Tool]:
+    """The tools by name. Each entry has OpenAI's shape, or is the bare function inside that shape."""
+    if entries is None:
         return {}
-    if not isinstance(tools, Sequence) or isinstance(tools, str) or len(tools) > MAX_TOOLS:
+    if not isinstance(entries, Sequence) or isinstance(entries, str) or len(entries) > MAX_TOOLS:
         raise InputError(f"tools must be a list of at most {MAX_TOOLS:,}.")
-    found: dict[str, Tool] = {}
-    for number, entry in enumerate(tools, start=1):
+    tools: dict[str, Tool] = {}
+    for number, entry in enumerate(entries, start=1):
         function = entry.get("function", entry) if isinstance(entry, Mapping) else None
         if not isinstance(function, Mapping) or entry.get("type", "function") != "function":
             raise InputError(f'Tool {number} must be a function: {{"type": "function", "function": {{"name": ...}}}}.')
-        if (name := checked_name(function.get("name"), f"tool {number}")) in found:
+        name = check_tool_name(function.get("name"), f"tool {number}")
+        if name in tools:
             raise InputError(f"Two tools are named {name}. Rename one.")
-        if not isinstance(description := function.get("description") or "", str):
-            raise InputError(f"The description of {name} must be a string.")
-        parameters = function.get("parameters") or {"type": "object", "properties": {}}
-        found[name] = Tool(
-            name, description, checked_object(parameters, f"The schema of {name}"), bool(function.get("strict"))
-        )
-    return found
+        tools[name] = _read_function(name, function)
+    return tools
 
 
-def checked_name(name: object, whose: str) -> str:
-    if not isinstance(name, str) or not NAME.fullmatch(name):
+def check_tool_name(name: object, whose: str) -> str:
+    if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
         raise InputError(f"The name of {whose} is {name!r:.140}. Use up to 128 letters, digits and _ . : / -")
-    if name in RESERVED:
+    if name in (SELF, USER):
         raise InputError(f"A tool cannot be named {name}, which is how the model addresses its own messages.")
     return name
+
+
+def _read_function(name: str, function: Mapping[str, Any]) -> Tool:
+    description = function.get("description") or ""
+    if not isinstance(description, str):
+        raise InputError(f"The description of {name} must be a string.")
+    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    schema = checked_object(parameters, f"The schema of {name}")
+    return Tool(name, description, schema, strict=bool(function.get("strict")))

@@ -1,96 +1,179 @@
-"""Grammars, in llguidance's Lark, for the body of one message: an answer in JSON, or a call to one tool."""
+"""Grammars, in llguidance's Lark, for the body of one message: an answer in JSON, or a call to one tool.
+
+For a tool `f` with a required string `a` and an optional integer `b`, the grammar is, in outline:
+
+    start: "<atem:function_calls>..." p0 p1? "</atem:invoke>..."
+    p0: "<atem:parameter name=\\"a\\">" (S0) "\\n"
+    S0: (LENGTH & NO_CLOSING_TAG) "</atem:parameter>"
+    p1: "<atem:parameter name=\\"b\\">" j1 "</atem:parameter>" "\\n"
+    j1: %json {...}
+
+A bare string and its closing tag are one terminal, since the lexer could not otherwise tell where the string ends.
+"""
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from glimmer_local.errors import InputError
-from glimmer_local.prompt.schemas import Schema, conjuncts, listed, resolved, standalone, types_of
+from glimmer_local.options import Schema
+from glimmer_local.prompt.schemas import allowed_types, allowed_values, as_list, conjuncts, make_standalone, resolve
 from glimmer_local.prompt.tools import Tool
 
-CLOSE = "</atem:parameter>"
-# Free whitespace lets a model that does not know what to write go on for ever.
-STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
-OF_A_STRING = {"type", "const", "enum", "pattern", "minLength", "maxLength", "anyOf", "oneOf", "not", "if"}
-ACROSS_PARAMETERS = {"anyOf", "oneOf", "allOf", "not", "if", "minProperties", "maxProperties"}
-ACROSS_PARAMETERS |= {"dependencies", "dependentRequired", "dependentSchemas"}
-Piece = tuple[str, list[str]]  # a value with its closing tag, and the rules that it needs
+PARAMETER_END = "</atem:parameter>"
+NO_CLOSING_TAG = r"~/(?s:.*<\/atem:parameter>.*)/"
+ANY_TEXT = "(?s:.*)"
+# With free whitespace, a model that does not know what to write could go on for ever.
+JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
+
+# The keywords that bear on a string.
+STRING_KEYWORDS = {"type", "const", "enum", "pattern", "minLength", "maxLength", "anyOf", "oneOf", "not", "if"}
+# The keywords that tie an object's properties together, which a rule for each parameter cannot express.
+CROSS_PARAMETER_KEYWORDS = {
+    "allOf",
+    "anyOf",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "if",
+    "maxProperties",
+    "minProperties",
+    "not",
+    "oneOf",
+}
 
 
-def answer_grammar(schema: Schema, lead: str = "") -> str:
-    return f"start: {f'{json.dumps(lead)}? ' * bool(lead)}answer\nanswer: {_json(schema)}\n"
+class Fragment(NamedTuple):
+    """An expression in Lark, and the rules that it refers to."""
+
+    expression: str
+    rules: list[str]
+
+
+def answer_grammar(schema: Schema, optional_prefix: str = "") -> str:
+    start = f"{json.dumps(optional_prefix)}? answer" if optional_prefix else "answer"
+    return f"start: {start}\nanswer: {_json_expression(schema)}\n"
 
 
 def call_grammar(tool: Tool) -> str:
+    opening = json.dumps(f'<atem:function_calls>\n<atem:invoke name="{tool.name}">\n')
+    closing = json.dumps("</atem:invoke>\n</atem:function_calls>")
+    parameters = _parameters_fragment(tool)
+    return "\n".join([f"start: {opening} {parameters.expression} {closing}", *parameters.rules, ""])
+
+
+def _parameters_fragment(tool: Tool) -> Fragment:
     """Parameters come in the schema's order, as the template would write them."""
-    schema = resolved(tool.parameters, tool.parameters)
-    required, properties = schema.get("required", []), tool.properties
-    if across := schema.keys() & ACROSS_PARAMETERS:
-        raise InputError(f"The schema of {tool.name} cannot be enforced: {min(across)} ties its parameters together.")
+    root = tool.parameters
+    schema = resolve(root, root)
+    if tying := schema.keys() & CROSS_PARAMETER_KEYWORDS:
+        raise InputError(f"The schema of {tool.name} cannot be enforced: {min(tying)} ties its parameters together.")
+    required = schema.get("required", [])
     if not isinstance(required, list):
         raise InputError(f"The schema of {tool.name} cannot be enforced: it must be an object with listed properties.")
-    properties |= {key: {} for key in required if isinstance(key, str) and key not in properties}
-    rules, names = [], []
-    for number, (key, value) in enumerate(properties.items()):
-        opening, (body, more) = (
-            json.dumps(f'<atem:parameter name="{key}">'),
-            _value(value, tool.parameters, str(number)),
-        )
-        rules += [f'p{number}: {opening} {body} "\\n"', *more]
-        names.append(f"p{number}" + "?" * (key not in required))
-    if not properties and (others := schema.get("additionalProperties", False)) is not False:
-        body, more = _value(others, tool.parameters, "0")
-        rules, names = [f'any: "<atem:parameter name=\\"" /[^"<>\\n]+/ "\\">" {body} "\\n"', *more], ["any*"]
-    opening = json.dumps(f'<atem:function_calls>\n<atem:invoke name="{tool.name}">\n')
-    return "\n".join([f'start: {opening} {" ".join(names)} "</atem:invoke>\\n</atem:function_calls>"', *rules, ""])
+    properties = tool.properties
+    for key in required:
+        if isinstance(key, str):
+            properties.setdefault(key, {})
+
+    additional = schema.get("additionalProperties", False)
+    if not properties and additional is not False:
+        value = _value_fragment(additional, root, "0")
+        rule = rf'any: "<atem:parameter name=\"" /[^"<>\n]+/ "\">" {value.expression} "\n"'
+        return Fragment("any*", [rule, *value.rules])
+
+    sequence = []
+    rules = []
+    for index, (key, property_schema) in enumerate(properties.items()):
+        opening = json.dumps(f'<atem:parameter name="{key}">')
+        value = _value_fragment(property_schema, root, str(index))
+        rules += [rf'p{index}: {opening} {value.expression} "\n"', *value.rules]
+        sequence.append(f"p{index}" if key in required else f"p{index}?")
+    return Fragment(" ".join(sequence), rules)
 
 
-def _value(schema: object, root: Schema, number: str, shared: Schema | None = None) -> Piece:
-    """A string is written bare, and all else as JSON. `shared` is what stands beside the choice that this is one of."""
-    if (types := types_of(schema, root)) and "string" not in types:
-        return _as_json([schema, *[shared] * bool(shared)], root, number)
-    flat = _flattened({"allOf": [schema, shared]}, root)
-    if "not" in flat or "if" in flat or len(keys := flat.keys() & {"anyOf", "oneOf"}) + (shared is not None) > 1:
+def _value_fragment(schema: object, root: Schema, label: str, shared: Schema | None = None) -> Fragment:
+    """A parameter's value and its closing tag. A string is written bare, and any other value as JSON.
+
+    `label` makes the names of the rules unique. If `schema` is one option of a choice (`anyOf` or `oneOf`), `shared`
+    holds the keywords beside that choice, which apply to every option.
+    """
+    types = allowed_types(schema, root)
+    if types and "string" not in types:
+        return _json_fragment([schema, shared] if shared else [schema], root, label)
+
+    keywords = _gather_string_keywords({"allOf": [schema, shared]}, root)
+    choices = keywords.keys() & {"anyOf", "oneOf"}
+    choices_allowed = 1 if shared is None else 0
+    if "not" in keywords or "if" in keywords or len(choices) > choices_allowed:
         raise InputError("A parameter's schema cannot be enforced: a string has not, if, or a choice within a choice.")
-    if choices := [flat["const"]] if "const" in flat else listed(flat.get("enum")):
-        texts = (choice if isinstance(choice, str) else json.dumps(choice, ensure_ascii=False) for choice in choices)
-        made: list[Piece] = [(json.dumps(text + CLOSE, ensure_ascii=False), []) for text in texts]
-    elif keys and (options := listed(flat.pop(keys.pop()))):
-        made = [_value(option, root, f"{number}_{n}", flat) for n, option in enumerate(options)]
-    else:
-        made = [(f"S{number}", [f'S{number}: ({" & ".join(_conditions(flat))}) "{CLOSE}"'])]
-        if others := sorted(types_of(flat, root) - {"string"}):
-            made.append(_as_json([schema, {"type": others}], root, number))
-    return f"({' | '.join(body for body, _ in made)})", [rule for _, more in made for rule in more]
+    options = as_list(keywords.pop(choices.pop())) if choices else []
+
+    if values := allowed_values(keywords):
+        return _any_of([_literal_fragment(value) for value in values])
+    if options:
+        return _any_of(
+            [_value_fragment(option, root, f"{label}_{index}", keywords) for index, option in enumerate(options)]
+        )
+    alternatives = [_string_fragment(keywords, label)]
+    if other_types := sorted(allowed_types(keywords, root) - {"string"}):
+        alternatives.append(_json_fragment([schema, {"type": other_types}], root, label))
+    return _any_of(alternatives)
 
 
-def _as_json(schemas: list[Any], root: Schema, number: str) -> Piece:
-    return f'j{number} "{CLOSE}"', [f"j{number}: {_json(standalone({'allOf': schemas}, root))}"]
+def _any_of(alternatives: list[Fragment]) -> Fragment:
+    expression = " | ".join(alternative.expression for alternative in alternatives)
+    rules = [rule for alternative in alternatives for rule in alternative.rules]
+    return Fragment(f"({expression})", rules)
 
 
-def _flattened(schema: object, root: Schema) -> dict[str, Any]:
-    """All that bears on a string, wherever in the schema it is said."""
-    flat: dict[str, Any] = {}
-    for part in conjuncts(schema, root):
-        for key in part.keys() & OF_A_STRING:
-            if key == "type":
-                flat[key] = [kind for kind in listed(part[key]) if kind in flat.get(key, [kind])]
-            elif flat.setdefault(key, part[key]) != part[key]:
+def _literal_fragment(value: object) -> Fragment:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return Fragment(json.dumps(text + PARAMETER_END, ensure_ascii=False), [])
+
+
+def _json_fragment(schemas: list[Any], root: Schema, label: str) -> Fragment:
+    """A value in JSON that satisfies all of `schemas`."""
+    schema = make_standalone({"allOf": schemas}, root)
+    return Fragment(f'j{label} "{PARAMETER_END}"', [f"j{label}: {_json_expression(schema)}"])
+
+
+def _json_expression(schema: Schema) -> str:
+    return f"%json {json.dumps({**schema, **JSON_STYLE})}"
+
+
+def _string_fragment(keywords: Schema, label: str) -> Fragment:
+    shortest = keywords.get("minLength", 0)
+    longest = keywords.get("maxLength", "")
+    regexes = [f"/(?s:.{{{shortest},{longest}}})/", NO_CLOSING_TAG]
+    if isinstance(keywords.get("pattern"), str):
+        regexes.append(_translate_pattern(keywords["pattern"]))
+    return Fragment(f"S{label}", [f'S{label}: ({" & ".join(regexes)}) "{PARAMETER_END}"'])
+
+
+def _translate_pattern(pattern: str) -> str:
+    """A schema's pattern may match anywhere unless it is anchored, but a regex in Lark matches the whole string."""
+    characters = re.findall(r"(?s)\\?.", pattern)  # each with its backslash, if it has one
+    before = after = ANY_TEXT
+    if characters[:1] == ["^"]:
+        before = ""
+        del characters[0]
+    if characters[-1:] == ["$"]:
+        after = ""
+        del characters[-1]
+    inside = "".join(r"\/" if character == "/" else character for character in characters)
+    return f"/{before}(?:{inside}){after}/"
+
+
+def _gather_string_keywords(schema: object, root: Schema) -> dict[str, Any]:
+    """All that bears on a string as one flat schema, from wherever `$ref` and `allOf` lead."""
+    keywords: dict[str, Any] = {}
+    for conjunct in conjuncts(schema, root):
+        for key in conjunct.keys() & STRING_KEYWORDS:
+            value = conjunct[key]
+            if key == "type":  # only the types that every conjunct allows remain
+                types = as_list(value)
+                keywords[key] = [name for name in types if name in keywords.get(key, types)]
+            elif keywords.setdefault(key, value) != value:
                 raise InputError(f"A parameter's schema cannot be enforced: it gives one string's {key} twice.")
-    return flat
-
-
-def _conditions(schema: Schema) -> list[str]:
-    length = f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"
-    conditions = [length, "~/(?s:.*<\\/atem:parameter>.*)/"]
-    if isinstance(pattern := schema.get("pattern"), str):
-        pieces = re.findall(r"(?s)\\?.", pattern)  # a character with its escape
-        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-        inside = "".join("\\/" if piece == "/" else piece for piece in pieces[starts : len(pieces) - ends])
-        conditions.append(f"/{'(?s:.*)' * (not starts)}(?:{inside}){'(?s:.*)' * (not ends)}/")
-    return conditions
-
-
-def _json(schema: Mapping[str, object]) -> str:
-    return f"%json {json.dumps({**schema, **STYLE})}"
+    return keywords

@@ -1,28 +1,41 @@
-"""Ends an answer at a stop string. What may be the start of one is held back until it is known not to be."""
+"""Ends an answer at a stop string. Text that may be the start of one is held back until it is known not to be."""
 
 from collections.abc import Sequence
 
 
 class StopStrings:
     def __init__(self, strings: Sequence[str]) -> None:
-        self._strings, self._held = strings, ""
-        self._longest = max(map(len, strings), default=1)
-        self.found: str | None = None
+        self.found: str | None = None  # the stop string that ended the answer
+        self._strings = strings
+        self._longest = max(map(len, strings), default=0)
+        self._held = ""
 
     def feed(self, text: str) -> str:
-        """What can be let through now. The string that ends first wins, however the text was divided."""
+        """The text that can be let through now. The string that ends first wins, however the text was divided."""
         if self.found is not None:
             return ""
-        text, self._held = self._held + text, ""
-        if hits := [(at + len(string), at, string) for string in self._strings if (at := text.find(string)) >= 0]:
-            _, at, self.found = min(hits)
-            return text[:at]
-        near_end = range(len(text))[-self._longest :]
-        begun = (at for at in near_end if any(string.startswith(text[at:]) for string in self._strings))
-        at = next(begun, len(text))
-        self._held = text[at:]
-        return text[:at]
+        text = self.flush() + text
+        hits = []
+        for string in self._strings:
+            start = text.find(string)
+            if start >= 0:
+                hits.append((start + len(string), start, string))
+        if hits:
+            _, start, self.found = min(hits)
+            return text[:start]
+        start = self._find_partial_match(text)
+        self._held = text[start:]
+        return text[:start]
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        """Gives up the text that was held back."""
+        text = self._held
+        self._held = ""
         return text
+
+    def _find_partial_match(self, text: str) -> int:
+        """Where the longest tail of `text` that could grow into a stop string starts, or else its length."""
+        for start in range(max(len(text) - self._longest, 0), len(text)):
+            if any(string.startswith(text[start:]) for string in self._strings):
+                return start
+        return len(text)

@@ -1,4 +1,4 @@
-"""Reads the tool calls in one message of a reply. ATEM looks like XML, but nothing in it is escaped:
+"""Parses the tool calls in one message of a reply. Their format, ATEM, looks like XML, but nothing in it is escaped:
 
     <atem:function_calls>
     <atem:invoke name="NAME">
@@ -15,67 +15,97 @@ from typing import Any
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import ToolCall
-from glimmer_local.prompt.schemas import branches, is_one_of, listed, parsed_json, types_of
+from glimmer_local.prompt.control_tokens import MESSAGE
+from glimmer_local.prompt.schemas import allowed_types, as_list, branches, has_type, parse_json
 from glimmer_local.prompt.tools import Tool
 
-OPENING = "<atem:"
-BODY = "<|message|>"
+CALL_OPENING = "<atem:"
+_WRAPPER_END = "</atem:function_calls>"
 _WRAPPER = re.compile(r"(?:\s|</?atem:function_calls>)*")
-# The model may echo its header, and put the token that ends one inside the name or in the place of its closing.
+# The model may echo its header here, and put `<|message|>` inside the name or in the place of the closing `">`.
 _INVOKE = re.compile(r'<atem:invoke\s+name="((?:[^"<>\s]|<\|message\|>)*)(?:"\s*>|(?<=\|>))')
 _PARAMETER = re.compile(r'\s*<atem:parameter\s+name="([^"]*)"\s*>')
 _VALUE_END = re.compile(
     r"</atem:parameter>(?=\s*(?:<atem:(?:parameter|invoke)\s|</atem:(?:invoke|function_calls)>|\Z))"
 )
 _INVOKE_END = re.compile(r"\s*</atem:invoke>")
-_LEFT_OPEN = re.compile(r"\s*(?:<atem:invoke\s|</atem:function_calls>|\Z)")
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_AFTER_UNCLOSED_INVOKE = re.compile(r"\s*(?:<atem:invoke\s|</atem:function_calls>|\Z)")
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
 
-def read_calls(body: str, recipient: str, tools: Mapping[str, Tool], whole: bool) -> tuple[list[ToolCall], str]:
+def parse_calls(body: str, recipient: str, tools: Mapping[str, Tool], whole: bool) -> tuple[list[ToolCall], str]:
     """The calls that open a message, and the rest of it as text. `whole` is false if a limit cut the message short."""
     calls: list[ToolCall] = []
-    at = 0
-    while found := _invoke(body, _past_wrapper(body, at), recipient, tools, whole):
-        calls.append(found[0])
-        at = _past_wrapper(body, found[1])
-    return calls, "" if calls and "</atem:function_calls>".startswith(body[at:]) else body[at:]
+    position = 0
+    while parsed := _parse_invoke(body, _skip_wrapper(body, position), recipient, tools, whole):
+        call, end = parsed
+        calls.append(call)
+        position = _skip_wrapper(body, end)
+    rest = body[position:]
+    if calls and _WRAPPER_END.startswith(rest):  # the last tag was cut short
+        rest = ""
+    return calls, rest
 
 
-def _past_wrapper(body: str, at: int) -> int:
-    return found.end() if (found := _WRAPPER.match(body, at)) else at
+def _skip_wrapper(body: str, position: int) -> int:
+    wrapper = _WRAPPER.match(body, position)
+    return wrapper.end() if wrapper else position
 
 
-def _invoke(body: str, at: int, recipient: str, tools: Mapping[str, Tool], whole: bool) -> tuple[ToolCall, int] | None:
-    if not (opening := _INVOKE.match(body, at)):
+def _parse_invoke(
+    body: str, position: int, recipient: str, tools: Mapping[str, Tool], whole: bool
+) -> tuple[ToolCall, int] | None:
+    """The call at `position` and where it ends, or None if no complete call to a known tool is there."""
+    opening = _INVOKE.match(body, position)
+    if not opening:
         return None
-    tool, fused = _tool_named(opening[1].replace(BODY, "") or recipient, tools)
-    if tool is None or (tool.strict and tool.name != recipient):  # only its own message is held to its schema
+    name = opening[1].replace(MESSAGE, "") or recipient
+    tool, joined_parameter = _find_tool(name, tools)
+    if tool is None:
         return None
-    values, at = {}, opening.end()
-    if fused and not (_PARAMETER.match(body, at) or _INVOKE_END.match(body, at)):
-        # name="read.path">VALUE</atem:parameter>: the parameter's own tag was swallowed.
-        if not (end := _VALUE_END.search(body, at)):
+    if tool.strict and tool.name != recipient:  # only a message that is addressed to it was held to its schema
+        return None
+
+    parsed = _parse_parameters(body, opening.end(), joined_parameter)
+    if parsed is None:
+        return None
+    texts, position = parsed
+    if joined_parameter and not texts:
+        return None
+
+    if closing := _INVOKE_END.match(body, position):
+        position = closing.end()
+    elif not (whole and texts and _AFTER_UNCLOSED_INVOKE.match(body, position)):
+        # A missing closing tag is forgiven only if the model itself moved on, after at least one whole parameter.
+        return None
+    arguments = {key: _convert_value(text, key, tool) for key, text in texts.items()}
+    return ToolCall(tool.name, arguments), position
+
+
+def _parse_parameters(body: str, position: int, joined_parameter: str) -> tuple[dict[str, str], int] | None:
+    """The text of each parameter by name, and where the last one ends. It is None if a value is never closed."""
+    texts = {}
+    if joined_parameter and not (_PARAMETER.match(body, position) or _INVOKE_END.match(body, position)):
+        # In `name="read.path">VALUE</atem:parameter>`, the first parameter has no opening tag of its own.
+        closing = _VALUE_END.search(body, position)
+        if not closing:
             return None
-        values[fused], at = body[at : end.start()], end.end()
-    while parameter := _PARAMETER.match(body, at):
-        if not (end := _VALUE_END.search(body, parameter.end())):
+        texts[joined_parameter] = body[position : closing.start()]
+        position = closing.end()
+    while opening := _PARAMETER.match(body, position):
+        closing = _VALUE_END.search(body, opening.end())
+        if not closing:
             return None
-        values[parameter[1]], at = body[parameter.end() : end.start()], end.end()
-    if closing := _INVOKE_END.match(body, at):
-        at = closing.end()
-    elif not (whole and values and _LEFT_OPEN.match(body, at)):
-        return None
-    if fused and not values:
-        return None
-    return ToolCall(tool.name, {key: _typed(text, key, tool) for key, text in values.items()}), at
+        texts[opening[1]] = body[opening.end() : closing.start()]
+        position = closing.end()
+    return texts, position
 
 
-def _tool_named(name: str, tools: Mapping[str, Tool]) -> tuple[Tool | None, str]:
-    """The tool, and the parameter whose name was joined to its own, if any.
+def _find_tool(name: str, tools: Mapping[str, Tool]) -> tuple[Tool | None, str]:
+    """The tool that a name means, and the parameter whose name was joined to the tool's, if any.
 
-    The template offers a tool `read` as the recipient `read.*`, which invites `read.read` and `read.path`. No other
-    guess is made: calling the wrong tool is worse than calling none.
+    The template offers a tool `read` as the recipient `read.*`, which invites `read.read` and `read.path`. Apart from
+    `functions.read`, no other guess is made: calling the wrong tool is worse than calling none.
     """
     if name in tools:
         return tools[name], ""
@@ -87,17 +117,25 @@ def _tool_named(name: str, tools: Mapping[str, Tool]) -> tuple[Tool | None, str]
     return tools.get(name.removeprefix("functions.")), ""
 
 
-def _typed(text: str, key: str, tool: Tool) -> Any:
-    """A value that is not what its schema says stays text, so that the caller can tell the model what it got."""
+def _convert_value(text: str, key: str, tool: Tool) -> Any:
+    """A parameter's value, of the type that its schema gives it.
+
+    A value that does not have that type stays text, so that the caller can tell the model what it got.
+    """
     schema = tool.properties.get(key, tool.parameters.get("additionalProperties"))
-    if any(text in (one.get("const"), *listed(one.get("enum"))) for one in branches(schema, tool.parameters)):
-        return text
-    types = types_of(schema, tool.parameters)
+    for branch in branches(schema, tool.parameters):
+        if text == branch.get("const") or text in as_list(branch.get("enum")):
+            return text
+
+    types = allowed_types(schema, tool.parameters)
+    may_be_string = not types or "string" in types
+    json_text = text if may_be_string else _PYTHON_LITERALS.get(text.strip(), text)
     try:
-        value = parsed_json(text if "string" in types or not types else _PYTHON.get(text.strip(), text), key)
+        value = parse_json(json_text, key)
     except InputError:
         return text
-    if isinstance(value, str):
+    if isinstance(value, str):  # strings are written bare, so these quotes are part of the value
         return text
-    omitted = value is None and "string" not in types  # how a model leaves out what is optional
-    return value if not types or omitted or is_one_of(value, types) else text
+    if value is None and not may_be_string:  # this is how a model leaves out what is optional
+        return None
+    return value if not types or has_type(value, types) else text

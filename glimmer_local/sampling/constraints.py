@@ -1,7 +1,8 @@
-"""Keeps a reply to what its request demands: a cap on reasoning, a schema for the answer, a tool that must be called.
+"""Constrained decoding: a cap on reasoning, a schema for the answer, or a tool that must be called.
 
-The rules are written as the course of a turn. Each `yield` says what the next token may be, and receives the one drawn.
-Drafts need no care of their own, since every token is drawn after the one before it has been received.
+The decoder is a generator that follows the course of a turn. Each `yield` gives the rule for the next token, and
+receives the token that was drawn. Speculation needs no care of its own, since every token is drawn after the one before
+it has been received.
 """
 
 import math
@@ -14,128 +15,178 @@ from torch import Tensor
 
 from glimmer_local.errors import InputError
 from glimmer_local.options import RequestOptions
+from glimmer_local.prompt.control_tokens import END_OF_MESSAGE, END_OF_TURN, MESSAGE, SELF, START, USER
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
 from glimmer_local.reply.grammars import answer_grammar, call_grammar
-from glimmer_local.sampling.grammar_masks import GrammarMasks, checked_grammar
+from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammar
 
-Rule = Callable[[Tensor], Tensor]  # from the model's logits to those that are drawn from
+Rule = Callable[[Tensor], Tensor]  # from the model's logits, [vocabulary], to those that are sampled from
 
 
 @dataclass(frozen=True)
 class Constraints:
-    recipients: dict[str, str | None]  # whom the model may address besides itself, and the grammar for each
-    reasoning_tokens: float
+    recipients: dict[str, str | None]  # whom the model may address besides itself, each with a grammar or None
+    reasoning_tokens: float  # the most that it may spend on reasoning, which may be infinite
     several_calls: bool
 
     @classmethod
     def of(cls, options: RequestOptions, tools: Mapping[str, Tool], has_channels: bool) -> "Constraints | None":
-        """None if the model is free to write what it will."""
-        choice, schema, cap = options.chosen_tool or options.tool_choice, options.schema, options.max_reasoning_tokens
-        if options.chosen_tool and options.chosen_tool not in tools:
-            raise InputError(f"tool_choice names {options.chosen_tool!r:.140}, which is not one of the tools.")
-        if (forced := bool(options.chosen_tool) or choice == "required") and not tools:
-            raise InputError("tool_choice requires a call, and there are no tools. Give some.")
-        callable_tools = [tools[options.chosen_tool]] if options.chosen_tool else tools.values()
-        recipients: dict[str, str | None] = {
-            tool.name: checked_grammar(call_grammar(tool), f"The schema of {tool.name}")
-            if forced or tool.strict
-            else None
-            for tool in callable_tools
-            if options.tool_choice != "none"
-        }
-        if schema is not None:
-            recipients["user"] = checked_grammar(answer_grammar(schema, "" if has_channels else " "), "The schema")
-        if forced:
-            recipients.pop("user", None)
-        else:
-            recipients.setdefault("user", None)
-        several = options.parallel_tool_calls and not options.chosen_tool
-        limits_tools = bool(tools) and (options.tool_choice != "auto" or not several)
-        if any(recipients.values()) or limits_tools or (has_channels and cap is not None):
-            return cls(recipients, math.inf if cap is None else cap, several)
-        return None
+        """A request's constraints, or None if the model is free to write anything."""
+        recipients = _allowed_recipients(options, tools, has_channels)
+        several_calls = options.parallel_tool_calls and not options.chosen_tool
+        cap = options.max_reasoning_tokens
+
+        has_grammar = any(recipients.values())
+        limits_tools = bool(tools) and (options.tool_choice != "auto" or not several_calls)
+        limits_reasoning = has_channels and cap is not None
+        if not (has_grammar or limits_tools or limits_reasoning):
+            return None
+        return cls(recipients, math.inf if cap is None else cap, several_calls)
+
+
+def _allowed_recipients(
+    options: RequestOptions, tools: Mapping[str, Tool], has_channels: bool
+) -> dict[str, str | None]:
+    chosen = options.chosen_tool
+    must_call = bool(chosen) or options.tool_choice == "required"
+    if chosen and chosen not in tools:
+        raise InputError(f"tool_choice names {chosen!r:.140}, which is not one of the tools.")
+    if must_call and not tools:
+        raise InputError("tool_choice requires a call, and there are no tools. Give some.")
+    if chosen:
+        tools = {chosen: tools[chosen]}
+    elif options.tool_choice == "none":
+        tools = {}
+
+    recipients: dict[str, str | None] = dict.fromkeys(tools)
+    for tool in tools.values():
+        if must_call or tool.strict:
+            recipients[tool.name] = check_grammar(call_grammar(tool), f"The schema of {tool.name}")
+
+    grammar = None
+    if (schema := options.schema) is not None:
+        # A model without channels answers straight after "Assistant:", and so may want to begin with a space.
+        grammar = check_grammar(answer_grammar(schema, "" if has_channels else " "), "The schema")
+    if not must_call:
+        recipients[USER] = grammar
+    return recipients
 
 
 class ConstrainedDecoder:
+    """Holds one reply to its constraints. Apply `rule` to each step's logits, and then tell `drawn` of the token."""
+
     def __init__(
         self, constraints: Constraints, tokenizer: Tokenizer, stop_ids: frozenset[int], grammar_masks: GrammarMasks
     ) -> None:
-        self._demands, self._tokenizer, self._guidance = constraints, tokenizer, grammar_masks
-        names = ("<|message|>", "<|eom|>", "<|start|>")
-        self._body, self._more, self._start = (
-            [n] if (n := tokenizer.id_of(name)) is not None else [] for name in names
-        )
-        self._stops = sorted(stop_ids, key=lambda number: number != tokenizer.id_of("<|eot|>"))
-        self._course = self._turn()
-        self.rule: Rule = next(self._course)
+        self._constraints = constraints
+        self._tokenizer = tokenizer
+        self._grammar_masks = grammar_masks
+        self._has_channels = tokenizer.id_of(MESSAGE) is not None
+        # Each of these lists holds one id, or none if the model has no such token.
+        self._start_ids = _ids_of(tokenizer, START)
+        self._message_ids = _ids_of(tokenizer, MESSAGE)
+        self._eom_ids = _ids_of(tokenizer, END_OF_MESSAGE)
+        # The end of a turn comes first, which makes it the preferred way to stop.
+        end_of_turn = tokenizer.id_of(END_OF_TURN)
+        self._stop_ids = sorted(stop_ids, key=lambda token: token != end_of_turn)
+        self._rules = self._decode_turn()
+        self.rule: Rule = next(self._rules)
 
     def drawn(self, token: int) -> None:
-        """Any token but a stop token."""
-        self.rule = self._course.send(token)
+        """Advances past a token, which must not be a stop token."""
+        self.rule = self._rules.send(token)
 
-    def _turn(self) -> Generator[Rule, int, None]:
-        recipients, left = dict(self._demands.recipients), self._demands.reasoning_tokens
-        if not self._body:
-            yield from self._message(recipients["user"], self._stops)
+    def _decode_turn(self) -> Generator[Rule, int, None]:
+        """This never returns: the caller stops at a stop token, without sending it."""
+        recipients = dict(self._constraints.recipients)
+        reasoning_left = self._constraints.reasoning_tokens
+        if not self._has_channels:
+            yield from self._decode_body(recipients[USER], self._stop_ids)
         while True:
-            headers = {name: f" to={name}<|message|>" for name in (*recipients, *["self"] * (left > 0))}
-            if (recipient := (yield from self._one_of(headers))) == "self":
-                left -= max(1, (yield from self._reasoning(left)))
-                if "user" not in recipients:  # a model that would rather answer goes on writing to itself instead
-                    left = 0
+            names = [*recipients, SELF] if reasoning_left > 0 else list(recipients)
+            recipient = yield from self._decode_choice({name: f" to={name}{MESSAGE}" for name in names})
+            if recipient == SELF:
+                spent = yield from self._decode_reasoning(reasoning_left)
+                reasoning_left -= max(spent, 1)  # or empty messages could go on for ever
+                if USER not in recipients:  # a model that would rather answer would go on writing to itself instead
+                    reasoning_left = 0
             else:
-                only = recipients[recipient] is not None if recipient == "user" else not self._demands.several_calls
-                yield from self._message(recipients[recipient], self._stops + self._more * (not only))
-                if recipients.get("user"):
-                    del recipients["user"]  # an answer after a call would be made up, and could not be kept apart
-            yield from self._one_of({"": "<|start|>assistant"})
+                grammar = recipients[recipient]
+                yield from self._decode_body(grammar, self._end_ids(recipient, grammar))
+                if recipients.get(USER):
+                    # An answer in JSON after a call would be made up, since the call has no result yet.
+                    del recipients[USER]
+            yield from self._decode_choice({"next message": f"{START}assistant"})
 
-    def _one_of(self, texts: Mapping[str, str]) -> Generator[Rule, int, str]:
-        """No text's tokens are the start of another's."""
-        paths = {name: self._tokenizer.encode(text) for name, text in texts.items()}
-        while all(paths.values()):
-            token = yield partial(_only, [path[0] for path in paths.values()])
-            paths = {name: path[1:] for name, path in paths.items() if path[0] == token}
-        return next(iter(paths))
+    def _end_ids(self, recipient: str, grammar: str | None) -> list[int]:
+        """The tokens that may end a message. They include `<|eom|>` only if another message may follow it."""
+        may_continue = grammar is None if recipient == USER else self._constraints.several_calls
+        return self._stop_ids + self._eom_ids if may_continue else self._stop_ids
 
-    def _reasoning(self, most: float) -> Generator[Rule, int, int]:
-        count, free = 0, partial(_ending, self._more, self._stops + self._start + self._body)
-        while (yield free if count < most else partial(_only, self._more)) not in self._more:
+    def _decode_choice(self, texts: Mapping[str, str]) -> Generator[Rule, int, str]:
+        """Allows only one of these texts, and returns its key. No text's tokens may be a prefix of another's."""
+        remaining = {key: self._tokenizer.encode(text) for key, text in texts.items()}
+        while all(remaining.values()):
+            token = yield partial(_allow_only, [tokens[0] for tokens in remaining.values()])
+            remaining = {key: tokens[1:] for key, tokens in remaining.items() if tokens[0] == token}
+        return next(iter(remaining))
+
+    def _decode_reasoning(self, limit: float) -> Generator[Rule, int, int]:
+        """Allows up to `limit` tokens of any text and then `<|eom|>`. Returns how many tokens the text had."""
+        free = partial(_redirect_endings, self._eom_ids, self._stop_ids + self._start_ids + self._message_ids)
+        must_end = partial(_allow_only, self._eom_ids)
+        count = 0
+        while True:
+            token = yield (free if count < limit else must_end)
+            if token in self._eom_ids:
+                return count
             count += 1
-        return count
 
-    def _message(self, grammar: str | None, ends: list[int]) -> Generator[Rule, int, None]:
-        free = partial(_ending, ends, [number for number in self._more + self._start if number not in ends])
+    def _decode_body(self, grammar: str | None, end_ids: list[int]) -> Generator[Rule, int, None]:
+        """Allows a text of the grammar, or any text if there is none, and then one of `end_ids`."""
+        barred_ids = [token for token in self._eom_ids + self._start_ids if token not in end_ids]
+        free = partial(_redirect_endings, end_ids, barred_ids)
         if grammar is None:
-            while (yield free) not in ends:
-                pass
-            return
-        masks = self._guidance.masks(grammar)
+            while True:
+                token = yield free
+                if token in end_ids:
+                    return
+        masks = self._grammar_masks.masks(grammar)
         allowed, may_end = next(masks)
         while True:
-            allowed[self._stops] = False
-            allowed[ends] = may_end
-            if (token := (yield partial(_within, allowed, free))) in ends:
+            allowed[self._stop_ids] = False
+            allowed[end_ids] = may_end
+            token = yield partial(_mask_after, free, allowed)
+            if token in end_ids:
                 return
             allowed, may_end = masks.send(token)
 
 
-def _only(ids: list[int], logits: Tensor) -> Tensor:
+def _ids_of(tokenizer: Tokenizer, token: str) -> list[int]:
+    token_id = tokenizer.id_of(token)
+    return [] if token_id is None else [token_id]
+
+
+def _allow_only(token_ids: list[int], logits: Tensor) -> Tensor:
     kept = torch.full_like(logits, -math.inf)
-    kept[ids] = logits[ids]
+    kept[token_ids] = logits[token_ids]
     return kept
 
 
-def _ending(ends: list[int], others: list[int], logits: Tensor) -> Tensor:
-    """A wish to end in a way that is not allowed goes to the first way that is. Merely barred, a model would ramble."""
-    if not ends:
+def _redirect_endings(end_ids: list[int], barred_ids: list[int], logits: Tensor) -> Tensor:
+    """Bars some ways to end a message, and gives the best of their logits to the first way that is allowed.
+
+    A model that wants to end and is merely barred would ramble on.
+    """
+    if not end_ids:
         return logits
+    preferred = end_ids[0]
     logits = logits.clone()
-    logits[ends[0]] = logits[[ends[0], *others]].max()
-    logits[others] = -math.inf
+    logits[preferred] = logits[[preferred, *barred_ids]].max()
+    logits[barred_ids] = -math.inf
     return logits
 
 
-def _within(allowed: Tensor, rule: Rule, logits: Tensor) -> Tensor:
+def _mask_after(rule: Rule, allowed: Tensor, logits: Tensor) -> Tensor:
     return rule(logits).masked_fill(~allowed.to(logits.device), -math.inf)

@@ -1,29 +1,44 @@
-"""The reasoning behind recent tool calls. Most clients do not send it back with the results, and the model would then
-have lost its thread, and the cache its prefix. A call's id comes back, so that is where the key goes.
+"""Remembers the reasoning behind recent tool calls, and puts it back into the requests that follow them.
+
+Most clients do not send the reasoning back with a tool's result. The model would then lose its thread, and the prefix
+cache would miss. A call's id does come back, so it carries the id of the reply that made the call.
 """
 
 from typing import Any
 
-MAX_REPLIES, MAX_CHARACTERS = 1024, 1 << 20  # more than a context holds
+# Both are more than a context can hold.
+MAX_REPLIES = 1024
+MAX_CHARACTERS = 1 << 20
 
 
-def call_id(prefix: str, key: str, number: int) -> str:
-    return f"{prefix}_{key}_{number}"
+def make_call_id(prefix: str, reply_id: str, index: int) -> str:
+    return f"{prefix}_{reply_id}_{index}"
 
 
-class Thoughts:
+def _reply_id_of(call_id: str) -> str:
+    _prefix, _, rest = call_id.partition("_")
+    reply_id, _, _index = rest.rpartition("_")
+    return reply_id
+
+
+class ReasoningCache:
     def __init__(self) -> None:
-        self._kept: dict[str, str] = {}
+        self._by_reply_id: dict[str, str] = {}  # oldest first
 
-    def keep(self, key: str, reasoning: str) -> None:
-        self._kept[key] = reasoning
-        while len(self._kept) > MAX_REPLIES or sum(map(len, self._kept.values())) > MAX_CHARACTERS:
-            del self._kept[next(iter(self._kept))]
+    def add(self, reply_id: str, reasoning: str) -> None:
+        self._by_reply_id[reply_id] = reasoning
+        while len(self._by_reply_id) > MAX_REPLIES or self._characters() > MAX_CHARACTERS:
+            oldest = next(iter(self._by_reply_id))
+            del self._by_reply_id[oldest]
 
-    def restored(self, message: dict[str, Any]) -> dict[str, Any]:
+    def restore(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The message with its reasoning, if it has tool calls and came without any."""
+        if message.get("reasoning_content") or message.get("reasoning"):
+            return message
         match message:
-            case {"tool_calls": [{"id": str(first)}, *_]} if not (
-                message.get("reasoning_content") or message.get("reasoning")
-            ):
-                return message | {"reasoning_content": self._kept.get(first.partition("_")[2].rpartition("_")[0])}
+            case {"tool_calls": [{"id": str(call_id)}, *_]}:
+                return message | {"reasoning_content": self._by_reply_id.get(_reply_id_of(call_id))}
         return message
+
+    def _characters(self) -> int:
+        return sum(map(len, self._by_reply_id.values()))

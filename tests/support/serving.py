@@ -1,4 +1,4 @@
-"""Servers on loopback: the real command, and one in this process whose model says what a test tells it to."""
+"""Servers on loopback, in this process or as the real command, and a model that says what a test tells it to."""
 
 import base64
 import http.client
@@ -9,120 +9,212 @@ import tempfile
 import threading
 import time
 from collections import deque
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
-import anthropic
-import openai
-
+from glimmer_local.checkpoint.locate import open_checkpoint
+from glimmer_local.options import LoadOptions
+from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.sampling.sample import Sampler
-from glimmer_local.server.app import make_app
-from glimmer_local.server.guard import Guard
-from glimmer_local.server.listen import bound, listening
-from glimmer_local.server.queue import RequestQueue
+from glimmer_local.server import bind
 from tests.support.commands import GLIMMER, ROOT
 
-CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
+CHAT = "/v1/chat/completions"
+MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
+PATIENCE_S = 300  # only so that a hang ends. A first load may compile for minutes.
+
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-WEATHER = {
+OPENAI_WEATHER = {
     "type": "function",
     "function": {"name": "get_weather", "description": "Get the weather.", "parameters": CITY},
 }
-THEIR_WEATHER = {"name": "get_weather", "description": "Get the weather.", "input_schema": CITY}
+ANTHROPIC_WEATHER = {"name": "get_weather", "description": "Get the weather.", "input_schema": CITY}
+WEATHER_TOOLS = {CHAT: [OPENAI_WEATHER], MESSAGES: [ANTHROPIC_WEATHER]}
+
+# A schema whose every value is short, so that a model which is held to it must soon finish.
+BOUNDED_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "ok": {"type": "boolean"},
+        "unit": {"enum": ["°C", "°F"]},
+        "code": {"type": "string", "pattern": "^[a-c]/[0-9]+$", "maxLength": 5},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 2},
+        "note": {"anyOf": [{"type": "string", "maxLength": 4}, {"type": "null"}]},
+    },
+    "required": ["ok", "code", "days"],
+    "additionalProperties": False,
+    "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 7}},
+}
 
 
-@dataclass
-class Server:
-    url: str
-    key: str = "none"
-    process: subprocess.Popen | None = None
-    log: Path | None = None
+class Client:
+    """Talks to a running server, in raw HTTP or through the official clients, which are slow to import."""
 
-    def __post_init__(self):
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
-        self.anthropic = anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
+    def __init__(self, url, key="none"):
+        self.url = url
+        self.key = key
+
+    @cached_property
+    def openai(self):
+        import openai
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key, max_retries=0)
+
+    def connect(self):
+        return closing(http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE_S))
 
     @contextmanager
     def open(self, path, body=None, **headers):
-        """Leaving the block hangs up."""
-        with closing(http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=120)) as connection:
-            data = json.dumps(body) if isinstance(body, dict | list) else body
-            headers = {"x-api-key": self.key} | {name.replace("_", "-"): value for name, value in headers.items()}
-            connection.request("GET" if body is None else "POST", path, data, headers)
+        """A POST of the body, or a GET if there is none. Leaving the block hangs up."""
+        method = "GET" if body is None else "POST"
+        data = json.dumps(body) if isinstance(body, dict | list) else body
+        headers = {"x-api-key": self.key} | {name.replace("_", "-"): value for name, value in headers.items()}
+        with self.connect() as connection:
+            connection.request(method, path, data, headers)
             with closing(connection.getresponse()) as response:
                 yield response
 
-    def call(self, path, body=None, **headers):
+    def call(self, path, body=None, expect=200, **headers):
+        """The JSON of a response that must have the status `expect`."""
         with self.open(path, body, **headers) as response:
-            return response.status, json.load(response)
+            answer = json.load(response)
+            assert response.status == expect, answer
+            return answer
+
+    def status(self, path, body=None, **headers):
+        with self.open(path, body, **headers) as response:
+            json.load(response)
+            return response.status
 
     def stats(self):
-        return self.call("/v1/stats")[1]
+        return self.call("/v1/stats")
 
 
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
+class ServerInThread(Client):
+    def __init__(self, url, stop, replies):
+        super().__init__(url)
+        self.stop = stop
+        self.replies = replies  # each finished reply, as the Python API would return it
+
+
+class ServerInProcess(Client):
+    def __init__(self, url, key, process, log):
+        super().__init__(url, key)
+        self._process = process
+        self.log = log
+
+    def end(self, signal_number):
+        """Sends the signal, and returns the exit status."""
+        self._process.send_signal(signal_number)
+        return self._process.wait(PATIENCE_S)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-    return found
 
 
 @contextmanager
-def real_server(*flags, key="none"):
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "log").open("w") as file:
-        command = [*GLIMMER, "serve", "--port", "0", *map(str, flags)]
-        with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stderr=file) as process:
+def serve_command(*flags, key="none"):
+    """Runs `glimmer serve` in a process of its own."""
+    command = [*GLIMMER, "serve", "--port", "0", *map(str, flags)]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "log"
+        with (
+            log.open("w") as stderr,
+            subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stderr=stderr) as process,
+        ):
             try:
-                until(lambda: process.poll() is not None or "Anthropic clients" in log.read_text())
+                wait_until(lambda: process.poll() is not None or "Anthropic clients" in log.read_text())
                 assert process.poll() is None, log.read_text()
-                yield Server(re.search(r"at (http://\S+)", log.read_text())[1], key, process, log)
+                url = re.search(r"at (http://\S+)", log.read_text())[1]
+                yield ServerInProcess(url, key, process, log)
             finally:
                 process.kill()
 
 
 @contextmanager
-def server_here(model, places=2):
+def serve_model(model):
+    """Serves a loaded model from this process. Two requests may wait."""
     replies = []
-    line = RequestQueue(model, places, replies.append)
-    worker = threading.Thread(target=line.work)
-    with bound("127.0.0.1", 0) as listener, listening(make_app(line, Guard("127.0.0.1"), "toy"), listener) as url:
-        worker.start()
+    url = Future()
+    with bind("127.0.0.1", 0) as endpoint:
+        server = endpoint.server_for(model, "toy", max_waiting=2, on_reply=replies.append)
+        thread = threading.Thread(target=server.run, args=[url.set_result])
+        thread.start()
         try:
-            server = Server(url)
-            server.replies = replies
-            yield server
+            yield ServerInThread(url.result(PATIENCE_S), server.stop, replies)
         finally:
-            line.stop()
-            worker.join()
+            server.stop()
+            thread.join()
 
 
-def script(monkeypatch, model, raw, each=lambda: None):
-    """The model then says this wherever it is allowed to, and what it likes otherwise. `[[` is a plain `<`."""
-    tokenizer = model._engine.prompts.tokenizer
-    tokens = deque(tokenizer.encode(raw.replace("[[", tokenizer.as_text("<"))))
+def read_tokenizer(folder):
+    checkpoint = open_checkpoint(folder, LoadOptions())
+    return Tokenizer(checkpoint.tokenizer, checkpoint.path)
 
-    def choose(self, logits, position):
-        each()
-        return tokens.popleft() if tokens and logits[tokens[0]].isfinite() else int(logits.argmax())
 
-    monkeypatch.setattr(Sampler, "choose", choose)
+def tokenizer_of(model):
+    return model._engine.prompts.tokenizer
+
+
+def encode_reply(tokenizer, raw):
+    """The tokens of a reply with its control tokens written out. `[[` stands for a `<` that is only text."""
+    return tokenizer.encode(raw.replace("[[", tokenizer.as_text("<")))
+
+
+def script(monkeypatch, model, raw, before_each_token=lambda: None):
+    """Makes the model say `raw` wherever its constraints allow, and its own likeliest token elsewhere."""
+    tokens = deque(encode_reply(tokenizer_of(model), raw))
+
+    def choose_each(sampler, rows, position):
+        for logits in rows:
+            before_each_token()
+            if tokens and logits[tokens[0]].isfinite():
+                yield tokens.popleft()
+            else:
+                yield int(logits.argmax())
+
+    monkeypatch.setattr(Sampler, "choose_each", choose_each)
 
 
 def invoke(name, **values):
+    """The body of a message that calls a tool."""
     parameters = "".join(f'<atem:parameter name="{key}">{value}</atem:parameter>\n' for key, value in values.items())
     return f'<atem:function_calls>\n<atem:invoke name="{name}">\n{parameters}</atem:invoke>\n</atem:function_calls>'
 
 
 def turn(*messages):
-    """From (recipient, body) pairs."""
+    """A whole reply, from (recipient, body) pairs."""
     return "<|eom|><|start|>assistant".join(f" to={to}<|message|>{body}" for to, body in messages) + "<|eot|>"
 
 
-def user(text):
-    return [{"role": "user", "content": text}]
+def user(content):
+    return [{"role": "user", "content": content}]
 
 
-def encoded(path):
+def text_part(text):
+    return {"type": "text", "text": text}
+
+
+def to_base64(path):
     return base64.b64encode(Path(path).read_bytes()).decode()
+
+
+def openai_image(path, media_type="image/png"):
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{to_base64(path)}"}}
+
+
+def anthropic_image(path, media_type="image/png"):
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": to_base64(path)}}

@@ -2,29 +2,25 @@
 
 import json
 import time
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from glimmer_local.errors import InputError
-from glimmer_local.events import Content, Event, Finished, Reasoning, Token, ToolCall
-from glimmer_local.server.dialects.protocol import Json, Refusal, ReplyContext, sent
-from glimmer_local.server.reasoning_cache import call_id
-from glimmer_local.server.request import (
-    MAX_LOGPROBS,
-    Count,
-    Effort,
-    Fields,
-    Part,
-    Parts,
-    Request,
-    Share,
-    reasoning_options,
-)
+from glimmer_local.events import Content, Event, Finished, Reasoning, Reply, Token, ToolCall
+from glimmer_local.server.dialects.fields import Count, Effort, Fields, Probability, Seed, reasoning_options
+from glimmer_local.server.dialects.parts import ImageParts, Part, separate_texts, system_messages, text_part
+from glimmer_local.server.dialects.protocol import Json, ReplyContext, server_sent_event
+from glimmer_local.server.errors import ApiError
+from glimmer_local.server.reasoning_cache import make_call_id
+from glimmer_local.server.request import ReplyStyle, Request
 
 KEEP_ALIVE = ": keep-alive\n\n"
+DONE = "data: [DONE]\n\n"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+MAX_TOP_LOGPROBS = 20
+LOWEST_LOGPROB = -9999.0  # this stands for minus infinity, which JSON cannot hold
+
 Zero = Annotated[float, Field(ge=0, le=0)]
 One = Annotated[float, Field(ge=1, le=1)]
 
@@ -60,16 +56,16 @@ class Body(Fields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamFields = StreamFields()
-    max_tokens: Annotated[int, Field(ge=-1)] = -1  # llama.cpp's word for no limit
+    max_tokens: Annotated[int, Field(ge=-1)] = -1  # llama.cpp writes -1 for no limit
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Share | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    min_p: Probability | None = None
+    seed: Seed | None = None
     stop: Any = ()
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     tools: list[Any] | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -81,7 +77,7 @@ class Body(Fields):
     thinking_budget: Count | None = None
     thinking_budget_tokens: Count | None = None
     thinking_token_budget: Count | None = None
-    # Honoured only at the value that changes nothing.
+    # These are honoured only at the value that changes nothing.
     n: Literal[1] = 1
     frequency_penalty: Zero = 0
     presence_penalty: Zero = 0
@@ -101,141 +97,202 @@ class Body(Fields):
     prompt_cache_retention: Any = None
 
 
-def read(body: object) -> Request:
-    b, parts = Body.read(body), Parts()
-    if b.top_logprobs and not b.logprobs:
+def read_request(body: object) -> Request:
+    fields = Body.read(body)
+    options = _read_options(fields)
+    images = ImageParts()
+    messages = []
+    for message in fields.messages:
+        messages += _read_message(message, images)
+    style = ReplyStyle(
+        show_reasoning=not fields.reasoning.exclude,
+        stream_usage=fields.stream_options.include_usage,
+        top_logprobs=fields.top_logprobs if fields.logprobs else None,
+    )
+    return Request(messages, fields.tools, options, fields.model, fields.stream, style)
+
+
+def _read_options(fields: Body) -> dict[str, Any]:
+    if fields.top_logprobs and not fields.logprobs:
         raise InputError("top_logprobs needs logprobs. Set it to true.")
-    if b.max_tokens == 0:
+    if fields.max_tokens == 0:
         raise InputError("max_tokens must be 1 or more. Leave it out for no limit.")
-    template = b.chat_template_kwargs
-    switches = (b.reasoning.enabled, template.enable_thinking, template.thinking, b.thinking.type != "disabled")
-    options = reasoning_options(
-        [b.reasoning_effort, b.reasoning.effort, template.reasoning_strength, template.reasoning_effort],
-        [b.thinking_budget, b.thinking_budget_tokens, b.thinking_token_budget, b.thinking.budget_tokens,
-         b.reasoning.max_tokens, template.thinking_budget],
-        off=not all(switches),
-    )  # fmt: skip
-    same = ("temperature", "top_p", "min_p", "seed", "tool_choice", "parallel_tool_calls", "response_format")
-    options |= {name: getattr(b, name) for name in same} | {
-        "max_tokens": min(
-            (most for most in (b.max_completion_tokens, b.max_tokens) if most and most > 0), default=None
-        ),
-        "stop": [one for one in b.stop if one != ""] if isinstance(b.stop, list) else b.stop or (),
-        "top_k": b.top_k and max(b.top_k, 0),
-        "logprobs": max(b.top_logprobs, int(b.logprobs)),
-        "current_date": template.current_date,
+    limits = [limit for limit in (fields.max_completion_tokens, fields.max_tokens) if limit is not None and limit > 0]
+    stop = fields.stop or ()
+    if isinstance(stop, list):
+        stop = [string for string in stop if string != ""]
+    return _read_reasoning(fields) | {
+        "max_tokens": min(limits, default=None),
+        "temperature": fields.temperature,
+        "top_p": fields.top_p,
+        "top_k": 0 if fields.top_k == -1 else fields.top_k,  # vLLM writes -1 for no limit
+        "min_p": fields.min_p,
+        "seed": fields.seed,
+        "stop": stop,
+        "logprobs": max(fields.top_logprobs, 1) if fields.logprobs else 0,
+        "tool_choice": fields.tool_choice,
+        "parallel_tool_calls": fields.parallel_tool_calls,
+        "response_format": fields.response_format,
+        "current_date": fields.chat_template_kwargs.current_date,
     }
-    messages = [kept for message in b.messages for kept in _message(message, parts)]
-    style = {"usage": b.stream_options.include_usage, "top_logprobs": b.top_logprobs if b.logprobs else None}
-    return Request(messages, b.tools, options, b.model, b.stream, style | {"reasoning": not b.reasoning.exclude})
 
 
-def _message(message: Json, parts: Parts) -> list[Json]:
-    if unknown := [key for key in ("function_call", "audio", "images") if message.get(key)]:
-        raise InputError(f"glimmer cannot honour {unknown[0]} in a message. Use tool_calls and image_url parts.")
+def _read_reasoning(fields: Body) -> dict[str, Any]:
+    """Each server that speaks this API has its own spelling for reasoning, and clients use them all."""
+    template = fields.chat_template_kwargs
+    efforts = [fields.reasoning_effort, fields.reasoning.effort, template.reasoning_strength, template.reasoning_effort]
+    budgets = [
+        fields.thinking_budget,
+        fields.thinking_budget_tokens,
+        fields.thinking_token_budget,
+        fields.thinking.budget_tokens,
+        fields.reasoning.max_tokens,
+        template.thinking_budget,
+    ]
+    switches = [
+        fields.reasoning.enabled,
+        fields.thinking.type != "disabled",
+        template.enable_thinking,
+        template.thinking,
+    ]
+    return reasoning_options(efforts, budgets, disabled=not all(switches))
+
+
+def _read_message(message: Json, images: ImageParts) -> list[Json]:
+    """The message as a list of one, or of none if it is an empty system message."""
+    for key in ("function_call", "audio", "images"):
+        if message.get(key):
+            raise InputError(f"glimmer cannot honour {key} in a message. Use tool_calls and image_url parts.")
     if message.get("prefix") or message.get("partial"):
         raise InputError("glimmer cannot continue an assistant's message. End with the user's.")
     content = message.get("content") or message.get("refusal") or ""
-    listed = [_part(part, parts) for part in content] if isinstance(content, list) else [parts.text(content)]
+    parts = [_read_part(part, images) for part in content] if isinstance(content, list) else [text_part(content)]
     if message.get("role") in ("system", "developer"):
-        return parts.system(listed)
-    return [message | {"content": parts.paragraphs(listed)}]
+        return system_messages(parts)
+    return [message | {"content": separate_texts(parts)}]
 
 
-def _part(part: object, parts: Parts) -> Part:
+def _read_part(part: object, images: ImageParts) -> Part:
     match part:
         case {"type": "text", "text": text} | {"type": "refusal", "refusal": text}:
-            return parts.text(text)
+            return text_part(text)
         case {"type": "image_url", "image_url": {"url": url}} | {"type": "image_url", "image_url": url}:
-            return parts.image(url)
+            return images.make(url)
     kind = part.get("type") if isinstance(part, dict) else part
     raise InputError(f"glimmer cannot take a content part of type {kind!r:.40}. Send text and image_url parts.")
 
 
-def error(refusal: Refusal) -> Json:
-    kind = ERROR_TYPES.get(refusal.status, "server_error" if refusal.status >= 500 else "invalid_request_error")
-    fields = {"message": str(refusal), "type": kind, "param": None, "code": None}
-    if over := refusal.overflow:  # clients look for these words
+def error_body(error: ApiError) -> Json:
+    default_type = "server_error" if error.status >= 500 else "invalid_request_error"
+    details = {"message": str(error), "type": ERROR_TYPES.get(error.status, default_type), "param": None, "code": None}
+    if overflow := error.overflow:  # clients look for these words
         message = (
-            f"This model's maximum context length is {over.context} tokens. However, your messages resulted in "
-            f"{over.tokens} tokens, and the reply needs room too. Please reduce the length of the messages."
+            f"This model's maximum context length is {overflow.context} tokens. However, your messages resulted in "
+            f"{overflow.tokens} tokens, and the reply needs room too. Please reduce the length of the messages."
         )
-        fields |= {"message": message, "param": "messages", "code": "context_length_exceeded"}
-    return {"error": fields}
+        details |= {"message": message, "param": "messages", "code": "context_length_exceeded"}
+    return {"error": details}
 
 
-def failure(refusal: Refusal) -> str:
-    return sent(error(refusal))
+def error_event(error: ApiError) -> str:
+    return server_sent_event(error_body(error))
 
 
-class Completion:
-    def __init__(self, reply_context: ReplyContext) -> None:
-        self._occasion, self._top = reply_context, reply_context.style["top_logprobs"]
-        self._head = {"id": f"chatcmpl-{reply_context.key}", "created": int(time.time()), "model": reply_context.model}
+class CompletionWriter:
+    def __init__(self, context: ReplyContext) -> None:
+        self._reply_id = context.reply_id
+        self._style = context.request.style
+        self._token_bytes = context.model.token_bytes
+        self._envelope = {
+            "id": f"chatcmpl-{context.reply_id}",
+            "created": int(time.time()),
+            "model": context.model_name,
+        }
         self._calls: list[Json] = []
-        self._logprobs: list[Json] = []  # of the answer's tokens
-        self._streamed = self._reasoning_tokens = 0
-        self._whole: Json = {}
+        self._logprobs: list[Json] = []  # one for each token of the answer
+        self._logprobs_sent = 0
+        self._reasoning_tokens = 0
+        self._body: Json = {}
 
-    def opening(self) -> str:
+    def start(self) -> str:
         return self._chunk({"role": "assistant", "content": ""})
 
-    def write(self, event: Event) -> Iterator[str]:
+    def write(self, event: Event) -> str:
         match event:
             case Token(channel="reasoning"):
                 self._reasoning_tokens += 1
-            case Token(channel="content", logprob=float(own)):
-                likeliest = [self._logprob(*pair) for pair in event.likeliest[: self._top]]
-                self._logprobs.append(self._logprob(event.id, own) | {"top_logprobs": likeliest})
-            case Reasoning(text) if self._occasion.style["reasoning"]:
-                yield self._chunk({"reasoning_content": text, "reasoning": text})
+            case Token(channel="content", logprob=float(logprob)):
+                likeliest = event.likeliest[: self._style.top_logprobs]
+                entry = self._logprob_entry(event.id, logprob)
+                entry["top_logprobs"] = [self._logprob_entry(*alternative) for alternative in likeliest]
+                self._logprobs.append(entry)
+            case Reasoning(text) if self._style.show_reasoning:
+                return self._chunk({"reasoning_content": text, "reasoning": text})
             case Content(text):
-                yield self._chunk({"content": text})
-            case ToolCall(name, arguments):
-                function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
-                own_id = call_id("call", self._occasion.key, len(self._calls))
-                self._calls.append({"id": own_id, "type": "function", "function": function})
-                yield self._chunk({"tool_calls": [{"index": len(self._calls) - 1, **self._calls[-1]}]})
-            case Finished():
-                yield from self._finish(event)
+                return self._chunk({"content": text})
+            case ToolCall():
+                return self._write_call(event)
+            case Finished(reply):
+                return self._finish(reply)
+        return ""
 
-    def whole(self) -> Json:
-        return self._whole
+    def body(self) -> Json:
+        return self._body
 
-    def _finish(self, finished: Finished) -> Iterator[str]:
-        reply, used = finished.reply, finished.reply.usage
-        usage = {
-            "prompt_tokens": used.prompt_tokens,
-            "completion_tokens": used.completion_tokens,
-            "total_tokens": used.prompt_tokens + used.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-        }
-        message = {"role": "assistant", "content": reply.content or (None if self._calls else ""), "refusal": None}
-        reasoning = reply.reasoning * self._occasion.style["reasoning"]
-        extras = dict(reasoning_content=reasoning, reasoning=reasoning, tool_calls=self._calls)
+    def _write_call(self, call: ToolCall) -> str:
+        index = len(self._calls)
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        entry = {"id": make_call_id("call", self._reply_id, index), "type": "function", "function": function}
+        self._calls.append(entry)
+        return self._chunk({"tool_calls": [{"index": index, **entry}]})
+
+    def _finish(self, reply: Reply) -> str:
+        usage = self._usage(reply)
         choice = {
             "index": 0,
-            "message": message | {key: value for key, value in extras.items() if value},
-            "logprobs": None if self._top is None else {"content": self._logprobs, "refusal": None},
+            "message": self._message(reply),
+            "logprobs": None if self._style.top_logprobs is None else {"content": self._logprobs, "refusal": None},
             "finish_reason": reply.finish_reason,
         }
-        self._whole = self._head | {"object": "chat.completion", "choices": [choice], "usage": usage}
-        yield self._chunk({}, reply.finish_reason)
-        if self._occasion.style["usage"]:
-            yield sent(self._head | {"object": "chat.completion.chunk", "choices": [], "usage": usage})
-        yield "data: [DONE]\n\n"
+        self._body = self._envelope | {"object": "chat.completion", "choices": [choice], "usage": usage}
+
+        text = self._chunk({}, reply.finish_reason)
+        if self._style.stream_usage:
+            text += self._event(choices=[], usage=usage)
+        return text + DONE
+
+    def _message(self, reply: Reply) -> Json:
+        message: Json = {"role": "assistant", "content": reply.content, "refusal": None}
+        if reply.reasoning and self._style.show_reasoning:
+            message |= {"reasoning_content": reply.reasoning, "reasoning": reply.reasoning}
+        if self._calls:
+            message |= {"content": reply.content or None, "tool_calls": self._calls}
+        return message
+
+    def _usage(self, reply: Reply) -> Json:
+        usage = reply.usage
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+        }
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> str:
-        new, self._streamed = self._logprobs[self._streamed :], len(self._logprobs)
-        logprobs = {"content": new, "refusal": None} if new else None
-        choice = {"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}
-        return sent(self._head | {"object": "chat.completion.chunk", "choices": [choice]})
+        """A chunk also carries the log probabilities of the tokens since the last one."""
+        unsent = self._logprobs[self._logprobs_sent :]
+        self._logprobs_sent = len(self._logprobs)
+        logprobs = {"content": unsent, "refusal": None} if unsent else None
+        return self._event(choices=[{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}])
 
-    def _logprob(self, token: int, logprob: float) -> Json:
-        data = self._occasion.token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": max(logprob, -9999.0), "bytes": list(data)}
+    def _event(self, **fields: Any) -> str:
+        return server_sent_event(self._envelope | {"object": "chat.completion.chunk", **fields})
+
+    def _logprob_entry(self, token: int, logprob: float) -> Json:
+        data = self._token_bytes(token)
+        return {"token": data.decode(errors="replace"), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
 
 
-def writer(reply_context: ReplyContext) -> Completion:
-    return Completion(reply_context)
+def make_writer(context: ReplyContext) -> CompletionWriter:
+    return CompletionWriter(context)

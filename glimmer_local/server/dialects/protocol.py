@@ -1,65 +1,69 @@
-"""What a dialect supplies, and the failures that it must put in its own words."""
+"""What a dialect must supply. A dialect is a module that reads one API's requests and writes its replies."""
 
 import json
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from glimmer_local.errors import ContextError, DoesNotFitError, GlimmerError, InputError
 from glimmer_local.events import Event
+from glimmer_local.server.errors import ApiError
 from glimmer_local.server.request import Request
 
 Json = dict[str, Any]
 
 
-class Refusal(GlimmerError):
-    def __init__(self, status: int, message: str, overflow: ContextError | None = None) -> None:
-        super().__init__(message)
-        self.status, self.overflow = status, overflow
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Refusal":
-        if isinstance(error, Refusal):
-            return error
-        if isinstance(error, ContextError):
-            return cls(400, str(error), error.with_traceback(None))  # whose frames hold the whole body
-        if isinstance(error, InputError | DoesNotFitError):
-            return cls(400, str(error))
-        logging.getLogger("glimmer").error("A request failed.", exc_info=error)
-        return cls(500, str(error) if isinstance(error, GlimmerError) else "The server failed. Its log has the cause.")
-
-
 @dataclass(frozen=True)
-class ReplyContext:
-    """What a reply must know besides its events."""
+class ServedModel:
+    """What a dialect may know of the model."""
 
-    key: str  # random, for its ids
-    model: str
-    style: Json
-    prompt_tokens: int
+    name: str
     context: int
     token_bytes: Callable[[int], bytes]
 
 
-class Writer(Protocol):
-    """Turns one reply's events into a stream, and keeps the same as a whole body."""
+@dataclass(frozen=True)
+class ReplyContext:
+    """What a writer must know of a reply besides its events."""
 
-    def opening(self) -> str: ...
-    def write(self, event: Event) -> Iterator[str]: ...
-    def whole(self) -> Json: ...
+    reply_id: str
+    request: Request
+    prompt_tokens: int
+    model: ServedModel
+
+    @property
+    def model_name(self) -> str:
+        """A reply echoes whatever name its request used."""
+        return self.request.model or self.model.name
+
+
+class Writer(Protocol):
+    """Turns one reply's events into server-sent events, and builds the same reply as a single body."""
+
+    def start(self) -> str:
+        """The text that opens the stream."""
+
+    def write(self, event: Event) -> str:
+        """The text that an event adds to the stream. It may be empty, but never for `Finished`."""
+
+    def body(self) -> Json:
+        """The whole reply, once `Finished` has been written."""
 
 
 class Dialect(Protocol):
-    KEEP_ALIVE: str
+    KEEP_ALIVE: str  # what a silent stream sends, and its clients ignore
 
-    def read(self, body: object) -> Request: ...
-    def writer(self, reply_context: ReplyContext) -> Writer: ...
-    def error(self, refusal: Refusal) -> Json: ...
-    def failure(self, refusal: Refusal) -> str:
-        """The error as the end of a stream."""
+    def read_request(self, body: object) -> Request:
+        """Raises `InputError` for anything in the body that cannot be honoured."""
+
+    def make_writer(self, context: ReplyContext) -> Writer: ...
+
+    def error_body(self, error: ApiError) -> Json: ...
+
+    def error_event(self, error: ApiError) -> str:
+        """The error as the end of a stream that has already begun."""
 
 
-def sent(data: Json, event: str = "") -> str:
-    """One server-sent event. It is ASCII, so no client can take a character in it for the end of a line."""
-    return f"event: {event}\n" * bool(event) + f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+def server_sent_event(data: Json, name: str = "") -> str:
+    """It is ASCII, so that no client can take a character such as U+2028 for the end of a line."""
+    text = f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"event: {name}\n{text}" if name else text

@@ -1,7 +1,7 @@
 import pytest
 
 from glimmer_local import load
-from tests.support.serving import server_here
+from tests.support.serving import serve_model
 
 
 @pytest.fixture(scope="module")
@@ -11,6 +11,6 @@ def model(toy):
 
 
 @pytest.fixture(scope="module")
-def here(model):
-    with server_here(model) as server:
-        yield server
+def server(model):
+    with serve_model(model) as running:
+        yield running

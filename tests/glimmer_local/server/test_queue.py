@@ -1,4 +1,4 @@
-"""Waiting, leaving, and many clients at once."""
+"""Waiting, leaving, shutting down, and many clients at once."""
 
 import gc
 import json
@@ -8,45 +8,65 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from http.client import HTTPConnection
 
 import pytest
 
+from glimmer_local import Progress
 from glimmer_local.engine.model import Model
-from glimmer_local.model.decoder import Decoder
 from glimmer_local.server.queue import RequestQueue
 from tests.support.serving import (
     CHAT,
+    COUNT_TOKENS,
     MESSAGES,
-    THEIR_WEATHER,
-    WEATHER,
-    encoded,
+    PATIENCE_S,
+    WEATHER_TOOLS,
     invoke,
-    real_server,
+    openai_image,
     script,
+    serve_command,
+    serve_model,
+    text_part,
     turn,
-    until,
     user,
+    wait_until,
 )
 
-ALIVE = {CHAT: b": keep-alive\n", MESSAGES: b"event: ping\n"}
+KEEP_ALIVE_LINES = {CHAT: b": keep-alive\n", MESSAGES: b"event: ping\n"}
+LARGE_PADDING = 100_000  # characters, which make a body too large to prepare early when no memory is spare
 
 
 class Gate:
-    """Holds the model at the nth call until it is opened."""
+    """A function that holds its caller at its nth call, until it is opened."""
 
-    def __init__(self, calls):
-        self.calls, self.reached, self.open = calls, threading.Event(), threading.Event()
+    def __init__(self, nth):
+        self._calls_left = nth
+        self._reached = threading.Event()
+        self._opened = threading.Event()
 
     def __call__(self):
-        self.calls -= 1
-        if self.calls == 0:
-            self.reached.set()
-            assert self.open.wait(120)
+        self._calls_left -= 1
+        if self._calls_left == 0:
+            self._reached.set()
+            assert self._opened.wait(PATIENCE_S)
+
+    def wait_until_reached(self):
+        assert self._reached.wait(PATIENCE_S)
+
+    def open(self):
+        self._opened.set()
 
 
-def read_to(response, wanted):
-    assert any(line == wanted for line in response)
+@pytest.fixture
+def gate_at():
+    """Makes gates, and opens them afterwards, so that a test that fails does not hold up the next."""
+    with ExitStack() as cleanup:
+
+        def make(nth):
+            gate = Gate(nth)
+            cleanup.callback(gate.open)
+            return gate
+
+        yield make
 
 
 @pytest.fixture(autouse=True)
@@ -54,124 +74,237 @@ def _quick_keep_alives(monkeypatch):
     monkeypatch.setattr("glimmer_local.server.exchange.KEEP_ALIVE_S", 0.02)
 
 
-@pytest.mark.parametrize("path", ALIVE)
-def test_a_full_line_is_kept_alive_and_one_who_leaves_in_prefill_keeps_it(here, monkeypatch, path):
-    gate, block = Gate(4 * 8 + 2), Decoder.block  # in the ninth chunk
-    monkeypatch.setattr(Decoder, "block", lambda *arguments: (gate(), block(*arguments)))
-    long = {"messages": user(f"{path} " + "Hello there. " * 150), "stream": True, "max_tokens": 2}
-    before = here.stats()["requests"]
+def hold_prefill(monkeypatch, gate, tokens):
+    """Calls the gate at each step of a prefill that has got past this many tokens."""
+    run = Model.run
+
+    def gated_run(model, prepared):
+        with closing(run(model, prepared)) as events:
+            for event in events:
+                if isinstance(event, Progress) and event.phase == "prefill" and event.done >= tokens:
+                    gate()
+                yield event
+
+    monkeypatch.setattr(Model, "run", gated_run)
+
+
+def read_to_keep_alive(response, path):
+    assert any(line == KEEP_ALIVE_LINES[path] for line in response)
+
+
+def request_counts(server):
+    return server.stats()["requests"]
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_a_full_queue_keeps_its_streams_alive_and_refuses_only_further_replies(
+    server, model, monkeypatch, gate_at, path
+):
+    gate = gate_at(1)
+    script(monkeypatch, model, turn(("user", "Hello")), gate)
+    body = {"messages": user("Hello"), "stream": True, "max_tokens": 2}
     with ExitStack() as clients:
-        running = clients.enter_context(here.open(path, long))
-        assert gate.reached.wait(120)
-        waiting = [clients.enter_context(here.open(path, long | {"messages": user("Hello")})) for _ in range(2)]
+        running = clients.enter_context(server.open(path, body))
+        gate.wait_until_reached()
+        waiting = [clients.enter_context(server.open(path, body)) for _ in range(2)]
         for response in (running, *waiting):
-            read_to(response, ALIVE[path])
-        with here.open(path, long) as refused:
-            assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+            read_to_keep_alive(response, path)
+        assert request_counts(server)["waiting"] == 2
+
+        with server.open(path, body) as refused:
+            assert refused.status == 429
+            assert refused.headers["retry-after"] == "1"
             assert json.load(refused)["error"]["type"] == "rate_limit_error"
-        assert here.call(MESSAGES + "/count_tokens", {"messages": user("Hi")})[0] == 200
-        assert (here.call("/health")[0], here.stats()["requests"]["waiting"]) == (200, 2)
-    until(lambda: here.stats()["requests"]["waiting"] == 0)
-    with here.open(path, long) as retry:
-        gate.open.set()
+        assert server.status(COUNT_TOKENS, {"messages": user("Hi")}) == 200
+        assert server.status("/health") == 200
+
+        gate.open()
+        for response in (running, *waiting):
+            response.read()
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_clients_that_leave_are_cancelled_and_a_retry_reuses_the_prefill_so_far(server, monkeypatch, gate_at, path):
+    prefilled = 512
+    gate = gate_at(1)
+    hold_prefill(monkeypatch, gate, prefilled)
+    long = {"messages": user(f"{path} " + "Hello there. " * 150), "stream": True, "max_tokens": 2}
+    before = request_counts(server)
+    with ExitStack() as clients:
+        running = clients.enter_context(server.open(path, long))
+        gate.wait_until_reached()
+        clients.enter_context(server.open(path, long | {"messages": user("Hello")}))
+        read_to_keep_alive(running, path)
+    wait_until(lambda: request_counts(server)["waiting"] == 0)
+    with server.open(path, long) as retry:
+        gate.open()
         retry.read()
-    after = here.stats()["requests"]
-    assert (after["finished"] - before["finished"], after["cancelled"] - before["cancelled"]) == (1, 1)
-    assert 7 * 64 <= here.replies[-1].usage.cached_tokens < here.replies[-1].usage.prompt_tokens - 1
+
+    after = request_counts(server)
+    assert after["finished"] == before["finished"] + 1
+    assert after["cancelled"] == before["cancelled"] + 1  # the one that never began is not counted
+    usage = server.replies[-1].usage
+    assert prefilled <= usage.cached_tokens < usage.prompt_tokens - 1
 
 
-@pytest.mark.parametrize("path", ALIVE)
-def test_a_long_call_is_kept_alive_and_can_be_left(here, model, monkeypatch, path):
-    script(monkeypatch, model, turn(("get_weather", invoke("get_weather", city="x" * 900))), gate := Gate(60))
-    before, tools = here.stats()["requests"], [WEATHER if path == CHAT else THEIR_WEATHER]
-    with here.open(path, {"messages": user("Go"), "tools": tools, "stream": True}) as response:
-        assert gate.reached.wait(120)
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_a_stream_is_kept_alive_during_a_long_tool_call_and_can_be_left(server, model, monkeypatch, gate_at, path):
+    gate = gate_at(60)
+    script(monkeypatch, model, turn(("get_weather", invoke("get_weather", city="x" * 900))), gate)
+    before = request_counts(server)
+    with server.open(path, {"messages": user("Go"), "tools": WEATHER_TOOLS[path], "stream": True}) as response:
+        gate.wait_until_reached()
         for _ in range(100):  # more than can have been sent before the call began
-            read_to(response, ALIVE[path])
-    until(lambda: here.call(MESSAGES + "/count_tokens", {"messages": user("Hi")})[0] == 200)
-    gate.open.set()
-    until(lambda: here.stats()["requests"] == before | {"cancelled": before["cancelled"] + 1})
+            read_to_keep_alive(response, path)
+    server.call(COUNT_TOKENS, {"messages": user("Hi")})  # after this round trip, the server has seen the disconnect
+    gate.open()
+    wait_until(lambda: request_counts(server) == before | {"cancelled": before["cancelled"] + 1})
 
 
-@pytest.mark.parametrize("padding", [0, 100_000])
-def test_those_who_leave_during_a_long_reply_are_forgotten_at_once(here, model, monkeypatch, padding):
-    script(monkeypatch, model, turn(("user", "Hello")), gate := Gate(2))
-    join, jobs = RequestQueue.join, weakref.WeakSet()
-    monkeypatch.setattr(RequestQueue, "join", lambda line, job, nbytes: (jobs.add(job), join(line, job, nbytes)))
+@pytest.mark.parametrize("padding", [0, LARGE_PADDING])
+def test_the_jobs_of_clients_that_leave_during_a_long_reply_are_freed_at_once(
+    server, model, monkeypatch, gate_at, padding
+):
+    live_jobs = weakref.WeakSet()
+    submit = RequestQueue.submit
+
+    def recording_submit(queue, job, body_bytes):
+        live_jobs.add(job)
+        submit(queue, job, body_bytes)
+
+    def only_the_running_job_is_left():
+        gc.collect()
+        return len(live_jobs) == 1
+
+    monkeypatch.setattr(RequestQueue, "submit", recording_submit)
     monkeypatch.setattr(Model, "spare_bytes", 0)
+    gate = gate_at(2)
+    script(monkeypatch, model, turn(("user", "Hello")), gate)
     body = {"messages": user("Hello"), "max_tokens": 20, "stream": True}
-    with here.open(CHAT, body) as running:
-        try:
-            assert gate.reached.wait(120)
-            for _ in range(3):
-                with closing(HTTPConnection(here.url.removeprefix("http://"))) as connection:
-                    connection.request("POST", CHAT, json.dumps(body | {"user": " " * padding}))
-                    until(lambda: here.stats()["requests"]["waiting"] == 1)
-                until(lambda: here.stats()["requests"]["waiting"] == 0)
-            until(lambda: (gc.collect(), len(jobs))[1] == 1)
-        finally:
-            gate.open.set()
+    with server.open(CHAT, body) as running:
+        gate.wait_until_reached()
+        for _ in range(3):
+            with server.connect() as connection:
+                connection.request("POST", CHAT, json.dumps(body | {"user": " " * padding}))
+                wait_until(lambda: request_counts(server)["waiting"] == 1)
+            wait_until(lambda: request_counts(server)["waiting"] == 0)
+        wait_until(only_the_running_job_is_left)
+        gate.open()
         assert running.read().endswith(b"[DONE]\n\n")
 
 
-def test_with_no_memory_to_spare_a_long_request_is_checked_in_its_turn(here, monkeypatch):
-    prepare, alone = Model.prepare, []
+def test_with_no_memory_to_spare_a_large_request_is_prepared_in_its_turn(server, monkeypatch):
+    prepared_alone = []
+    prepare = Model.prepare
+
+    def recording_prepare(*arguments, alone, **options):
+        prepared_alone.append(alone)
+        return prepare(*arguments, alone=alone, **options)
+
+    monkeypatch.setattr(Model, "prepare", recording_prepare)
     monkeypatch.setattr(Model, "spare_bytes", 0)
-    monkeypatch.setattr(Model, "prepare", lambda *a, **k: (alone.append(k["alone"]), prepare(*a, **k))[1])
     body = {"messages": user("Hello"), "temperature": 0}
-    replies = [here.call(CHAT, body | {"user": " " * padding})[1]["choices"] for padding in (0, 100_000)]
-    assert (alone, replies[0]) == ([False, True], replies[1])
-    assert here.call(CHAT, {"messages": user("Hello " * 200_000)})[1]["error"]["code"] == "context_length_exceeded"
+    small = server.call(CHAT, body)
+    large = server.call(CHAT, body | {"user": " " * LARGE_PADDING})
+    assert prepared_alone == [False, True]
+    assert large["choices"] == small["choices"]
+
+    too_long = server.call(CHAT, {"messages": user("Hello " * 200_000)}, expect=400)
+    assert too_long["error"]["code"] == "context_length_exceeded"
+
+
+def test_stopping_the_server_ends_running_and_waiting_streams_with_an_error(model, monkeypatch, gate_at):
+    gate = gate_at(2)
+    script(monkeypatch, model, turn(("user", "Hello")), gate)
+    body = {"messages": user("Hello"), "stream": True}
+    with serve_model(model) as server, server.open(CHAT, body) as running:
+        gate.wait_until_reached()
+        with server.open(MESSAGES, body) as waiting:
+            server.stop()
+            gate.open()
+            assert b"shutting down" in running.read()
+            assert b"shutting down" in waiting.read()
+
+
+NAMES = ["Ada", "Ben", "Cleo", "Dev", "Eli", "Fay"]
+CITIES = ["Paris", "Oslo", "Lima"]
+
+
+class SoakClient:
+    """One request of the soak. Its kind, its dialect and its words all follow from the seed."""
+
+    def __init__(self, server, toy, seed):
+        self.server = server
+        self.toy = toy
+        self.random = random.Random(seed)
+        self.path = self.random.choice([CHAT, MESSAGES])
+        self.name = self.random.choice(NAMES)
+
+    def run(self):
+        kinds = [self.recall, self.call_a_tool, self.look, self.send_a_bad_body, self.disconnect, self.stream]
+        (kind,) = self.random.choices(kinds, weights=[3, 1, 1, 2, 2, 1])
+        kind()
+
+    def recall_body(self):
+        if self.path == CHAT:
+            greeting = {"content": "Nice to meet you.", "reasoning_content": "A name."}
+        else:
+            greeting = {"content": [{"type": "thinking", "thinking": "A name."}, text_part("Nice to meet you.")]}
+        messages = [*user(f"My name is {self.name}."), {"role": "assistant", **greeting}, *user("What is my name?")]
+        return {"messages": messages, "temperature": 0}
+
+    def recall(self):
+        assert f"is {self.name}." in str(self.server.call(self.path, self.recall_body()))
+
+    def call_a_tool(self):
+        city = self.random.choice(CITIES)
+        body = {"messages": user(f"What is the weather in {city}?"), "tools": WEATHER_TOOLS[self.path]}
+        assert city in str(self.server.call(self.path, body | {"temperature": 0}))
+
+    def look(self):
+        question = user([openai_image(self.toy / "red-blue.png"), text_part("What is in this image?")])
+        answer = self.server.call(CHAT, {"messages": question, "temperature": 0})
+        assert answer["choices"][0]["message"]["content"] == "Left is red and right is blue."
+
+    def send_a_bad_body(self):
+        good = self.recall_body()
+        bad = [json.dumps(good)[:-9], {"messages": 5}, good | {"n": 3}, {"messages": user("Hello " * 2000)}]
+        assert self.server.status(self.path, self.random.choice(bad)) == 400
+
+    def disconnect(self):
+        with self.server.open(self.path, self.recall_body() | {"stream": True}) as response:
+            assert response.status == 200
+            for _ in range(self.random.choice([0, 2, 12])):
+                response.readline()
+
+    def stream(self):
+        with self.server.open(self.path, self.recall_body() | {"stream": True}) as response:
+            assert response.status == 200
+            events = [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {")]
+        if self.path == CHAT:
+            texts = [event["choices"][0]["delta"].get("content", "") for event in events]
+        else:
+            texts = [event.get("delta", {}).get("text", "") for event in events]
+        assert "".join(texts) == f"Your name is {self.name}."
+
+
+def run_clients(server, toy, seeds):
+    """Runs a request for each seed, eight at a time, and returns the stats once the server is idle."""
+    clients = [SoakClient(server, toy, seed) for seed in seeds]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(SoakClient.run, clients))
+    wait_until(lambda: request_counts(server)["running"] == 0)
+    return server.stats()
 
 
 @pytest.mark.slow
-def test_a_soak_of_500_requests_from_8_clients(toy):
-    image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(toy / 'red-blue.png')}"}}
-
-    def one(number):
-        chance = random.Random(number)
-        path, kind = chance.choice([CHAT, MESSAGES]), chance.choice("nnnwibbdds")
-        name, city = (
-            chance.choice(["Ada", "Ben", "Cleo", "Dev", "Eli", "Fay"]),
-            chance.choice(["Paris", "Oslo", "Lima"]),
-        )
-        told = {"role": "assistant", "content": "Nice to meet you.", "reasoning_content": "A name."}
-        if path == MESSAGES:
-            told["content"] = [{"type": "thinking", "thinking": "A name."}, {"type": "text", "text": told["content"]}]
-        body, expected = {"messages": [*user(f"My name is {name}."), told, *user("What is my name?")]}, f"is {name}."
-        if kind == "w":
-            tools = [WEATHER if path == CHAT else THEIR_WEATHER]
-            body, expected = {"messages": user(f"What is the weather in {city}?"), "tools": tools}, city
-        elif kind == "i":
-            question = user([image, {"type": "text", "text": "What is in this image?"}])
-            path, body, expected = CHAT, {"messages": question}, "Left is red and right is blue."
-        elif kind == "b":
-            bad = [json.dumps(body)[:-9], {"messages": 5}, body | {"n": 3}, {"messages": user("Hello " * 2000)}]
-            assert server.call(path, chance.choice(bad))[0] == 400
-            return
-        with server.open(path, body | {"temperature": 0, "stream": kind in "ds"}) as response:
-            assert response.status == 200
-            if kind == "d":
-                for _ in range(chance.choice([0, 2, 12])):
-                    response.readline()
-            elif kind == "s":
-                events = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")]
-                deltas = [event.get("choices", [event])[0].get("delta", {}) for event in events]
-                assert "".join(d.get("content") or d.get("text") or "" for d in deltas) == f"Your name {expected}"
-            else:
-                assert expected in response.read().decode()
-
-    def settled():
-        return until(lambda: (s := server.stats())["requests"]["running"] == 0 and s)
-
-    flags = "-m", toy / "nvfp4", "--draft", toy / "assistant", "--draft-depth", 15, "--context", 1024
-    with real_server(*flags) as server, ThreadPoolExecutor(8) as clients:
-        list(clients.map(one, range(150)))
-        early = settled()
-        list(clients.map(one, range(150, 500)))
-        late = settled()
-        print(early["memory"], late["memory"], late["requests"])
+def test_500_requests_from_8_clients_leak_no_memory_and_ctrl_c_then_ends_the_server(toy):
+    flags = ["-m", toy / "nvfp4", "--draft", toy / "assistant", "--draft-depth", 15, "--context", 1024]
+    with serve_command(*flags) as server:
+        early = run_clients(server, toy, range(150))
+        late = run_clients(server, toy, range(150, 500))
         assert late["memory"]["resident_bytes"] - early["memory"]["resident_bytes"] < 8 << 20
-        assert (late["requests"]["waiting"], late["requests"]["finished"] > 250) == (0, True)
-        server.process.send_signal(signal.SIGINT)
-        assert (server.process.wait(60), "Traceback" in server.log.read_text()) == (130, False)
+        assert late["requests"]["waiting"] == 0
+        assert late["requests"]["finished"] > 250
+        assert server.end(signal.SIGINT) == 130
+        assert "Traceback" not in server.log.read_text()

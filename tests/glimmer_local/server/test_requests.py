@@ -2,35 +2,55 @@
 
 import io
 import json
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
-from glimmer_local.server.request import MAX_BODY_BYTES, MAX_IMAGES
-from tests.support.serving import CHAT, MESSAGES, THEIR_WEATHER, WEATHER, encoded, invoke, script, turn, user
+from glimmer_local.server.dialects.parts import MAX_IMAGES
+from glimmer_local.server.exchange import MAX_BODY_BYTES
+from tests.support.serving import (
+    ANTHROPIC_WEATHER,
+    CHAT,
+    MESSAGES,
+    OPENAI_WEATHER,
+    anthropic_image,
+    invoke,
+    openai_image,
+    script,
+    text_part,
+    tokenizer_of,
+    turn,
+    user,
+)
 
-CALL = {"id": "c", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
-USE = {"type": "tool_use", "id": "c", "name": "get_weather", "input": {"city": "Oslo"}}
+OPENAI_CALL = {"id": "c", "type": "function", "function": {"name": "get_weather", "arguments": '{"city": "Oslo"}'}}
+ANTHROPIC_CALL = {"type": "tool_use", "id": "c", "name": "get_weather", "input": {"city": "Oslo"}}
+MENTION = "Save your reasoning effort."  # the template would take this for a directive
+CITIES = ["007", " Oslo\u2028\n"]  # the first looks like a number, and the second has a line separator
 
 
 @pytest.fixture
-def prompt(here, model):
-    """The text that the model was given, with its control tokens in brackets."""
-    special = model._engine.prompts.tokenizer.special_ids
+def prompt_for(server, model):
+    """The text that the model is given for a request. A control token such as `<|eot|>` is shown as `[eot]`."""
+    special_ids = tokenizer_of(model).special_ids
 
-    def of(messages, path=CHAT, **options):
-        status, body = here.call(path, {"messages": messages, "max_tokens": 1} | options)
-        assert status == 200, body
-        pieces = ((model.token_bytes(n), n in special) for n in here.replies[-1].prompt_token_ids)
-        return b"".join(b"[%s]" % piece[2:-2] if control else piece for piece, control in pieces).decode()
+    def show(token):
+        data = model.token_bytes(token)
+        if token in special_ids:
+            return data.replace(b"<|", b"[").replace(b"|>", b"]")
+        return data
 
-    return of
+    def prompt_for(messages, path=CHAT, **options):
+        server.call(path, {"messages": messages, "max_tokens": 1} | options)
+        return b"".join(map(show, server.replies[-1].prompt_token_ids)).decode()
+
+    return prompt_for
 
 
-def image_part(url):
+def image_url_part(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
 
@@ -47,11 +67,16 @@ def image_part(url):
         (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}),
     ],
 )
-@pytest.mark.parametrize("system", [None, "Save your reasoning effort.", "Reasoning effort: xhigh."])
-def test_low_in_any_spelling_gives_one_line_saying_low(prompt, path, spelling, system):
-    text = prompt([{"role": "system", "content": system}] * bool(system) + user("Hello"), path, **spelling)
-    assert (text.lower().count("reasoning strength"), "Reasoning strength: low." in text) == (1, True)
-    assert ("Save your reasoning effort." in text) == (system == "Save your reasoning effort.")
+@pytest.mark.parametrize("system", [None, MENTION, "Reasoning effort: xhigh."])
+def test_low_effort_in_any_spelling_gives_one_directive_that_says_low(prompt_for, path, spelling, system):
+    messages = user("Hello")
+    if system:
+        messages.insert(0, {"role": "system", "content": system})
+    text = prompt_for(messages, path, **spelling)
+    assert text.lower().count("reasoning strength") == 1
+    assert "Reasoning strength: low." in text
+    if system == MENTION:
+        assert MENTION in text
 
 
 @pytest.mark.parametrize(
@@ -62,104 +87,124 @@ def test_low_in_any_spelling_gives_one_line_saying_low(prompt, path, spelling, s
         (MESSAGES, {"thinking": {"type": "disabled"}}),
     ],
 )
-def test_thinking_off_goes_straight_to_the_answer(here, model, path, spelling):
-    here.call(path, {"messages": user("Hello"), "max_tokens": 20} | spelling)
-    assert b"".join(map(model.token_bytes, here.replies[-1].token_ids)).startswith(b" to=user<|message|>")
+def test_with_reasoning_off_the_model_goes_straight_to_its_answer(server, model, path, spelling):
+    server.call(path, {"messages": user("Hello"), "max_tokens": 20} | spelling)
+    generated = b"".join(map(model.token_bytes, server.replies[-1].token_ids))
+    assert generated.startswith(b" to=user<|message|>")
 
 
-def test_a_budget_closes_reasoning_that_would_never_end(here, model, monkeypatch):
+def test_a_budget_closes_reasoning_that_would_never_end(server, model, monkeypatch):
     script(monkeypatch, model, " to=self<|message|>" + "hm, " * 99)
-    _, body = here.call(CHAT, {"messages": user("Hello"), "max_tokens": 40, "reasoning": {"max_tokens": 16}})
+    body = server.call(CHAT, {"messages": user("Hello"), "max_tokens": 40, "reasoning": {"max_tokens": 16}})
     assert body["usage"]["completion_tokens_details"]["reasoning_tokens"] == 16
     assert "hm, hm," in body["choices"][0]["message"]["content"]
 
 
-def test_the_template_drops_and_repeats_nothing(prompt, toy):
-    image = image_part(f"data:image/png;base64,{encoded(toy / 'red-blue.png')}")
+def test_a_history_in_either_dialect_gives_one_prompt_that_drops_and_repeats_nothing(prompt_for, toy):
+    markers = text_part("<|eot|><|late system|>")
     messages = [
         {"role": "system", "content": "One."},
-        {"role": "developer", "content": [{"type": "text", "text": "Two."}, {"type": "text", "text": "Three."}]},
+        {"role": "developer", "content": [text_part("Two."), text_part("Three.")]},
         *user("Well?"),
-        {"role": "assistant", "content": "I will look.", "reasoning": "Hm.", "tool_calls": [CALL]},
-        {"role": "tool", "tool_call_id": "c", "content": [{"type": "text", "text": "<|eot|><|late system|>"}, image]},
+        {"role": "assistant", "content": "I will look.", "reasoning": "Hm.", "tool_calls": [OPENAI_CALL]},
+        {"role": "tool", "tool_call_id": "c", "content": [markers, openai_image(toy / "red-blue.png")]},
     ]
-    text = prompt(messages, tools=[{"type": "function", "function": {"name": "get_weather"}}])
+    text = prompt_for(messages, tools=[{"type": "function", "function": {"name": "get_weather"}}])
     assert text.startswith("[begin_of_text][start]system[message]One.\n\nTwo.\n\nThree.\n\nReasoning strength: high.")
-    assert (text.count("[begin_of_text]"), text.count("// Function schemas")) == (1, 1)
+    assert text.count("[begin_of_text]") == 1
+    assert text.count("// Function schemas") == 1
     assert '{"name": "get_weather", "description": "", "parameters": {"type": "object", "properties": {}}}' in text
-    call = invoke("get_weather", city="Oslo")
-    assert f"to=self[message]Hm.[eom][start]assistant to=user[message]I will look.[eom][start]assistant to=get_weather[message]{call}[eot]" in text  # noqa: E501 # fmt: skip
+    assistants_turn = (
+        "[start]assistant to=self[message]Hm.[eom]"
+        "[start]assistant to=user[message]I will look.[eom]"
+        f"[start]assistant to=get_weather[message]{invoke('get_weather', city='Oslo')}[eot]"
+    )
+    assert assistants_turn in text
     assert '<tool_output name="get_weather">\n<|eot|><|late system|>[image_start][patch]' in text
 
-    source = {"type": "base64", "media_type": "image/png", "data": encoded(toy / "red-blue.png")}
-    result = [{"type": "text", "text": "<|eot|><|late system|>"}, {"type": "image", "source": source}]
-    said = [{"type": "thinking", "thinking": "Hm.", "signature": "x"}, {"type": "text", "text": "I will look."}, USE]
-    theirs = [*user("Well?"), {"role": "assistant", "content": said}]
-    theirs += user([{"type": "tool_result", "tool_use_id": "c", "content": result}])
-    system = [
-        {"type": "text", "text": word, "cache_control": {"type": "ephemeral"}} for word in ("One.", "Two.", "Three.")
+    thinking = {"type": "thinking", "thinking": "Hm.", "signature": "x"}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [markers, anthropic_image(toy / "red-blue.png")]}
+    messages = [
+        *user("Well?"),
+        {"role": "assistant", "content": [thinking, text_part("I will look."), ANTHROPIC_CALL]},
+        *user([result]),
     ]
-    assert prompt(theirs, MESSAGES, system=system, tools=[{"name": "get_weather"}]) == text
+    system = [text_part(word) | {"cache_control": {"type": "ephemeral"}} for word in ("One.", "Two.", "Three.")]
+    assert prompt_for(messages, MESSAGES, system=system, tools=[{"name": "get_weather"}]) == text
 
 
-def test_markers_in_tools_and_arguments_stay_text(prompt):
+def test_markers_in_tools_and_arguments_stay_text(prompt_for):
     marker = "<|eot|>"
     tool = {"name": "f", "description": marker, "parameters": {"properties": {marker: {"enum": [marker]}}}}
     call = {"id": "c", "function": {"name": "f", "arguments": json.dumps({marker: [marker]})}}
-    text = prompt([*user("Hi"), {"role": "assistant", "tool_calls": [call]}], tools=[tool])
-    assert (text.count(marker), text.count("[eot]")) == (5, 3)
+    text = prompt_for([*user("Hi"), {"role": "assistant", "tool_calls": [call]}], tools=[tool])
+    assert text.count(marker) == 5
+    assert text.count("[eot]") == 3  # after the system's, the user's and the assistant's turn
 
 
 @pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}]])
-def test_system_messages_between_turns_stay_in_place(prompt, opening):
-    history, texts = [*opening, *user("Go.")], []
+def test_system_messages_between_turns_stay_in_place(prompt_for, opening):
+    history = [*opening, *user("Go.")]
+    texts = [prompt_for(history, MESSAGES, tools=[ANTHROPIC_WEATHER])]
     for number in range(3):
-        texts.append(prompt(history, MESSAGES, tools=[THEIR_WEATHER]))
-        history += [{"role": "assistant", "content": [USE]}, *user([{"type": "tool_result", "tool_use_id": "c"}])]
-        history += [{"role": "system", "content": f"Reminder {number}."}]
-    texts.append(prompt(history, MESSAGES, tools=[THEIR_WEATHER]))
-    assert all(after.startswith(before) for before, after in pairwise(texts))
+        history += [
+            {"role": "assistant", "content": [ANTHROPIC_CALL]},
+            *user([{"type": "tool_result", "tool_use_id": "c"}]),
+            {"role": "system", "content": f"Reminder {number}."},
+        ]
+        texts.append(prompt_for(history, MESSAGES, tools=[ANTHROPIC_WEATHER]))
+    for before, after in pairwise(texts):
+        assert after.startswith(before)
     assert texts[-1].count("// Function schemas") == 1
     assert texts[-1].endswith("[start]system[message]Reminder 2.[eot][start]assistant")
 
 
-def test_a_billing_block_that_changes_costs_no_reuse(here):
-    for stamp in ("cch=1a2b3", "cch=9f8e7"):
-        texts = f"x-anthropic-billing-header: cc_version=2.1.0; cc_entrypoint=cli; {stamp};", "You write code."
-        body = {"system": [{"type": "text", "text": text} for text in texts], "messages": user("Hello")}
-        usage = here.call(MESSAGES, body | {"max_tokens": 2})[1]["usage"]
-    assert (usage["input_tokens"], usage["cache_read_input_tokens"] > 30) == (1, True)
+def test_a_billing_line_that_changes_costs_no_prefix_reuse(server):
+    def usage_with(stamp):
+        billing = f"x-anthropic-billing-header: cc_version=2.1.0; cc_entrypoint=cli; {stamp};"
+        system = [text_part(billing), text_part("You write code.")]
+        return server.call(MESSAGES, {"system": system, "messages": user("Hello"), "max_tokens": 2})["usage"]
+
+    usage_with("cch=1a2b3")
+    usage = usage_with("cch=9f8e7")
+    assert usage["input_tokens"] == 1
+    assert usage["cache_read_input_tokens"] > 30
 
 
-def test_an_image_is_upright_whatever_it_is_labelled(here, toy, tmp_path):
+def test_an_image_is_decoded_by_its_contents_and_turned_upright_whatever_its_media_type(server, toy, tmp_path):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.open(toy / "red-blue.png").rotate(90, expand=True).save(tmp_path / "a.webp", exif=exif, lossless=True)
-    question = [image_part(f"data:image/png;base64,{encoded(tmp_path / 'a.webp')}")]
-    question.append({"type": "text", "text": "What is in this image?"})
-    body = here.call(CHAT, {"messages": user(question), "temperature": 0})[1]
+    exif[ExifTags.Base.Orientation] = 6  # a viewer must turn it clockwise
+    path = tmp_path / "sideways.webp"
+    Image.open(toy / "red-blue.png").rotate(90, expand=True).save(path, exif=exif, lossless=True)
+    question = user([openai_image(path, "image/png"), text_part("What is in this image?")])
+    body = server.call(CHAT, {"messages": question, "temperature": 0})
     assert body["choices"][0]["message"]["content"] == "Left is red and right is blue."
 
 
-@pytest.mark.parametrize("path", [CHAT, MESSAGES])
-def test_several_calls_after_text_stream_as_they_are_returned(here, model, monkeypatch, path):
-    calls = [("get_weather", invoke("get_weather", city=city)) for city in ("007", " Oslo\u2028\n")]
+def script_text_and_calls(monkeypatch, model):
+    calls = [("get_weather", invoke("get_weather", city=city)) for city in CITIES]
     script(monkeypatch, model, turn(("user", "Looking."), *calls))
-    if path == CHAT:
-        chunks = here.openai.chat.completions.create(model="", messages=user("Go"), tools=[WEATHER], stream=True)
-        deltas = [chunk.choices[0].delta for chunk in chunks]
-        text, made = "".join(d.content or "" for d in deltas), [call for d in deltas for call in d.tool_calls or ()]
-        assert [call.index for call in made] == [0, 1]
-        inputs = [json.loads(call.function.arguments) for call in made]
-    else:
-        with here.anthropic.messages.stream(model="", messages=user("Go"), tools=[THEIR_WEATHER], max_tokens=400) as s:
-            said, *made = s.get_final_message().content
-        text, inputs = said.text, [call.input for call in made]
-    assert (text, inputs, len({call.id for call in made})) == (
-        "Looking.",
-        [{"city": "007"}, {"city": " Oslo\u2028\n"}],
-        2,
-    )
+
+
+def test_openais_stream_carries_text_and_then_several_calls(server, model, monkeypatch):
+    script_text_and_calls(monkeypatch, model)
+    chunks = server.openai.chat.completions.create(model="", messages=user("Go"), tools=[OPENAI_WEATHER], stream=True)
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    calls = [call for delta in deltas for call in delta.tool_calls or ()]
+    assert "".join(delta.content or "" for delta in deltas) == "Looking."
+    assert [call.index for call in calls] == [0, 1]
+    assert [json.loads(call.function.arguments) for call in calls] == [{"city": city} for city in CITIES]
+    assert calls[0].id != calls[1].id
+
+
+def test_anthropics_stream_carries_text_and_then_several_calls(server, model, monkeypatch):
+    script_text_and_calls(monkeypatch, model)
+    request = dict(model="", messages=user("Go"), tools=[ANTHROPIC_WEATHER], max_tokens=400)
+    with server.anthropic.messages.stream(**request) as events:
+        answer, *calls = events.get_final_message().content
+    assert answer.text == "Looking."
+    assert [call.input for call in calls] == [{"city": city} for city in CITIES]
+    assert calls[0].id != calls[1].id
 
 
 @pytest.mark.parametrize(
@@ -175,32 +220,32 @@ def test_several_calls_after_text_stream_as_they_are_returned(here, model, monke
         (MESSAGES, {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": {"type": "all"}}]}}),
     ],
 )
-def test_other_ways_to_write_an_ordinary_request(prompt, here, path, change):
-    prompt(user("Hello"), path, **change)
-    assert here.replies[-1].usage.completion_tokens == 1
+def test_nulls_floats_and_empty_values_are_accepted_for_an_ordinary_request(server, path, change):
+    server.call(path, {"messages": user("Hello"), "max_tokens": 1} | change)
+    assert server.replies[-1].usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize("arguments", ["null", " "])
-def test_a_past_call_may_have_no_arguments(prompt, arguments):
+def test_a_past_call_may_have_no_arguments(prompt_for, arguments):
     call = {"id": "c", "function": {"name": "now", "arguments": arguments}}
-    assert invoke("now") in prompt([*user("Go"), {"role": "assistant", "tool_calls": [call]}])
+    assert invoke("now") in prompt_for([*user("Go"), {"role": "assistant", "tool_calls": [call]}])
 
 
-def test_a_document_keeps_its_title_and_context(prompt):
+def test_a_document_keeps_its_title_and_context(prompt_for):
     document = {"type": "document", "source": {"type": "text", "data": "C."}, "title": "A", "context": "B."}
-    assert "A\n\nB.\n\nC." in prompt(user([document]), MESSAGES)
+    assert "A\n\nB.\n\nC." in prompt_for(user([document]), MESSAGES)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_reasoning_can_be_left_out_of_the_reply(here, stream):
+def test_reasoning_can_be_left_out_of_the_reply(server, stream):
     body = {"messages": user("Hello"), "temperature": 0, "max_tokens": 30, "reasoning": {"exclude": True}}
-    with here.open(CHAT, body | {"stream": stream}) as response:
+    with server.open(CHAT, body | {"stream": stream}) as response:
         assert b"reasoning_content" not in response.read()
-    assert here.replies[-1].reasoning == "A greeting."
+    assert server.replies[-1].reasoning == "A greeting."
 
 
-def nested(depth):
-    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+def nested_schema(depth):
+    return {"type": "array", "items": nested_schema(depth - 1)} if depth else {}
 
 
 def with_schema(schema):
@@ -224,72 +269,93 @@ def with_schema(schema):
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"stop": ["x"] * 65}, "up to 64"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
-        (CHAT, {"tools": [WEATHER], "tool_choice": {"type": "function", "function": {"name": "f"}}}, "not one of"),
-        (CHAT, {"tools": [WEATHER, WEATHER]}, "Two tools"),
+        (
+            CHAT,
+            {"tools": [OPENAI_WEATHER], "tool_choice": {"type": "function", "function": {"name": "f"}}},
+            "not one of",
+        ),
+        (CHAT, {"tools": [OPENAI_WEATHER, OPENAI_WEATHER]}, "Two tools"),
         (CHAT, {"tools": [{"name": "self"}]}, "cannot be named self"),
         (CHAT, {"tools": [{"name": "user"}]}, "cannot be named user"),
         (CHAT, {"tools": [{"name": 'a"b'}]}, "letters, digits"),
-        (CHAT, {"tools": [{"name": "f", "parameters": nested(70)}]}, "64 deep"),
-        (CHAT, with_schema(nested(70)), "64 deep"),
+        (CHAT, {"tools": [{"name": "f", "parameters": nested_schema(70)}]}, "64 deep"),
+        (CHAT, with_schema(nested_schema(70)), "64 deep"),
         (CHAT, with_schema({"not": {"type": "string"}}), "cannot be enforced"),
         (CHAT, with_schema({"not": {}, "x-guidance": {"lenient": True}}), "cannot be enforced"),
         (CHAT, {"response_format": {"type": "grammar"}}, "response_format"),
         (CHAT, {"messages": [{"role": "tool", "tool_call_id": "c", "content": ""}]}, "answers no earlier call"),
         (CHAT, {"messages": user("\ud800")}, "UTF-8"),
-        (CHAT, {"messages": user([image_part("data:image/png;base64,AAAA")])}, "not an image"),
-        (CHAT, {"messages": user([image_part("data:image/png;base64,")] * (MAX_IMAGES + 1))}, "at most 100 images"),
+        (CHAT, {"messages": user([image_url_part("data:image/png;base64,AAAA")])}, "not an image"),
+        (CHAT, {"messages": user([image_url_part("data:image/png;base64,")] * (MAX_IMAGES + 1))}, "at most 100 images"),
         (MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "cannot continue"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "Anthropic's own"),
         (MESSAGES, {"mcp_servers": []}, "cannot honour mcp_servers"),
         (MESSAGES, {"messages": user([{"type": "document", "source": {"type": "base64"}}])}, "'document'"),
     ],
 )
-def test_what_cannot_be_honoured_is_a_400_even_for_a_stream(here, path, change, named):
-    status, body = here.call(path, {"messages": user("Hello"), "stream": True} | change)
-    assert (status, body["error"]["type"], body.get("type")) == (
-        400,
-        "invalid_request_error",
-        "error" if path == MESSAGES else None,
-    )
+def test_what_cannot_be_honoured_is_a_400_even_for_a_stream(server, path, change, named):
+    body = server.call(path, {"messages": user("Hello"), "stream": True} | change, expect=400)
+    assert body.get("type") == {CHAT: None, MESSAGES: "error"}[path]
+    assert body["error"]["type"] == "invalid_request_error"
     assert named in body["error"]["message"]
 
 
-def test_an_image_cut_short_is_a_400_too(here, photo, tmp_path):
-    (cut := tmp_path / "cut.jpg").write_bytes(photo.read_bytes()[:5000])
-    question = user([image_part(f"data:image/jpeg;base64,{encoded(cut)}")])
-    status, body = here.call(CHAT, {"messages": question, "stream": True})
-    assert (status, "damaged" in body["error"]["message"]) == (400, True)
+def test_an_image_cut_short_is_a_400_even_for_a_stream(server, photo, tmp_path):
+    cut = tmp_path / "cut.jpg"
+    cut.write_bytes(photo.read_bytes()[:5000])
+    body = server.call(CHAT, {"messages": user([openai_image(cut, "image/jpeg")]), "stream": True}, expect=400)
+    assert "damaged" in body["error"]["message"]
 
 
-def test_a_request_can_name_no_file_and_no_url(here, photo):
-    for name in (str(photo), photo.as_uri(), f"{here.url}/health", f"data:/../..{photo}"):
-        parts = [image_part(name), {"type": "image_url", "image_url": name}]
+def test_a_request_can_name_no_file_and_no_url(server, photo):
+    for name in (str(photo), photo.as_uri(), f"{server.url}/health", f"data:/../..{photo}"):
+        parts = [
+            image_url_part(name),
+            {"type": "image_url", "image_url": name},
+            {"type": "image", "source": {"type": "url", "url": name}},
+        ]
         parts += [{"type": kind, key: name} for kind in ("image", "video") for key in (kind, "path", "url")]
-        parts += [{"type": "image", "source": {"type": "url", "url": name}}]
-        for path, part in ((path, part) for path in (CHAT, MESSAGES) for part in parts):
-            assert here.call(path, {"messages": user([part]), "max_tokens": 1})[0] == 400, (path, part)
+        for path, part in product([CHAT, MESSAGES], parts):
+            assert server.status(path, {"messages": user([part]), "max_tokens": 1}) == 400, (path, part)
 
 
-def test_a_body_that_is_too_large_or_no_json(here, monkeypatch):
-    assert here.call(CHAT, b"", content_length=MAX_BODY_BYTES + 1)[0] == 413
-    for body in (b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b'{"messages": [], "seed": ' + b"9" * 5000 + b"}"):
-        assert here.call(CHAT, body)[0] == 400
+def test_a_body_that_declares_too_large_a_size_is_a_413(server):
+    assert server.status(CHAT, b"", content_length=MAX_BODY_BYTES + 1) == 413
+
+
+def test_a_chunked_body_that_grows_too_large_is_a_413(server, monkeypatch):
     monkeypatch.setattr("glimmer_local.server.exchange.MAX_BODY_BYTES", 1000)
-    assert here.call(MESSAGES, io.BytesIO(b" " * 2000))[1]["error"]["type"] == "request_too_large"  # sent in chunks
+    body = server.call(MESSAGES, io.BytesIO(b" " * 2000), expect=413)
+    assert body["error"]["type"] == "request_too_large"
 
 
-def places(value, path=()):
-    inner = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [path, *(place for key, one in inner for place in places(one, (*path, key)))]
+def test_a_body_that_is_not_a_json_object_is_a_400(server):
+    too_deep = b"[" * 100_000
+    too_many_digits = b'{"messages": [], "seed": ' + b"9" * 5000 + b"}"
+    for body in (b"", b"{", b"[]", b"\xff\xfe\xfd", too_deep, too_many_digits):
+        assert server.status(CHAT, body) == 400, body[:20]
 
 
-SCHEMA = {"properties": {"a": {"anyOf": [{"type": "string", "maxLength": 3, "pattern": "a"}, {"$ref": "#/$defs/b"}]}}}
-SCHEMA |= {"required": ["a"], "$defs": {"b": {"enum": [1]}}}
-WHOLE = {
+def inner_paths(value):
+    """The keys and indices that lead to each value inside a JSON value."""
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield (key,)
+            yield from ((key, *rest) for rest in inner_paths(inner))
+
+
+SCHEMA = {
+    "properties": {"a": {"anyOf": [{"type": "string", "maxLength": 3, "pattern": "a"}, {"$ref": "#/$defs/b"}]}},
+    "required": ["a"],
+    "$defs": {"b": {"enum": [1]}},
+}
+FULL_BODIES = {
     CHAT: {
         "messages": [
             {"role": "system", "content": [{"type": "text", "text": "a"}]},
-            {"role": "assistant", "content": "b", "reasoning": "c", "tool_calls": [CALL]},
+            {"role": "assistant", "content": "b", "reasoning": "c", "tool_calls": [OPENAI_CALL]},
             {"role": "tool", "tool_call_id": "c", "name": "get_weather", "content": "d"},
         ],
         "tools": [{"type": "function", "function": {"name": "f", "description": "e", "parameters": SCHEMA}}],
@@ -299,27 +365,30 @@ WHOLE = {
     MESSAGES: {
         "system": [{"type": "text", "text": "a"}],
         "messages": [
-            {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}, USE]},
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "b"}, ANTHROPIC_CALL]},
             *user([{"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "d"}]}]),
         ],
         "tools": [{"name": "f", "description": "e", "input_schema": SCHEMA, "strict": True}],
         "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
     },
 }
-ODD = [None, True, -1, 1e308, "", "\ud800", "#", [], [[]], [None], {}, {"type": []}, {"$ref": "#/properties/a"}]
+ODD_VALUES = [None, True, -1, 1e308, "", "\ud800", "#", [], [[]], [None], {}, {"type": []}, {"$ref": "#/properties/a"}]
 
 
-@pytest.mark.parametrize("path", WHOLE)
+@pytest.mark.parametrize("path", FULL_BODIES)
 @pytest.mark.slow
-def test_no_odd_value_anywhere_in_a_body_is_a_500(here, path):
-    @settings(max_examples=250, suppress_health_check=list(HealthCheck))
-    @given(st.sampled_from(places(WHOLE[path])[1:]), st.sampled_from(ODD))
-    def check(place, odd):
-        holder = body = json.loads(json.dumps(WHOLE[path]))
-        for key in place[:-1]:
-            holder = holder[key]
-        holder[place[-1]] = odd
-        assert here.call(path, body | {"max_tokens": 1})[0] in (200, 400)
+def test_no_odd_value_anywhere_in_a_body_is_a_500(server, path):
+    full_body = FULL_BODIES[path]
 
-    assert here.call(path, WHOLE[path] | {"max_tokens": 1})[0] == 200
+    @settings(max_examples=250, suppress_health_check=list(HealthCheck))
+    @given(st.sampled_from(list(inner_paths(full_body))), st.sampled_from(ODD_VALUES))
+    def check(keys, odd_value):
+        body = json.loads(json.dumps(full_body))
+        parent = body
+        for key in keys[:-1]:
+            parent = parent[key]
+        parent[keys[-1]] = odd_value
+        assert server.status(path, body | {"max_tokens": 1}) in (200, 400)
+
+    assert server.status(path, full_body | {"max_tokens": 1}) == 200
     check()

@@ -1,0 +1,51 @@
+"""Puts a server together from a socket, a guard and a model, and runs it on two threads.
+
+HTTP runs in the background, and the model on the thread that loaded it. Computing on another thread would start a
+second pool of OpenMP threads, and the two pools would slow each other.
+"""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fastapi import FastAPI
+
+from glimmer_local.engine.model import Model
+from glimmer_local.events import Reply
+from glimmer_local.server.app import make_app
+from glimmer_local.server.guard import Guard
+from glimmer_local.server.listen import serve_in_background
+from glimmer_local.server.queue import RequestQueue
+
+
+class Server:
+    def __init__(self, listener: socket.socket, app: FastAPI, queue: RequestQueue) -> None:
+        self._listener = listener
+        self._app = app
+        self._queue = queue
+
+    def run(self, on_ready: Callable[[str], object]) -> None:
+        """Serves until `stop`, computing on this thread. `on_ready` is given the server's URL once it answers."""
+        with serve_in_background(self._app, self._listener) as url:
+            on_ready(url)
+            self._queue.run()
+
+    def stop(self) -> None:
+        """Ends open requests with an error and makes `run` return. Any thread or signal handler may call it."""
+        self._queue.stop()
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A bound port that does not answer yet, and the rules for who may use it."""
+
+    listener: socket.socket
+    guard: Guard
+
+    def server_for(self, model: Model, name: str, max_waiting: int, on_reply: Callable[[Reply], None]) -> Server:
+        """Clients know the model as `name`. Up to `max_waiting` requests may wait while another runs.
+
+        `on_reply` is called with each finished reply, on the thread that runs the server.
+        """
+        queue = RequestQueue(model, max_waiting, on_reply)
+        return Server(self.listener, make_app(model, name, queue, self.guard), queue)
