@@ -1,4 +1,4 @@
-"""One decode step of one full-attention layer at the 30B's head shapes: the k5v4 cache against the exact one.
+"""Times one decode step of one full-attention layer at the 30B's head shapes, with the k5v4 cache and the exact one.
 
 python -m benchmarks.attention [cpu|cuda]
 """
@@ -11,6 +11,7 @@ from statistics import median
 import torch
 
 from benchmarks import synthetic
+from benchmarks.report import print_header, print_row
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.model.attention import checked_attention
 from glimmer_local.model.buffers import ActivationLayout
@@ -21,48 +22,70 @@ from glimmer_local.planning.target import Target
 from quantized.kernels.fused import Attend, in_turn
 from quantized.kvarn import TILE, Codec
 
-CONTEXT, LAYERS, ROUNDS = 32_768, 13, 9  # all the layers take turns, so that none stays in a processor's cache
+CONTEXT = 32_768
 POSITION = CONTEXT - 64
-TEXT = read_config(
-    ConfigReader(synthetic.config(LAYERS, 1, text={"layer_types": ["full_attention"] * LAYERS}), "")
-).text
+DRAFT_ROWS = 16  # A step that verifies a whole block of drafts has this many query positions.
+LAYERS = 13  # The 30B has this many of full attention. They take turns, so that none stays in a processor's cache.
+ROUNDS = 9
+SETTINGS = synthetic.config(LAYERS, vision_blocks=1, text={"layer_types": ["full_attention"] * LAYERS})
+TEXT = read_config(ConfigReader(SETTINGS, "config")).text
 
 
-def filled(target, dtype, codec):
+def random_cache(target, dtype, codec):
+    """The layers of a full cache. They are written directly, since a prefill would take minutes."""
     like = torch.empty(0, dtype=target.dtype, device=target.where)
     attention = checked_attention(TEXT.heads, TEXT.kv_heads, TEXT.head_size, codec, like)
-    layers = CacheLayout(TEXT, CONTEXT + 16, dtype, codec).allocate(target.where, attention).layers
-    rows = torch.randn(2, TEXT.kv_heads, CONTEXT, TEXT.head_size, device=target.where)
-    for keys in (layer.keys for layer in layers):  # written directly, since a prefill would take minutes
-        keys.rows.normal_()
+    layers = CacheLayout(TEXT, CONTEXT + DRAFT_ROWS, dtype, codec).allocate(target.where, attention).layers
+    k, v = torch.randn(2, TEXT.kv_heads, CONTEXT, TEXT.head_size, device=target.where)
+    for layer in layers:
+        layer.keys.rows.normal_()
         if codec:
-            codec.seal(*rows[:, :, : keys.records.shape[1] * TILE], keys.records)
+            records = layer.keys.records
+            sealed = records.shape[1] * TILE
+            codec.seal(k[:, :sealed], v[:, :sealed], records)
     return layers
 
 
 def plain_step(layers, target, rows):
-    q, k = (torch.randn(rows, n, TEXT.head_size).to(target.where, target.dtype) for n in (TEXT.heads, TEXT.kv_heads))
-    return lambda: [layer.attend(q, k, k, POSITION) for layer in layers]
+    """A function that attends once in each layer."""
+    q = torch.randn(rows, TEXT.heads, TEXT.head_size).to(target.where, target.dtype)
+    kv = torch.randn(rows, TEXT.kv_heads, TEXT.head_size).to(target.where, target.dtype)
+    return lambda: [layer.attend(q, kv, kv, POSITION) for layer in layers]
 
 
 def graphed_step(layers, target, rows):
-    """The fused kernels, replayed as decoding replays them."""
+    """A function that replays the fused kernels of each layer from a CUDA graph, as decoding does."""
     from quantized.kernels.gpu.attention import attention
 
-    work = ActivationLayout(TEXT, rows, target.dtype, on_gpu=True).allocate(target.where)
-    for heads in (work.q, work.k, work.v):
+    activations = ActivationLayout(TEXT, rows, target.dtype, on_gpu=True).allocate(target.where)
+    for heads in (activations.q, activations.k, activations.v):
         heads.normal_()
-    place = torch.tensor([POSITION, rows], dtype=torch.int32, device=target.where)
-    plain = dict(gate=None, rotation=None, eps=None, query_scale=1.0, interleaved=False)
-    tensors = dict(q=work.q, k=work.k, v=work.v, out=work.attended, place=place, scratch=work.scratch)
-    launches = [launch for layer in layers for launch in attention(Attend(keys=layer.keys, **tensors, **plain))]
-    in_turn(launches)
+    arguments = dict(
+        q=activations.q,
+        k=activations.k,
+        v=activations.v,
+        out=activations.attended,
+        place=torch.tensor([POSITION, rows], dtype=torch.int32, device=target.where),
+        scratch=activations.scratch,
+        gate=None,
+        rotation=None,
+        eps=None,
+        query_scale=1.0,
+        interleaved=False,
+    )
+    launches = [launch for layer in layers for launch in attention(Attend(keys=layer.keys, **arguments))]
+    in_turn(launches)  # The kernels must be compiled before they are captured.
     with closing(target.open()) as device:
         replay = device.capture(lambda: in_turn(launches))
-    return lambda: (replay(), torch.cuda.synchronize())
+
+    def step():
+        replay()
+        torch.cuda.synchronize()
+
+    return step
 
 
-def layer_ms(step):
+def ms_per_layer(step):
     started = time.perf_counter()
     step()
     return 1000 * (time.perf_counter() - started) / LAYERS
@@ -71,18 +94,22 @@ def layer_ms(step):
 @torch.inference_mode()
 def main(device):
     target = Target.choose(LoadOptions(device=device))
-    caches = {"k5v4": (target.cache_dtype, Codec(5, 4, 128)), "exact": (target.cache_dtype, None)}
-    if not target.is_cuda:  # torch's flash kernel at its best, with nothing to widen
-        caches["exact, float32"] = torch.float32, None
-    caches = {name: filled(target, *cache) for name, cache in caches.items()}
-    print("| Query positions | Cache | ms a layer | k5v4's speed against it |\n|---:|---|---:|---:|")
-    for rows in (1, 16):
-        new_step = graphed_step if target.is_cuda else plain_step
-        steps = {name: new_step(layers, target, rows) for name, layers in caches.items()}
-        rounds = [{name: layer_ms(step) for name, step in steps.items()} for _ in range(ROUNDS)]
+    caches = {
+        "k5v4": random_cache(target, target.cache_dtype, Codec(5, 4, TEXT.head_size)),
+        "exact": random_cache(target, target.cache_dtype, None),
+    }
+    if not target.is_cuda:  # torch's flash kernel is at its best when it has nothing to convert.
+        caches["exact, float32"] = random_cache(target, torch.float32, None)
+    make_step = graphed_step if target.is_cuda else plain_step
+
+    print_header("Query positions", "Cache", "ms a layer", "k5v4's speed against it", text_columns=(1,))
+    for rows in (1, DRAFT_ROWS):
+        steps = {name: make_step(layers, target, rows) for name, layers in caches.items()}
+        rounds = [{name: ms_per_layer(step) for name, step in steps.items()} for _ in range(ROUNDS)]
         for name in caches:
-            ratio = median(one[name] / one["k5v4"] for one in rounds)
-            print(f"| {rows} | {name} | {median(one[name] for one in rounds):.2f} | {ratio:.2f} |")
+            milliseconds = median(times[name] for times in rounds)
+            ratio = median(times[name] / times["k5v4"] for times in rounds)
+            print_row(rows, name, f"{milliseconds:.2f}", f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
-"""Decoding from disk on a CPU: against accelerate's disk offload at the same peak, and against the disk itself.
+"""Times decoding from disk on a CPU, against accelerate's disk offload at the same peak and against the disk itself.
 
 python -m benchmarks.disk_streaming [FOLDER]    # Linux. Writes 4.6 GiB there: four blocks at the real shapes, twice.
 
 glimmer runs at its least budget. accelerate cannot offload packed weights, so it reads bf16 in both comparisons, and
 keeps matrices in RAM until its peak is as high as glimmer's. "Cold" stands for a model larger than RAM, which is what
 streaming is for: the file is dropped from the page cache before each token. "Cached" leaves it there.
+
+Each contender runs in a process of its own and imports only what it needs, since its peak memory is measured.
 """
 
-import json
 import mmap
 import os
 import sys
@@ -19,114 +20,142 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.process import measured
+from benchmarks.report import MIB, print_header, print_row
 
-BLOCKS, TOKENS, ROUNDS = 4, 4, 3
-MIB = 2**20
-MATRIX_BYTES = 6656 * 19968 * 2
+BLOCKS = 4
+TOKENS = 4
+ROUNDS = 3
+READER_THREADS = 4
+OPTIONS = dict(device="cpu", text_only=True, context=64)
+MLP_MATRIX_BYTES = 6656 * 19968 * 2  # One of the 30B's MLP matrices takes this much in bf16.
+COLUMN_FORMATS = {
+    "our_peak_mib": ",.0f",
+    "their_peak_mib": ",.0f",
+    "our_seconds": ".2f",
+    "their_seconds": ".2f",
+    "speed_up": ".1f",
+    "share_of_read_loop": ".0%",
+}
 
 
-def evict(model):
+def drop_from_page_cache(model):
     with (model / "model.safetensors").open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def seconds_a_token(model, cold, step):
-    step()  # the prompt, and whatever is done only once
+def seconds_per_token(model, cold, step):
+    step()  # The first step also does whatever is done only once.
     started = time.perf_counter()
     for _ in range(TOKENS):
         if cold:
-            evict(model)
+            drop_from_page_cache(model)
         step()
     return (time.perf_counter() - started) / TOKENS
 
 
-def read_loop(model, cold, _):
-    """The bound: four threads read a quarter of the file each, with no arithmetic."""
-    path, threads = model / "model.safetensors", 4
-    share = path.stat().st_size // threads
-    buffers = [mmap.mmap(-1, share // BLOCKS, access=mmap.ACCESS_COPY) for _ in range(threads)]
+def time_read_loop(model, cold):
+    """This is the bound on speed: the threads read equal shares of the file, and do no arithmetic."""
+    path = model / "model.safetensors"
+    share_bytes = path.stat().st_size // READER_THREADS
+    buffers = [mmap.mmap(-1, share_bytes // BLOCKS, access=mmap.ACCESS_COPY) for _ in range(READER_THREADS)]
 
-    def read(number):
-        buffers[number].madvise(mmap.MADV_HUGEPAGE)
+    def read_share(thread):
+        buffers[thread].madvise(mmap.MADV_HUGEPAGE)
         with path.open("rb", buffering=0) as file:
-            file.seek(number * share)
+            file.seek(thread * share_bytes)
             for _ in range(BLOCKS):
-                file.readinto(buffers[number])
+                file.readinto(buffers[thread])
 
     def step():
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(read, range(threads)))
+        with ThreadPoolExecutor(READER_THREADS) as pool:
+            list(pool.map(read_share, range(READER_THREADS)))
 
-    return seconds_a_token(model, cold, step)
+    return seconds_per_token(model, cold, step)
 
 
-def glimmer(model, cold, budget):
+def time_glimmer(model, cold, budget_bytes):
     from torch import inference_mode
 
     from glimmer_local import load
 
-    with load(model, device="cpu", text_only=True, context=64, vram_budget=budget) as loaded, inference_mode():
+    with load(model, vram_budget=budget_bytes, **OPTIONS) as loaded, inference_mode():
         assert loaded.plan.blocks["decoder"]["resident"] == 0
-        runner, positions = loaded._engine.runner, iter(range(64))
-        return seconds_a_token(model, cold, lambda: runner.step([1], next(positions)))
+        runner = loaded._engine.runner
+        positions = iter(range(OPTIONS["context"]))
+        return seconds_per_token(model, cold, lambda: runner.step([1], next(positions)))
 
 
-def accelerate(model, cold, kept):
+def time_accelerate(model, cold, matrices_in_ram):
     import torch
     import transformers
 
-    kind = transformers.AutoModelForImageTextToText
+    model_class = transformers.AutoModelForImageTextToText
     with torch.device("meta"):
-        names = [
-            name for name, _ in kind.from_config(transformers.AutoConfig.from_pretrained(model)).named_parameters()
-        ]
-    modules = sorted({name.rpartition(".")[0] for name in names})
-    in_ram = [module for module in modules if "language_model" in module and ".mlp." in module][:kept]
-    places = {m: "disk" if "language_model.layers" in m and m not in in_ram else "cpu" for m in modules}
-    with tempfile.TemporaryDirectory() as spare, torch.inference_mode():
-        network = kind.from_pretrained(model, dtype=torch.bfloat16, device_map=places, offload_folder=spare)
+        skeleton = model_class.from_config(transformers.AutoConfig.from_pretrained(model))
+    modules = sorted({name.rpartition(".")[0] for name, _ in skeleton.named_parameters()})
+    block_modules = [module for module in modules if "language_model.layers" in module]
+    mlp_matrices = [module for module in block_modules if ".mlp." in module]
+    on_disk = set(block_modules) - set(mlp_matrices[:matrices_in_ram])
+    device_map = {module: "disk" if module in on_disk else "cpu" for module in modules}
+    with tempfile.TemporaryDirectory() as scratch, torch.inference_mode():
+        network = model_class.from_pretrained(
+            model, dtype=torch.bfloat16, device_map=device_map, offload_folder=scratch
+        )
         cache = transformers.DynamicCache(config=network.config)
-        return seconds_a_token(model, cold, lambda: network(input_ids=torch.tensor([[1]]), past_key_values=cache))
+        return seconds_per_token(model, cold, lambda: network(input_ids=torch.tensor([[1]]), past_key_values=cache))
 
 
-def child(function, model, cold, setting=0):
-    finished, peak = measured([sys.executable, "-m", __spec__.name, model, function.__name__, int(cold), setting])
+CONTENDERS = {function.__name__: function for function in (time_read_loop, time_glimmer, time_accelerate)}
+
+
+def run_in_child(contender, model, *numbers):
+    """Returns the contender's seconds a token, and the peak of its process in bytes."""
+    finished, peak = measured([sys.executable, "-m", __spec__.name, contender.__name__, model, *map(int, numbers)])
     assert finished.returncode == 0, finished.stderr
-    return json.loads(finished.stdout), peak
+    return float(finished.stdout), peak
+
+
+def compare(model, bf16_model, cold, budget_bytes, their_least_peak):
+    """One round of each contender, as a value for each of COLUMN_FORMATS."""
+    our_seconds, our_peak = run_in_child(time_glimmer, model, cold, budget_bytes)
+    read_seconds, _ = run_in_child(time_read_loop, model, cold)
+    matrices_in_ram = max(0, round((our_peak - their_least_peak) / MLP_MATRIX_BYTES))
+    their_seconds, their_peak = run_in_child(time_accelerate, bf16_model, cold, matrices_in_ram)
+    return {
+        "our_peak_mib": our_peak / MIB,
+        "their_peak_mib": their_peak / MIB,
+        "our_seconds": our_seconds,
+        "their_seconds": their_seconds,
+        "speed_up": their_seconds / our_seconds,
+        "share_of_read_loop": read_seconds / our_seconds,
+    }
 
 
 def main(folder):
     from benchmarks import synthetic
     from glimmer_local import plan
 
+    settings = synthetic.config(BLOCKS, vision_blocks=1, vision=synthetic.SMALL_VISION)
     models = {name: folder / name for name in ("bf16", "NVFP4")}
     for name, model in models.items():
         if not model.exists():
-            synthetic.write_checkpoint(
-                model, synthetic.config(BLOCKS, 1, vision=synthetic.SMALL_VISION), name != "bf16"
-            )
-    _, their_least = child(accelerate, models["bf16"], cold=False)
-    print(
-        "| File | glimmer reads | Peak, MiB | accelerate's | s a token | accelerate's | Speed-up | Of the read loop |"
-    )
-    print("|---|---|---:|---:|---:|---:|---:|---:|")
+            synthetic.write_checkpoint(model, settings, nvfp4=name == "NVFP4")
+    _, their_least_peak = run_in_child(time_accelerate, models["bf16"], False, 0)
+
+    titles = "Peak, MiB", "accelerate's", "s a token", "accelerate's", "Speed-up", "Of the read loop"
+    print_header("File", "glimmer reads", *titles, text_columns=(0, 1))
     for cold, (name, model) in product((True, False), models.items()):
-        least, rounds = plan(model, device="cpu", text_only=True, context=64).minimum_budget_bytes, []
-        for _ in range(ROUNDS):
-            ours, our_peak = child(glimmer, model, cold, least)
-            bound, _ = child(read_loop, model, cold)
-            kept = max(0, round((our_peak - their_least) / MATRIX_BYTES))
-            theirs, their_peak = child(accelerate, models["bf16"], cold, kept)
-            rounds.append((our_peak / MIB, their_peak / MIB, ours, theirs, theirs / ours, bound / ours))
-        cells = "{:,.0f} | {:,.0f} | {:.2f} | {:.2f} | {:.1f} | {:.0%}".format(*map(median, zip(*rounds, strict=True)))
-        print(f"| {'Cold' if cold else 'Cached'} | {name} | {cells} |", flush=True)
+        budget_bytes = plan(model, **OPTIONS).minimum_budget_bytes
+        rounds = [compare(model, models["bf16"], cold, budget_bytes, their_least_peak) for _ in range(ROUNDS)]
+        cells = [format(median(result[key] for result in rounds), style) for key, style in COLUMN_FORMATS.items()]
+        print_row("Cold" if cold else "Cached", name, *cells)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        folder, function, cold, setting = sys.argv[1:]
-        print(globals()[function](Path(folder), int(cold), int(setting)))
+    if len(sys.argv) > 2:  # This process is one that run_in_child started.
+        contender, model, *numbers = sys.argv[1:]
+        print(CONTENDERS[contender](Path(model), *map(int, numbers)))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(Path(sys.argv[1] if sys.argv[1:] else scratch).absolute())

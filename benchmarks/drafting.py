@@ -1,4 +1,4 @@
-"""What drafts save when blocks stream, and what a useless drafter costs: real block shapes, half of them from disk.
+"""Measures what drafts save and what a useless drafter costs, when half the blocks stream from disk at the real shapes.
 
 python -m benchmarks.drafting [FOLDER]    # writes 3.1 GiB there
 
@@ -8,70 +8,108 @@ replaced by a fixed text, which makes every draft right. Left to itself the draf
 
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 from unittest import mock
 
 from benchmarks import synthetic
+from benchmarks.report import MIB, print_header, print_row
 from glimmer_local import load, plan
 from glimmer_local.engine.runner import Runner
 from glimmer_local.sampling.sample import Sampler
 
-BLOCKS, TOKENS, PARKED_TOKENS, ROUNDS = 8, 49, 96, 3
-MIB = 2**20
+BLOCKS = 8
+STREAMED_BLOCKS = BLOCKS // 2
+BLOCK_BYTES = 259 * MIB  # One of the 30B's decoder blocks takes about this much in NVFP4.
+STAGING_SLOTS = 2  # Streaming needs these, and each is the size of a block.
+SLACK_BYTES = 32 * MIB
+TOKENS = 49  # The prefill gives the first, and the other 48 make whole passes at every depth.
+TOKENS_UNTIL_PARKED = 24
+PARKED_TOKENS = 96
+ROUNDS = 3
+FIXED_TOKEN = 1
 OPTIONS = dict(device="cpu", text_only=True, context=512)
 REQUEST = dict(messages=[{"role": "user", "content": "Hello"}], temperature=1, seed=0)
 
 
-def half_streamed(model, **options):
-    budget = plan(model, **OPTIONS, **options).peak_bytes - (BLOCKS // 2 - 2) * 259 * MIB + 32 * MIB
+class DecodeRates(NamedTuple):
+    tokens_per_pass: float
+    mib_per_token: float
+    tokens_per_second: float
+
+
+def load_half_streamed(model, **options):
+    resident_peak = plan(model, **OPTIONS, **options).peak_bytes
+    budget = resident_peak - (STREAMED_BLOCKS - STAGING_SLOTS) * BLOCK_BYTES + SLACK_BYTES
     loaded = load(model, vram_budget=budget, **OPTIONS, **options)
-    assert loaded.plan.blocks["decoder"]["streamed"] == BLOCKS // 2, loaded.plan.blocks
+    assert loaded.plan.blocks["decoder"]["streamed"] == STREAMED_BLOCKS, loaded.plan.blocks
     return loaded
 
 
-def decode(loaded, tokens):
-    def streamed():
-        return sum(p["streamed_bytes"] for p in loaded.memory_profile()["measured"]["phases"] if p["name"] == "decode")
+def bytes_streamed_in_decode(loaded):
+    phases = loaded.memory_profile()["measured"]["phases"]
+    return sum(phase["streamed_bytes"] for phase in phases if phase["name"] == "decode")
 
-    before, reply = streamed(), loaded.chat(max_tokens=tokens, **REQUEST)
-    count = len(reply.token_ids) - 1
-    return reply, count / reply.draft.passes, (streamed() - before) / count / MIB, count / reply.timings.decode_s
+
+def measure_decode(loaded, max_tokens):
+    streamed_before = bytes_streamed_in_decode(loaded)
+    reply = loaded.chat(max_tokens=max_tokens, **REQUEST)
+    streamed_bytes = bytes_streamed_in_decode(loaded) - streamed_before
+    decoded = len(reply.token_ids) - 1  # The first token comes from the prefill.
+    return DecodeRates(decoded / reply.draft.passes, streamed_bytes / decoded / MIB, decoded / reply.timings.decode_s)
+
+
+@contextmanager
+def every_draft_right():
+    real_draft = Runner.draft
+
+    def draft(runner, tokens):
+        return [FIXED_TOKEN] * len(real_draft(runner, tokens))
+
+    def choose_each(sampler, rows, position):
+        return iter([FIXED_TOKEN] * len(rows))
+
+    with mock.patch.object(Runner, "draft", draft), mock.patch.object(Sampler, "choose_each", choose_each):
+        yield
+
+
+def print_rates(name, rates):
+    mib_per_pass = rates.tokens_per_pass * rates.mib_per_token
+    cells = f"{rates.tokens_per_pass:.1f}", f"{rates.mib_per_token:,.0f}", f"{mib_per_pass:,.0f}"
+    print_row(name, *cells, f"{rates.tokens_per_second:.1f}")
+
+
+def parked_slowdown(model, drafter):
+    """How many times as long a token takes once a drafter that is always wrong has been parked."""
+    with load_half_streamed(model) as loaded:
+        without_drafter = measure_decode(loaded, PARKED_TOKENS)
+    with load_half_streamed(model, draft=drafter) as loaded:
+        measure_decode(loaded, TOKENS_UNTIL_PARKED)
+        assert loaded.drafter_is_parked
+        parked = measure_decode(loaded, PARKED_TOKENS)
+    return without_drafter.tokens_per_second / parked.tokens_per_second
 
 
 def main(folder):
-    settings, model, drafter = (
-        synthetic.config(BLOCKS, 1, vision=synthetic.SMALL_VISION),
-        folder / "model",
-        folder / "drafter",
-    )
+    model = folder / "model"
+    drafter = folder / "drafter"
     if not drafter.exists():
+        settings = synthetic.config(BLOCKS, vision_blocks=1, vision=synthetic.SMALL_VISION)
         synthetic.write_checkpoint(model, settings)
         synthetic.write_drafter(drafter, settings, layers=1, taps=[3])
-    print("| Drafts right | Tokens a pass | MiB streamed a token | Their product | Tokens a second |")
-    print("|---|---:|---:|---:|---:|")
-    with half_streamed(model) as loaded:
-        draft, rows = Runner.draft, {"No drafter": decode(loaded, TOKENS)[1:]}
-    for right in (1, 3, 7, 15):
-        with (
-            mock.patch.object(Runner, "draft", lambda runner, tokens: [1] * len(draft(runner, tokens))),
-            mock.patch.object(Sampler, "choose_each", lambda sampler, rows, position: iter([1] * len(rows))),
-            half_streamed(model, draft=drafter, draft_depth=right) as loaded,
-        ):
-            rows[str(right)] = decode(loaded, TOKENS)[1:]
-    for name, (a_pass, mib, rate) in rows.items():
-        print(f"| {name} | {a_pass:.1f} | {mib:,.0f} | {a_pass * mib:,.0f} | {rate:.1f} |", flush=True)
-    ratios = []
-    for _ in range(ROUNDS):
-        with half_streamed(model) as loaded:
-            undrafted = decode(loaded, PARKED_TOKENS)[-1]
-        with half_streamed(model, draft=drafter) as loaded:
-            decode(loaded, 24)
-            assert loaded.drafter_is_parked
-            ratios.append(undrafted / decode(loaded, PARKED_TOKENS)[-1])
-    print(
-        f"\nAlways wrong and parked, a token takes {median(ratios):.2f} times as long:", *map("{:.2f}".format, ratios)
-    )
+
+    print_header("Drafts right", "Tokens a pass", "MiB streamed a token", "Their product", "Tokens a second")
+    with load_half_streamed(model) as loaded:
+        print_rates("No drafter", measure_decode(loaded, TOKENS))
+    for depth in (1, 3, 7, 15):
+        with every_draft_right(), load_half_streamed(model, draft=drafter, draft_depth=depth) as loaded:
+            print_rates(depth, measure_decode(loaded, TOKENS))
+
+    slowdowns = [parked_slowdown(model, drafter) for _ in range(ROUNDS)]
+    each_round = " ".join(f"{slowdown:.2f}" for slowdown in slowdowns)
+    print(f"\nAlways wrong and parked, a token takes {median(slowdowns):.2f} times as long: {each_round}")
 
 
 if __name__ == "__main__":

@@ -5,21 +5,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-# A child inherits its parent's record, so a small process stands between us and the command.
+ROOT = Path(__file__).parent.parent
+GLIMMER = [sys.executable, "-m", "cli"]
+MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024  # See getrusage(2).
+
+# A child starts with its parent's peak as its own, so a small process stands between us and the command.
 LAUNCHER = """
 import resource, subprocess, sys
 status = subprocess.call(sys.argv[2:])
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=open(sys.argv[1], "w"), flush=True)
 sys.exit(status)
 """
-GLIMMER = [sys.executable, "-m", "cli"]
 
 
 def measured(command, stdin="", env=None):
-    """The finished process, and its peak in bytes."""
+    """Runs the command, and returns the finished process and its peak in bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        record = Path(folder) / "peak"
-        launch = [sys.executable, "-c", LAUNCHER, record, *map(str, command)]
-        root = Path(__file__).parent.parent
-        finished = subprocess.run(launch, input=stdin, env=env, cwd=root, capture_output=True, text=True)
-        return finished, int(record.read_text()) * (1 if sys.platform == "darwin" else 1024)
+        peak_file = Path(folder) / "peak"
+        launch = [sys.executable, "-c", LAUNCHER, peak_file, *map(str, command)]
+        finished = subprocess.run(launch, input=stdin, env=env, cwd=ROOT, capture_output=True, text=True)
+        return finished, int(peak_file.read_text()) * MAXRSS_UNIT_BYTES

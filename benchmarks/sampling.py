@@ -1,4 +1,4 @@
-"""What choosing a token costs at the 30B's vocabulary, and what that adds to a whole token of a model of one block.
+"""Times the choice of a token at the 30B's vocabulary, alone and as part of a whole token of a model of one block.
 
 python -m benchmarks.sampling [FOLDER]    # writes 5.3 GiB there
 
@@ -14,45 +14,53 @@ from statistics import median
 import torch
 
 from benchmarks import synthetic
+from benchmarks.report import print_header, print_row
 from glimmer_local import load
 from glimmer_local.sampling.sample import Sampler
 
-VOCABULARY, TOKENS, ROUNDS = 202_048, 24, 7
-SETTINGS = {
+VOCABULARY = synthetic.FULL_SIZE_VOCABULARY
+TOKENS = 24
+ROUNDS = 7
+SAMPLINGS = {
     "greedy": dict(temperature=0, top_k=0, top_p=1),
     "top_k=64, top_p=0.95": dict(temperature=1, top_k=64, top_p=0.95),
     "top_k=0, top_p=0.95": dict(temperature=1, top_k=0, top_p=0.95),
 }
-SPREADS = (1, 4)  # the deviation of random logits: nearly flat, which is the worst case, and peaked
+# These are standard deviations of random logits. Nearly flat logits are the worst case for top_p.
+FLAT_DEVIATION = 1
+PEAKED_DEVIATION = 4
 
 
-def choosing_ms(settings, spread):
-    logits = spread * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
-    sampler = Sampler(**settings, min_p=0, seed=0)
+def ms_per_choice(sampling, deviation):
+    logits = deviation * torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
+    sampler = Sampler(**sampling, min_p=0, seed=0)
     started = time.perf_counter()
     for position in range(TOKENS):
         sampler.choose(logits, position)
     return 1000 * (time.perf_counter() - started) / TOKENS
 
 
-def token_ms(model, settings):
-    reply = model.chat([{"role": "user", "content": "Hello"}], max_tokens=TOKENS + 1, seed=0, **settings)
-    return 1000 * reply.timings.decode_s / (len(reply.token_ids) - 1)
+def ms_per_token(model, sampling):
+    reply = model.chat([{"role": "user", "content": "Hello"}], max_tokens=TOKENS + 1, seed=0, **sampling)
+    decoded = len(reply.token_ids) - 1  # The first token comes from the prefill.
+    return 1000 * reply.timings.decode_s / decoded
 
 
 def main(folder):
     if not (folder / "model.safetensors").exists():
-        settings = synthetic.config(1, 1, {"vocab_size": VOCABULARY}, synthetic.SMALL_VISION)
+        text = {"vocab_size": VOCABULARY}
+        settings = synthetic.config(blocks=1, vision_blocks=1, text=text, vision=synthetic.SMALL_VISION)
         synthetic.write_checkpoint(folder, settings)
     with load(folder, device="cpu", text_only=True, context=512) as model:
-        rounds = [{name: token_ms(model, settings) for name, settings in SETTINGS.items()} for _ in range(ROUNDS)]
-    print("| Sampling | Choosing, flat logits, ms | Peaked, ms | A whole token, ms | x greedy |")
-    print("|---|---:|---:|---:|---:|")
-    for name, settings in SETTINGS.items():
-        flat, peaked = (median(choosing_ms(settings, spread) for _ in range(ROUNDS)) for spread in SPREADS)
-        whole = median(one[name] for one in rounds)
-        ratio = median(one[name] / one["greedy"] for one in rounds)
-        print(f"| {name} | {flat:.2f} | {peaked:.2f} | {whole:.1f} | {ratio:.2f} |")
+        rounds = [{name: ms_per_token(model, sampling) for name, sampling in SAMPLINGS.items()} for _ in range(ROUNDS)]
+
+    print_header("Sampling", "Choosing, flat logits, ms", "Peaked, ms", "A whole token, ms", "x greedy")
+    for name, sampling in SAMPLINGS.items():
+        flat_ms = median(ms_per_choice(sampling, FLAT_DEVIATION) for _ in range(ROUNDS))
+        peaked_ms = median(ms_per_choice(sampling, PEAKED_DEVIATION) for _ in range(ROUNDS))
+        token_ms = median(times[name] for times in rounds)
+        ratio = median(times[name] / times["greedy"] for times in rounds)
+        print_row(name, f"{flat_ms:.2f}", f"{peaked_ms:.2f}", f"{token_ms:.1f}", f"{ratio:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""Muse Glimmer checkpoints with random weights, of any size, written a tensor at a time with no oracle installed.
+"""Muse Glimmer checkpoints with random weights, of any size. They are written a tensor at a time, without transformers.
 
 python -m benchmarks.synthetic FOLDER    # 9 decoder and 8 vision blocks at the real shapes: 3 GiB
 """
 
 import argparse
 import json
-from math import prod
+from math import ceil, prod
 from pathlib import Path
 
 import tokenizers
@@ -21,78 +21,151 @@ from quantized.formats.dense import Dense
 from quantized.formats.matrix import Stored
 from quantized.formats.nvfp4 import NVFP4
 
-SPECIAL = [f"<|{name}|>" for name in ("begin_of_text", "eom", "eot", "start", "message", "image_start", "image_end")]
-SPECIAL += ["<|patch|>", "<|video|>"]
-IDS = {token: 256 + number for number, token in enumerate(SPECIAL)}
+# The tokenizer has one token for each byte, and then the special tokens.
+BYTE_TOKENS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+BOS = "<|begin_of_text|>"
+EOT = "<|eot|>"
+SPECIAL = [
+    BOS,
+    "<|eom|>",
+    EOT,
+    "<|start|>",
+    "<|message|>",
+    "<|image_start|>",
+    "<|image_end|>",
+    "<|patch|>",
+    "<|video|>",
+]
+IDS = {token: number for number, token in enumerate(SPECIAL, start=len(BYTE_TOKENS))}
+MASK_TOKEN_ID = 300  # The model's vocabulary has this id, and the tokenizer does not use it.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}<|message|>"
     "{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{{ '<|patch|>' if part.type == 'image' else part.text }}{% endfor %}"
     "{% endif %}<|eot|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
+
 SMALL_TEXT = dict(hidden_size=64, intermediate_size=96, num_attention_heads=4, head_dim=16, sliding_window=8)
 SMALL_VISION = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, pos_emb_height=4, pos_emb_width=4)
-FULL_SIZE_DRAFTER = dict(layers=5, taps=[1, 13, 25, 37, 49])  # as in the published drafter
+FULL_SIZE_VOCABULARY = 202_048
+FULL_SIZE_DRAFTER = dict(layers=5, taps=[1, 13, 25, 37, 49])  # These are the published drafter's.
+KEYS_SHARED_WITH_DRAFTER = (
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "head_dim",
+    "sliding_window",
+    "rms_norm_eps",
+    "rope_parameters",
+)
+
+VALUES_PER_WRITE = 1 << 24  # This bounds the memory that writing a tensor takes.
+NVFP4_GROUP_SIZE = 16
+NVFP4_CODE_RMS = 3  # The root mean square of a random E2M1 code is about this.
+NVFP4_GLOBAL_SCALE = 1000  # It divides the group scales, and so lifts them into the range of float8.
+HEAD_GAIN = 8  # It spreads the logits, which the model's output multiplier would leave nearly flat.
 
 
 def config(blocks, vision_blocks, text=(), vision=(), adapter_width=4096):
-    """The 30B release's shapes, but for the block counts, a vocabulary of 512, and whatever is overridden."""
-    text = dict(
-        hidden_size=6656, intermediate_size=19968, num_attention_heads=32, num_key_value_heads=2, head_dim=128,
-        num_hidden_layers=blocks, vocab_size=512, sliding_window=2048, max_position_embeddings=131072,
-        rms_norm_eps=1e-5, post_norm_eps=1e-8, qk_scale_factor=3.87, output_multiplier=26**-0.5,
-        final_logit_softcapping=20.0, rope_parameters={"rope_theta": 500000.0, "rope_type": "default"},
-        bos_token_id=IDS["<|begin_of_text|>"], eos_token_id=IDS["<|eot|>"], tie_word_embeddings=False,
-    ) | dict(text)  # fmt: skip
-    vision = dict(
-        hidden_size=1536, intermediate_size=8960, num_attention_heads=16, num_hidden_layers=vision_blocks,
-        patch_size=14, patch_temporal=2, merge_size=2, pos_emb_height=32, pos_emb_width=32, hidden_act="gelu",
-        layer_norm_eps=1e-5, rope_parameters={"rope_theta": 10000.0, "rope_type": "default"},
-    ) | dict(vision)  # fmt: skip
+    """A config.json with the 30B release's shapes and a vocabulary of 512. `text` and `vision` override its keys."""
+    text_config = dict(
+        hidden_size=6656,
+        intermediate_size=19968,
+        num_attention_heads=32,
+        num_key_value_heads=2,
+        head_dim=128,
+        num_hidden_layers=blocks,
+        vocab_size=512,
+        sliding_window=2048,
+        max_position_embeddings=131072,
+        rms_norm_eps=1e-5,
+        post_norm_eps=1e-8,
+        qk_scale_factor=3.87,
+        output_multiplier=26**-0.5,
+        final_logit_softcapping=20.0,
+        rope_parameters={"rope_theta": 500000.0, "rope_type": "default"},
+        bos_token_id=IDS[BOS],
+        eos_token_id=IDS[EOT],
+        tie_word_embeddings=False,
+    )
+    text_config.update(text)
+    vision_config = dict(
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_attention_heads=16,
+        num_hidden_layers=vision_blocks,
+        patch_size=14,
+        patch_temporal=2,
+        merge_size=2,
+        pos_emb_height=32,
+        pos_emb_width=32,
+        hidden_act="gelu",
+        layer_norm_eps=1e-5,
+        rope_parameters={"rope_theta": 10000.0, "rope_type": "default"},
+    )
+    vision_config.update(vision)
     return dict(
-        model_type="muse_glimmer", architectures=["MuseGlimmerForConditionalGeneration"], text_config=text,
-        vision_config=vision, image_token_id=IDS["<|patch|>"], video_token_id=IDS["<|video|>"],
-        out_hidden_size=vision["hidden_size"] * vision["merge_size"] ** 2, projector_hidden_size=adapter_width,
+        model_type="muse_glimmer",
+        architectures=["MuseGlimmerForConditionalGeneration"],
+        text_config=text_config,
+        vision_config=vision_config,
+        image_token_id=IDS["<|patch|>"],
+        video_token_id=IDS["<|video|>"],
+        out_hidden_size=vision_config["hidden_size"] * vision_config["merge_size"] ** 2,
+        projector_hidden_size=adapter_width,
         projector_hidden_act="gelu",
-    )  # fmt: skip
+    )
 
 
 def small_config(blocks=5, **text):
-    return config(blocks, 3, SMALL_TEXT | {"max_position_embeddings": 4096} | text, SMALL_VISION, adapter_width=48)
+    text = SMALL_TEXT | {"max_position_embeddings": 4096} | text
+    return config(blocks, vision_blocks=3, text=text, vision=SMALL_VISION, adapter_width=48)
 
 
 def full_size_config():
     """The 30B release's shapes, block counts and vocabulary."""
-    return config(52, 50, {"vocab_size": 202_048})
+    return config(blocks=52, vision_blocks=50, text={"vocab_size": FULL_SIZE_VOCABULARY})
 
 
 def write_checkpoint(folder, settings, nvfp4=True, sparse=False):
-    """With `sparse`, the weights are a hole in the file: real headers and lengths that take no disk."""
+    """With `sparse`, the weights are a hole in the file, which has its real header and length but takes no disk."""
     write_small_files(folder, settings)
     model = read_config(ConfigReader(settings, "config"))
     decoder = Decoder(model.text)
     tensors = {decoder.embedding_name: Stored(torch.bfloat16, (model.text.vocabulary, model.text.width))}
-    for units, format in (
-        (decoder.block_units(), NVFP4() if nvfp4 else Dense()),
-        ([decoder.head_unit(), *GlimmerTower(model.vision).units()], Dense()),
-    ):
-        for unit in units:
-            tensors |= {unit.prefix + name: Stored(torch.bfloat16, shape) for name, shape in unit.tensors.items()}
-            for module, shape in unit.matrices.items():
-                tensors |= {f"{unit.prefix}{module}.{part}": stored for part, stored in format.storage(*shape).items()}
+    for unit in decoder.block_units():
+        tensors |= _stored_tensors(unit, NVFP4() if nvfp4 else Dense())
+    for unit in (decoder.head_unit(), *GlimmerTower(model.vision).units()):
+        tensors |= _stored_tensors(unit, Dense())
     write_safetensors(folder / "model.safetensors", tensors, sparse)
     return folder
 
 
+def _stored_tensors(unit, matrix_format):
+    tensors = {unit.prefix + name: Stored(torch.bfloat16, shape) for name, shape in unit.tensors.items()}
+    for module, shape in unit.matrices.items():
+        for part, stored in matrix_format.storage(*shape).items():
+            tensors[f"{unit.prefix}{module}.{part}"] = stored
+    return tensors
+
+
 def write_drafter(folder, settings, layers, taps, sparse=False, **changes):
-    """A random DFlash drafter for a model of these settings. It is all but always wrong."""
-    shared = ("hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "sliding_window", "rms_norm_eps")
-    drafter = {key: settings["text_config"][key] for key in (*shared, "rope_parameters")}
-    drafter |= dict(model_type="muse_glimmer_assistant", num_hidden_layers=layers, target_layer_ids=taps, block_size=16)
-    drafter |= dict(num_key_value_heads=drafter["num_attention_heads"] // 4, mask_token_id=300) | changes
+    """Writes a random DFlash drafter for a model of these settings. Its drafts are almost always wrong."""
+    drafter = {key: settings["text_config"][key] for key in KEYS_SHARED_WITH_DRAFTER}
+    drafter |= dict(
+        model_type="muse_glimmer_assistant",
+        num_hidden_layers=layers,
+        target_layer_ids=taps,
+        block_size=16,
+        num_key_value_heads=drafter["num_attention_heads"] // 4,
+        mask_token_id=MASK_TOKEN_ID,
+    )
+    drafter |= changes
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(drafter))
-    units = drafter_units(read_drafter_config(ConfigReader(drafter, ""), read_config(ConfigReader(settings, "")).text))
+
+    target = read_config(ConfigReader(settings, "config")).text
+    units = drafter_units(read_drafter_config(ConfigReader(drafter, "drafter config"), target))
     shapes = {unit.prefix + name: shape for unit in units for name, shape in unit.tensors.items()}
     shapes |= {f"{unit.prefix}{name}.weight": shape for unit in units for name, shape in unit.matrices.items()}
     tensors = {name: Stored(torch.bfloat16, shape) for name, shape in shapes.items()}
@@ -101,27 +174,24 @@ def write_drafter(folder, settings, layers, taps, sparse=False, **changes):
 
 
 def write_small_files(folder, settings):
-    """All but the weights, with a tokenizer that has one token for each byte."""
+    """Writes all of a checkpoint but its weights."""
     folder.mkdir(parents=True, exist_ok=True)
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({byte: n for n, byte in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL)
-    bos = SPECIAL[0]  # like the real tokenizer, this one adds a BOS unless told not to
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, IDS[bos])])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    _byte_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     vision = settings["vision_config"]
-    images = dict(patch_size=vision["patch_size"], merge_size=vision["merge_size"], max_image_tokens=4096)
-    images |= dict(temporal_patch_size=vision["patch_temporal"], image_processor_type="MuseGlimmerImageProcessor")
     files = {
         "config.json": settings,
-        "generation_config.json": {"eos_token_id": [IDS["<|eot|>"]]},
-        "tokenizer_config.json": {"bos_token": bos, "eos_token": "<|eot|>", "tokenizer_class": "TokenizersBackend"},
+        "generation_config.json": {"eos_token_id": [IDS[EOT]]},
+        "tokenizer_config.json": {"bos_token": BOS, "eos_token": EOT, "tokenizer_class": "TokenizersBackend"},
         "processor_config.json": {
             "processor_class": "MuseGlimmerProcessor",
-            "image_processor": images,
+            "image_processor": {
+                "patch_size": vision["patch_size"],
+                "merge_size": vision["merge_size"],
+                "max_image_tokens": 4096,
+                "temporal_patch_size": vision["patch_temporal"],
+                "image_processor_type": "MuseGlimmerImageProcessor",
+            },
             "video_processor": {"video_processor_type": "MuseGlimmerVideoProcessor"},
         },
     }
@@ -129,39 +199,66 @@ def write_small_files(folder, settings):
         (folder / name).write_text(json.dumps(values))
 
 
+def _byte_tokenizer():
+    vocabulary = {token: number for number, token in enumerate(BYTE_TOKENS)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL)
+    # Like the real tokenizer, this one adds a BOS unless it is told not to.
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, IDS[BOS])])
+    return tokenizer
+
+
 def write_safetensors(path, tensors, sparse):
-    (start, offsets), generator = header(tensors), torch.Generator().manual_seed(0)
+    header_bytes, offsets = header(tensors)
+    generator = torch.Generator().manual_seed(0)
     with path.open("wb") as file:
-        file.write(start)
-        file.truncate(len(start) + sum(stored.nbytes for stored in tensors.values()))
-        for name, (dtype, shape) in {} if sparse else tensors.items():
+        file.write(header_bytes)
+        file.truncate(len(header_bytes) + sum(stored.nbytes for stored in tensors.values()))
+        if sparse:
+            return
+        for name, (dtype, shape) in tensors.items():
             file.seek(offsets[name])
-            for first in range(0, prod(shape), 1 << 24):
-                values = random_values(name, shape, min(1 << 24, prod(shape) - first), generator)
+            total = prod(shape)
+            for written in range(0, total, VALUES_PER_WRITE):
+                values = random_values(name, shape, min(VALUES_PER_WRITE, total - written), generator)
                 file.write(values.to(dtype).view(torch.uint8).numpy().data)
 
 
 def random_values(name, shape, count, generator):
-    """Scaled so that activations stay near 1 through any number of blocks."""
+    """The next `count` values of a tensor, scaled so that activations stay near 1 through any number of blocks."""
     if name.endswith("weight_packed"):
-        return (
-            torch.empty(-(-count // 8), dtype=torch.int64)
-            .random_(-(2**63), None, generator=generator)
-            .view(torch.uint8)[:count]
-        )
-    if name.endswith("weight_scale"):  # 3 is the root mean square of a random code
-        return (0.5 + torch.rand(count, generator=generator)) * 1000 / (3 * (16 * shape[1]) ** 0.5)
+        return _random_bytes(count, generator)
+    if name.endswith("weight_scale"):
+        columns = NVFP4_GROUP_SIZE * shape[1]
+        spread = 0.5 + torch.rand(count, generator=generator)
+        return spread * NVFP4_GLOBAL_SCALE / (NVFP4_CODE_RMS * columns**0.5)
     if name.endswith("weight_global_scale"):
-        return 900 + 200 * torch.rand(count, generator=generator)
+        return 0.9 * NVFP4_GLOBAL_SCALE + 0.2 * NVFP4_GLOBAL_SCALE * torch.rand(count, generator=generator)
     values = torch.randn(count, generator=generator)
     if len(shape) > 1:
-        return values * shape[1] ** -0.5 * (8 if name == "lm_head.weight" else 1)
-    return 0.2 * values + (name.endswith("weight") and not name.endswith("_layernorm.weight"))
+        gain = HEAD_GAIN if name == "lm_head.weight" else 1
+        return values * shape[1] ** -0.5 * gain
+    # Biases lie around 0, and so do the decoder blocks' norms, to whose weights the model adds 1.
+    is_centred_on_one = name.endswith("weight") and not name.endswith("_layernorm.weight")
+    return 0.2 * values + (1 if is_centred_on_one else 0)
 
 
-if __name__ == "__main__":
+def _random_bytes(count, generator):
+    """Drawing whole words is several times faster than drawing bytes."""
+    words = torch.empty(ceil(count / torch.int64.itemsize), dtype=torch.int64)
+    words.random_(torch.iinfo(torch.int64).min, None, generator=generator)
+    return words.view(torch.uint8)[:count]
+
+
+def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("folder", type=Path)
     parser.add_argument("--small", action="store_true", help="a toy of 0.3 MB")
     arguments = parser.parse_args()
-    write_checkpoint(arguments.folder, small_config() if arguments.small else config(9, 8))
+    write_checkpoint(arguments.folder, small_config() if arguments.small else config(blocks=9, vision_blocks=8))
+
+
+if __name__ == "__main__":
+    main()
