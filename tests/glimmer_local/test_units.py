@@ -19,15 +19,16 @@ from glimmer_local.units import parse_budget, parse_tokens
         ("90%", Fraction(9, 10)),
     ],
 )
-def test_budgets(text, expected):
+def test_a_budget_is_read_in_any_usual_spelling(text, expected):
     assert parse_budget(text, "--vram-budget") == expected
 
 
 @pytest.mark.parametrize("text", ["22", "", "GB", "-1GB", "0GB", "101%", "22 gigs", "1,024MB", "1.2.3GB", 0, 2.5, True])
-def test_what_is_not_a_budget(text):
+def test_a_bad_budget_is_refused_with_the_flags_name(text):
     with pytest.raises(InputError, match="--vram-budget"):
         parse_budget(text, "--vram-budget")
 
 
-def test_token_counts():
-    assert [parse_tokens(text, "") for text in ("128K", "2k", "4096", 77)] == [131072, 2048, 4096, 77]
+@pytest.mark.parametrize(("text", "expected"), [("128K", 131072), ("2k", 2048), ("4096", 4096), (77, 77)])
+def test_a_token_count_is_read_with_k_as_1024(text, expected):
+    assert parse_tokens(text, "--context") == expected

@@ -1,4 +1,4 @@
-"""Ways into the product: the command in this process or its own, and short messages for `load()`."""
+"""Ways into the product: the command in this process or in its own, and short messages for `Model.chat`."""
 
 import json
 import os
@@ -15,14 +15,21 @@ GLIMMER = [sys.executable, "-m", "cli"]
 
 
 def glimmer(*arguments, stdin=None):
+    """Runs the command in this process."""
     return CliRunner().invoke(app, [str(argument) for argument in arguments], input=stdin)
 
 
-def chat_json(*arguments):
-    result = glimmer("chat", "--json", "--temperature", 0, *arguments)
+def command_json(command, *arguments):
+    """What a command prints with --json. It must succeed without a warning."""
+    result = glimmer(command, "--json", *arguments)
     assert result.exit_code == 0, result.stderr
-    assert "Warning" not in result.stderr  # a kernel that fell back to its twin would pass any comparison
+    assert "Warning" not in result.stderr  # A kernel that fell back to its reference would pass any comparison.
     return json.loads(result.stdout)
+
+
+def chat_json(*arguments):
+    """The greedy reply."""
+    return command_json("chat", "--temperature", 0, *arguments)
 
 
 def refusal(*arguments, status=2, stdin=None):
@@ -36,6 +43,7 @@ def refusal(*arguments, status=2, stdin=None):
 
 
 def process(command, **environment):
+    """Runs a program to its end. Importing torch takes seconds, so use `glimmer` where no process is needed."""
     return subprocess.run(
         [str(word) for word in command],
         env=os.environ | {name: str(value) for name, value in environment.items()},
@@ -55,5 +63,6 @@ def script(module, *arguments, **environment):
 
 
 def ask(text, *images):
+    """A conversation of one user message."""
     parts = [{"type": "image", "image": image} for image in images]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]

@@ -8,23 +8,32 @@ import pytest
 
 from tests.support.commands import GLIMMER, ROOT
 
+# The line editor turns bracketed paste on when it starts to listen, and off when it has a line.
+EDITOR_LISTENS = "\x1b[?2004h"
+EDITOR_DONE = "\x1b[?2004l"
+
 
 @contextmanager
 def in_terminal(*arguments, command=GLIMMER, **environment):
     pexpect = pytest.importorskip("pexpect")
+    program, *words = map(str, [*command, *arguments])
     environment = os.environ | {"TERM": "xterm"} | {name: str(value) for name, value in environment.items()}
-    words = [*command[1:], *map(str, arguments)]
-    # A suite started in the background inherits an ignored SIGINT, and would pass that on.
-    options = dict(encoding="utf-8", timeout=120, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-    with pexpect.spawn(command[0], words, env=environment, cwd=ROOT, **options) as child:
+    with pexpect.spawn(
+        program, words, env=environment, cwd=ROOT, encoding="utf-8", timeout=120, preexec_fn=_restore_sigint
+    ) as child:
         yield child
 
 
+def _restore_sigint():
+    """A suite that is started in the background inherits an ignored SIGINT, and would pass that on."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def say(child, line, *expected):
-    """Types a line once the editor is listening, which it shows by asking for bracketed pastes."""
-    child.expect_exact("\x1b[?2004h")
+    """Types a line once the editor is listening, and waits for each of the expected texts in turn."""
+    child.expect_exact(EDITOR_LISTENS)
     child.send(line + "\r")
-    child.expect_exact("\x1b[?2004l")
+    child.expect_exact(EDITOR_DONE)
     for text in expected:
         child.expect_exact(text)
 

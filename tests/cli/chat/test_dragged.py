@@ -1,6 +1,6 @@
 import pytest
 
-from cli.chat.dragged import dragged, typed_path
+from cli.chat.dragged import extract_files, unquote_path
 from glimmer_local import InputError
 
 
@@ -28,32 +28,37 @@ def _files(tmp_path, monkeypatch):
         (r'"C:\a b\c.png"', r"C:\a b\c.png"),
     ],
 )
-def test_each_quoting_before_after_and_alone(tmp_path, written, path):
-    written, found = written.format(tmp_path), [("image", path.format(tmp_path))]
-    assert dragged(f"{written} ") == (found, "")
-    assert dragged(f"{written} What's this?") == (found, "What's this?")
-    assert dragged(f"What's this? {written}") == (found, "What's this?")
+def test_a_path_in_any_quoting_is_found_alone_before_or_after_a_question(tmp_path, written, path):
+    written = written.format(tmp_path)
+    files = [("image", path.format(tmp_path))]
+    assert extract_files(f"{written} ") == (files, "")
+    assert extract_files(f"{written} What's this?") == (files, "What's this?")
+    assert extract_files(f"What's this? {written}") == (files, "What's this?")
 
 
-def test_a_sentence_keeps_the_names():
-    assert dragged("Is a.png in clip.mp4?") == ([("image", "a.png"), ("video", "clip.mp4")], "Is a.png in clip.mp4?")
+def test_the_name_of_a_file_in_the_middle_of_a_sentence_stays_in_the_text():
+    assert extract_files("Is a.png in clip.mp4?") == (
+        [("image", "a.png"), ("video", "clip.mp4")],
+        "Is a.png in clip.mp4?",
+    )
 
 
 @pytest.mark.parametrize(
     "line",
     ["Rename logo.png", "See https://x.org/a.png", "`/no/a.png`", "x = 1\nopen( a.png )\n/no/b.png", "it's 'fine"],
 )
-def test_other_text_is_left_alone(line):
-    assert dragged(line) == ([], line)
+def test_text_that_names_no_file_is_left_alone(line):
+    assert extract_files(line) == ([], line)
 
 
 @pytest.mark.parametrize("line", ["/no/a.png describe", "look at '~/no such.png'", "file:///no/a.png"])
 def test_a_missing_file_is_an_error(line):
     with pytest.raises(InputError, match="There is no file"):
-        dragged(line)
+        extract_files(line)
 
 
 @pytest.mark.parametrize("path", [r".\chat.json", r"~\chats\new.json", r"\\server\share\chat.json"])
 def test_on_windows_the_name_of_a_new_file_keeps_its_backslashes(monkeypatch, path):
     monkeypatch.setattr("cli.chat.dragged.BACKSLASH_ESCAPES", False)
-    assert typed_path(path) == typed_path(f'"{path}"') == path
+    assert unquote_path(path) == path
+    assert unquote_path(f'"{path}"') == path

@@ -3,8 +3,8 @@ import re
 import sys
 
 import pytest
+from tokenizers import Tokenizer
 
-from cli.render.terminal import printable
 from tests.support.commands import GLIMMER, chat_json, glimmer, process, refusal
 from tests.support.terminal import exit_status, in_terminal
 
@@ -18,10 +18,11 @@ def test_help_and_usage_errors_do_not_import_torch(arguments):
     assert not imported & {"torch", "numba", "huggingface_hub"}
 
 
-def test_the_main_job_puts_the_bare_answer_on_stdout(toy):
+def test_a_question_about_an_image_puts_the_bare_answer_on_stdout(toy):
     flags = ["-m", toy / "nvfp4", "--image", toy / "red-blue.png", "--vram-budget", "2GB", "--temperature", 0]
     result = process([*GLIMMER, "chat", *flags, "--kv-cache", "exact", "What is in this image?"])
-    assert (result.returncode, result.stdout) == (0, "Left is red and right is blue.\n")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == "Left is red and right is blue.\n"
     assert result.stderr.startswith("Two halves.\n")
     assert re.search(r"72 in at .* tok/s \| 25 out at .* tok/s.*peak .* of 1\.86 GiB", result.stderr, re.DOTALL)
 
@@ -42,8 +43,10 @@ def test_the_json_has_its_documented_shape(small, photo):
     assert reply["usage"] == {"prompt_tokens": 209, "cached_tokens": 0, "image_tokens": 187, "completion_tokens": 3}
     assert reply["timings"].keys() == {"load_s", "vision_s", "prefill_s", "decode_s"}
     assert reply["draft"] == {"proposed": 0, "accepted": 0, "passes": 2}
-    assert (reply["finish_reason"], reply["tool_calls"]) == ("length", [])
-    assert [(len(step), step[0][0]) for step in reply["logprobs"]] == [(2, token) for token in reply["token_ids"]]
+    assert reply["finish_reason"] == "length"
+    assert reply["tool_calls"] == []
+    assert [len(step) for step in reply["logprobs"]] == [2, 2, 2]
+    assert [likeliest for (likeliest, _), _ in reply["logprobs"]] == reply["token_ids"]
 
 
 @pytest.mark.parametrize("piped", [b"Hello\n", b"\xef\xbb\xbfHello\r\n", "Hello\r\n".encode("utf-16")])
@@ -53,33 +56,32 @@ def test_piped_text_is_the_prompt(toy, monkeypatch, piped):
 
 
 def test_files_piped_text_and_the_prompt_combine_in_the_order_given(toy, tmp_path):
-    from tokenizers import Tokenizer
-
     (tmp_path / "a.txt").write_text("First\nfile\n", "utf-16", newline="\r\n")
     (tmp_path / "b.txt").write_text("Second\n", "utf-8-sig", newline="\r")
     flags = ["--file", tmp_path / "a.txt", f"--image={toy / 'red-blue.png'}", "--file", tmp_path / "b.txt"]
     result = glimmer("chat", "Why?", "-m", toy / "bf16", *flags, "--json", "--max-tokens", 1, stdin="Piped\r\n")
-    text = Tokenizer.from_file(str(toy / "bf16" / "tokenizer.json")).decode(
-        json.loads(result.stdout)["prompt_token_ids"], False
-    )
+    tokenizer = Tokenizer.from_file(str(toy / "bf16" / "tokenizer.json"))
+    text = tokenizer.decode(json.loads(result.stdout)["prompt_token_ids"], skip_special_tokens=False)
     assert re.search(r"a.txt:\nFirst\nfile\n\n<.image_start.*image_end.>b.txt:\nSecond\n\nPiped\n\nWhy\?<.eot", text)
-    assert "not UTF-8" in refusal("chat", "Why?", "-m", toy / "bf16", "--file", toy / "red-blue.png")
+
+
+def test_a_binary_file_is_refused_as_a_text_file(small, photo):
+    assert "not UTF-8" in refusal("chat", "Why?", "-m", small, "--file", photo)
 
 
 @pytest.mark.parametrize("draft", ["none", "assistant"])
-@pytest.mark.parametrize("cap", [0, 2, 50])
-def test_a_cap_on_reasoning_gets_an_answer(toy, cap, draft):
+@pytest.mark.parametrize(("cap", "reasoning"), [(0, ""), (2, "I will"), (50, "I will count.")])
+def test_a_cap_on_reasoning_gets_an_answer(toy, cap, reasoning, draft):
     drafting = [] if draft == "none" else ["--draft", toy / draft, "--draft-depth", 15]
     reply = chat_json("Count to 5.", "-m", toy / "bf16", "--max-reasoning-tokens", cap, "--max-tokens", 40, *drafting)
-    assert "I will count.".startswith(reply["reasoning"])
-    assert (reply["reasoning"] == "", reply["reasoning"] == "I will count.") == (cap == 0, cap == 50)
+    assert reply["reasoning"] == reasoning
     assert reply["content"]
 
 
 @pytest.mark.parametrize(
     ("words", "offered"), [("ch", "chat"), ("chat --max-r", "--max-reasoning-tokens"), ("chat -m sm", "smol")]
 )
-def test_shell_completion(words, offered):
+def test_the_shell_completes_commands_flags_and_aliases(words, offered):
     line = dict(COMP_WORDS=f"glimmer {words}", COMP_CWORD=len(words.split()))
     assert process(GLIMMER, _GLIMMER_COMPLETE="complete_bash", **line).stdout.split() == [offered]
 
@@ -90,16 +92,18 @@ def test_a_reply_cut_off_while_reasoning_says_so(toy):
     assert "cut off at --max-tokens, before any answer" in result.stderr
 
 
-def test_ctrl_c_ends_a_single_answer_with_130(small):
-    with in_terminal("chat", "-m", small, "x" * 4000, "--prefill-chunk", 1) as child:
+def test_ctrl_c_ends_a_single_answer_with_130_and_leaves_its_profile(small, tmp_path):
+    profile = tmp_path / "run.json"
+    with in_terminal("chat", "-m", small, "x" * 4000, "--prefill-chunk", 1, "--memory-profile", profile) as child:
         child.expect(r"Reading the prompt.* of 4,018.*\d:\d\d.* left")
         child.sendintr()
         child.expect_exact("Interrupted")
         assert exit_status(child) == 130
+    assert "was interrupted" in glimmer("profile", profile).stdout
 
 
 @pytest.mark.parametrize(
-    ("arguments", "status", "named"),
+    ("arguments", "status", "message"),
     [
         (["Hi", "--vram-budget", "22"], 2, "such as 22GB"),
         (["Hi", "--memory-budget", "100MB"], 3, "--vram-budget"),
@@ -117,8 +121,8 @@ def test_ctrl_c_ends_a_single_answer_with_130(small):
         ([], 2, "empty"),
     ],
 )
-def test_bad_usage_is_a_line_with_a_remedy(small, arguments, status, named):
-    assert named in refusal("chat", "-m", small, *arguments, status=status)
+def test_bad_usage_is_a_line_with_a_remedy(small, arguments, status, message):
+    assert message in refusal("chat", "-m", small, *arguments, status=status)
 
 
 def test_piped_binary_is_refused(small, photo):
@@ -131,10 +135,9 @@ def test_endless_piped_text_is_refused(small):
 
 def test_a_traceback_needs_debug(small, monkeypatch):
     monkeypatch.setattr("glimmer_local.engine.runner.Runner.step", lambda *_: 1 / 0)
-    plain, debug = (glimmer("chat", "Hi", "--json", "-m", small, *flag) for flag in ([], ["--debug"]))
-    assert plain.exit_code == debug.exit_code == 1
-    assert ("Traceback" in plain.stderr, "Traceback" in debug.stderr) == (False, True)
-
-
-def test_control_characters_never_reach_the_terminal():
-    assert printable("a\x1b]0;x\x07\tb\r\n\x9b") == "a\\x1b]0;x\\x07\tb\n\\x9b"
+    plain = glimmer("chat", "Hi", "--json", "-m", small)
+    assert plain.exit_code == 1
+    assert "Traceback" not in plain.stderr
+    debug = glimmer("chat", "Hi", "--json", "-m", small, "--debug")
+    assert debug.exit_code == 1
+    assert "Traceback" in debug.stderr

@@ -3,16 +3,18 @@ import re
 
 import pytest
 
+from benchmarks import synthetic
 from glimmer_local import DoesNotFitError, plan
-from tests.support.commands import GLIMMER, chat_json, glimmer, process, refusal
+from glimmer_local.units import MIB
+from tests.support.commands import GLIMMER, chat_json, command_json, glimmer, process, refusal
 
-MIB = 2**20
+HINT = re.compile(
+    r"(?P<flag>.*) would stream (?P<after>\w+) decoder blocks? instead of (?P<before>\d+)\.(?P<caveat>.*)"
+)
 
 
 def plan_json(model, budget, *flags):
-    result = glimmer("plan", "--json", "-m", model, "--device", "cuda", "--vram-budget", budget, *flags)
-    assert result.exit_code == 0, result.stderr
-    return json.loads(result.stdout)
+    return command_json("plan", "-m", model, "--device", "cuda", "--vram-budget", budget, *flags)
 
 
 @pytest.fixture(autouse=True)
@@ -20,28 +22,49 @@ def _no_gpu(monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
 
 
-def test_the_30b_streams_nothing_of_its_decoder_in_22gb(releases):
-    found = plan_json(releases["nvfp4"], "22GB", "--context", "128K", "--host-budget", "0")
-    assert (found["version"], found["device"], found["context"]) == (1, "cuda", 131072)
-    assert found["blocks"] == {"decoder": {"resident": 52, "streamed": 0}, "vision": {"resident": 0, "streamed": 50}}
-    resident, transient = found["resident_bytes"], found["transient_bytes"]
+@pytest.fixture(scope="module")
+def full_size_in(full_size, tmp_path_factory):
+    """Checkpoints with the 30B's shapes, by their format."""
+    folder = tmp_path_factory.mktemp("full-size-bf16")
+    bf16 = synthetic.write_checkpoint(folder, synthetic.full_size_config(), nvfp4=False, sparse=True)
+    return {"nvfp4": full_size, "bf16": bf16}
+
+
+def test_the_30b_streams_nothing_of_its_decoder_in_22gb(full_size):
+    report = plan_json(full_size, "22GB", "--context", "128K", "--host-budget", "0")
+    assert report["version"] == 1
+    assert report["device"] == "cuda"
+    assert report["context"] == 131072
+    assert report["budget_bytes"] == 22e9
+    assert report["blocks"] == {"decoder": {"resident": 52, "streamed": 0}, "vision": {"resident": 0, "streamed": 50}}
+    resident = report["resident_bytes"]
+    transient = report["transient_bytes"]
     assert list(resident) == ["runtime", "decoder", "head", "vision", "drafter", "kv_cache", "checkpoints", "staging"]
     assert list(transient) == ["load", "vision", "prefill", "decode"]
-    assert found["peak_bytes"] == sum(resident.values()) + max(transient.values()) <= found["budget_bytes"] == 22e9
-    assert transient["vision"] <= 400 * MIB <= resident["runtime"]
-    assert (resident["vision"], resident["staging"] // MIB, found["host_bytes"]["pinned"]) == (0, 141, 0)
+    assert report["peak_bytes"] == sum(resident.values()) + max(transient.values())
+    assert report["peak_bytes"] <= report["budget_bytes"]
+    assert transient["vision"] <= 400 * MIB
+    assert resident["runtime"] >= 400 * MIB
+    assert resident["vision"] == 0
+    assert resident["staging"] // MIB == 141
+    assert report["host_bytes"]["pinned"] == 0
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "bf16"])
+def test_the_real_release_is_planned_as_its_synthetic_stand_in_is(releases, full_size_in, format):
+    assert plan_json(releases[format], "22GB") == plan_json(full_size_in[format], "22GB")
 
 
 @pytest.mark.parametrize(("budget", "most"), [("15GiB", 8), ("11GiB", 24), ("7GiB", 40)])
-def test_smaller_cards_stream_few_blocks_at_full_context(releases, budget, most):
-    found = plan_json(releases["nvfp4"], budget, "--context", "128K")
-    assert found["settings"]["kv_cache"] == "k5v4"
-    assert 0 < found["blocks"]["decoder"]["streamed"] <= most
-    assert found["host_bytes"]["pageable"] >= 4 * 91 * MIB  # the checkpoints of the rings
+def test_smaller_cards_stream_few_blocks_at_full_context(full_size, budget, most):
+    report = plan_json(full_size, budget, "--context", "128K")
+    assert report["settings"]["kv_cache"] == "k5v4"
+    assert 0 < report["blocks"]["decoder"]["streamed"] <= most
+    assert report["host_bytes"]["pageable"] >= 4 * 91 * MIB  # four checkpoints of the sliding-window caches
 
 
 @pytest.mark.parametrize(
-    ("release", "flags", "head", "mib"),
+    ("format", "flags", "head", "mib"),
     [
         ("nvfp4", [], "int8", 1283),
         ("nvfp4", ["--head", "exact"], "exact", 2565),
@@ -51,9 +74,10 @@ def test_smaller_cards_stream_few_blocks_at_full_context(releases, budget, most)
         ("bf16", ["--quantize", "nvfp4"], "int8", 1283),
     ],
 )
-def test_what_auto_makes_of_the_head(releases, release, flags, head, mib):
-    found = plan_json(releases[release], "22GB", *flags)
-    assert (found["settings"]["head"], found["resident_bytes"]["head"] // MIB) == (head, mib)
+def test_the_head_is_packed_when_asked_or_beside_packed_blocks(full_size_in, format, flags, head, mib):
+    report = plan_json(full_size_in[format], "22GB", *flags)
+    assert report["settings"]["head"] == head
+    assert report["resident_bytes"]["head"] // MIB == mib
 
 
 @pytest.mark.parametrize(("head", "most"), [("int8", 0.1), ("nvfp4", 1.0)])
@@ -65,38 +89,41 @@ def test_a_packed_head_stays_near_the_exact_one(small, head, most):
     assert 0 < max(abs(a - b) for a, b in zip(logprobs(head), logprobs("exact"), strict=True)) < most
 
 
-@pytest.mark.parametrize(("release", "budget", "best"), [("bf16", "22GB", "--quantize"), ("nvfp4", "11GiB", "--head")])
-def test_each_hint_pays_what_it_promises(releases, release, budget, best):
-    *hints, last = plan_json(releases[release], budget)["hints"]
-    assert any(hint.startswith(f"{best} nvfp4") for hint in hints)
-    for hint in hints:
-        promise = re.fullmatch(r"(.*) would stream (\w+) decoder blocks? instead of (\d+)\.(.*)", hint)
-        flag, after, before, caveat = promise.groups()
-        assert caveat == (" `glimmer eval` shows its cost in quality." if "nvfp4" in flag else "")
-        streamed = plan_json(releases[release], budget, *flag.split())["blocks"]["decoder"]["streamed"]
-        assert streamed == int(after.replace("no", "0")) < int(before)
-    assert plan_json(releases[release], re.search(r"\d+MiB", last)[0])["hints"] == []
+@pytest.mark.parametrize(("format", "budget", "best"), [("bf16", "22GB", "--quantize"), ("nvfp4", "11GiB", "--head")])
+def test_each_hint_pays_what_it_promises(full_size_in, format, budget, best):
+    model = full_size_in[format]
+    *flag_hints, budget_hint = plan_json(model, budget)["hints"]
+    assert any(hint.startswith(f"{best} nvfp4") for hint in flag_hints)
+    for hint in map(HINT.fullmatch, flag_hints):
+        assert hint["caveat"] == (" `glimmer eval` shows its cost in quality." if "nvfp4" in hint["flag"] else "")
+        streamed = plan_json(model, budget, *hint["flag"].split())["blocks"]["decoder"]["streamed"]
+        assert streamed == int(hint["after"].replace("no", "0"))
+        assert streamed < int(hint["before"])
+    resident_budget = re.search(r"\d+MiB", budget_hint)[0]
+    assert plan_json(model, resident_budget)["hints"] == []
 
 
-def test_the_table_fits_80_columns_and_says_what_auto_chose(releases):
-    lines = glimmer("plan", "-m", releases["nvfp4"], "--device", "cuda", "--vram-budget", "15GiB").stdout.splitlines()
+def test_the_table_fits_80_columns_and_says_what_auto_chose(full_size):
+    lines = glimmer("plan", "-m", full_size, "--device", "cuda", "--vram-budget", "15GiB").stdout.splitlines()
     assert max(map(len, lines)) <= 80
     assert re.fullmatch(r"\[r+#+h+k+s+t*\.*\]", lines[2].strip())
     assert any(re.search(r"Auto chose .*head int8", line) for line in lines)
     assert any(re.search(r"decoder +\d+\.\d\d GiB +\d+ blocks resident, \d+ streamed", line) for line in lines)
 
 
-def test_the_quoted_minimum_is_accepted_and_one_byte_less_is_not(releases):
-    flags = "-m", releases["nvfp4"], "--device", "cuda"
+def test_the_quoted_minimum_is_accepted_and_one_byte_less_is_not(full_size):
+    flags = "-m", full_size, "--device", "cuda"
     message = refusal("plan", *flags, "--vram-budget", "1GB", status=3)
-    least, rounded = int(re.search(r"(\d+) bytes", message)[1]), re.search(r"--vram-budget (\w+)", message)[1]
-    assert plan(releases["nvfp4"], device="cuda", vram_budget=least).peak_bytes == least
-    assert plan_json(releases["nvfp4"], rounded)["minimum_budget_bytes"] == least
+    least = int(re.search(r"(\d+) bytes", message)[1])
+    rounded = re.search(r"--vram-budget (\w+)", message)[1]
+    assert plan(full_size, device="cuda", vram_budget=least).peak_bytes == least
+    assert plan_json(full_size, rounded)["minimum_budget_bytes"] == least
     with pytest.raises(DoesNotFitError):
-        plan(releases["nvfp4"], device="cuda", vram_budget=least - 1)
+        plan(full_size, device="cuda", vram_budget=least - 1)
 
 
 def test_plan_and_chat_agree_to_the_byte(small, tmp_path):
+    """On a CPU a plan counts what its process already holds, so each command gets a new one."""
     flags = ["-m", small, "--device", "cpu", "--vram-budget", "2GB"]
     planned = json.loads(process([*GLIMMER, "plan", "--json", *flags]).stdout)
     process([*GLIMMER, "chat", "Hi", "--max-tokens", 1, "--memory-profile", tmp_path / "p.json", *flags])

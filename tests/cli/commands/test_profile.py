@@ -6,12 +6,12 @@ import pytest
 
 from glimmer_local import load
 from tests.support.commands import ROOT, ask, glimmer, refusal
-from tests.support.terminal import exit_status, in_terminal
 
 
 @pytest.fixture(scope="module")
 def saved(small, tmp_path_factory):
-    path, photo = tmp_path_factory.mktemp("profile") / "run.json", ROOT / "examples" / "cat.jpg"
+    path = tmp_path_factory.mktemp("profile") / "run.json"
+    photo = ROOT / "examples" / "cat.jpg"
     result = glimmer("chat", "Hi", "-m", small, "--image", photo, "--max-tokens", 3, "--memory-profile", path)
     assert re.search(r"peak .* of .* \(.* resident, .* transient\) \| int8 head", result.stderr)
     return path
@@ -19,16 +19,17 @@ def saved(small, tmp_path_factory):
 
 def test_the_profile_has_its_documented_shape(saved):
     profile = json.loads(saved.read_text())
-    measured, plan = profile["measured"], profile["plan"]
+    measured = profile["measured"]
     phases = {phase.pop("name"): phase for phase in measured["phases"]}
-    assert (profile["version"], measured["source"]) == (1, "rss")
+    assert profile["version"] == 1
+    assert measured["source"] == "rss"
     assert phases.keys() == {"load", "vision", "prefill", "decode"}
     assert list(phases["load"]) == ["seconds", "resident_bytes", "transient_bytes", "streamed_bytes"]
-    assert phases["vision"]["streamed_bytes"] == plan["host_bytes"]["disk"] - 512 * 64 * 2  # less the embedding table
+    embedding_bytes = 512 * 64 * 2  # The embedding table is the only other thing that stays on disk.
+    assert phases["vision"]["streamed_bytes"] == profile["plan"]["host_bytes"]["disk"] - embedding_bytes
     assert max(nbytes for _, nbytes in profile["timeline"]) == measured["peak_bytes"]
-    assert max(phase["resident_bytes"] + phase["transient_bytes"] for phase in phases.values()) == pytest.approx(
-        measured["peak_bytes"], rel=0.01
-    )
+    phase_peaks = [phase["resident_bytes"] + phase["transient_bytes"] for phase in phases.values()]
+    assert max(phase_peaks) == pytest.approx(measured["peak_bytes"], rel=0.01)
 
 
 def test_a_long_timeline_is_thinned_without_losing_its_peak(small, monkeypatch):
@@ -59,15 +60,10 @@ def test_the_page_draws_the_timeline_under_the_budget_line_and_fetches_nothing(s
     assert min(heights) > float(drawing.find("line[@class='budget']").get("y1"))
 
 
-def test_a_refused_or_interrupted_run_leaves_a_profile(small, tmp_path):
+def test_a_refused_run_leaves_a_profile(small, tmp_path):
     path = tmp_path / "run.json"
     refusal("chat", "Hi", "-m", small, "--vram-budget", "1MB", "--memory-profile", path, status=3)
     assert "before there was a plan. The run failed." in glimmer("profile", path, "--html", tmp_path / "a.html").stdout
-    with in_terminal("chat", "-m", small, "x" * 4000, "--prefill-chunk", 1, "--memory-profile", path) as child:
-        child.expect_exact("Reading the prompt")
-        child.sendintr()
-        assert exit_status(child) == 130
-    assert "was interrupted" in glimmer("profile", path).stdout
 
 
 def test_a_profile_that_could_not_be_written_is_refused_before_loading(small, tmp_path):
@@ -82,7 +78,7 @@ def test_a_profile_saved_again_by_an_editor_opens(saved, tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "named"),
+    ("old", "new", "message"),
     [
         ('"version": 1, "outcome"', '"version": 2, "outcome"', "version is 2"),
         ('"measured"', '"other"', "no 'measured'"),
@@ -91,9 +87,9 @@ def test_a_profile_saved_again_by_an_editor_opens(saved, tmp_path, encoding):
         ('"timeline"', "", "Expecting"),
     ],
 )
-def test_a_damaged_profile_is_named(saved, tmp_path, old, new, named):
+def test_a_damaged_profile_is_refused_with_the_reason(saved, tmp_path, old, new, message):
     (tmp_path / "p.json").write_text(saved.read_text().replace(old, new))
-    assert named in refusal("profile", tmp_path / "p.json")
+    assert message in refusal("profile", tmp_path / "p.json")
 
 
 def test_the_page_never_overwrites_its_profile(saved):

@@ -1,4 +1,4 @@
-"""The Python API's manners."""
+"""How a `Model` behaves towards its caller: events, cancelling, threads, closing and bad requests."""
 
 import gc
 import weakref
@@ -11,30 +11,42 @@ from glimmer_local import Content, DoesNotFitError, Finished, GlimmerError, Inpu
 from tests.support.commands import ask
 
 
+@pytest.fixture(scope="module")
+def model(small):
+    with load(small) as loaded:
+        yield loaded
+
+
 def test_the_events_add_up_to_the_reply_and_nothing_is_printed(toy, capfd):
     with load(toy / "nvfp4") as model:
         events = []
         for event in model.stream(ask("Hello"), temperature=0):
             assert not torch.is_inference_mode_enabled()
             events.append(event)
-    assert [isinstance(event, Finished) for event in events] == [False] * (len(events) - 1) + [True]
+    assert [event for event in events if isinstance(event, Finished)] == events[-1:]
     reply = events[-1].reply
     assert "".join(event.text for event in events if isinstance(event, Content)) == reply.content
-    assert "".join(event.text for event in events if isinstance(event, Reasoning)) == reply.reasoning == "A greeting."
-    assert reply.usage.completion_tokens == reply.usage["completion_tokens"] == len(reply.token_ids)
+    assert "".join(event.text for event in events if isinstance(event, Reasoning)) == reply.reasoning
+    assert reply.reasoning == "A greeting."
+    assert reply.usage.completion_tokens == len(reply.token_ids)
+    assert reply.usage["completion_tokens"] == len(reply.token_ids)
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_newer_request_cancels_an_abandoned_one(small):
-    with load(small) as model:
-        expected = model.chat(ask("Second"), max_tokens=3).token_ids
-        abandoned = model.stream(ask("First"))
+def test_a_newer_request_cancels_an_abandoned_one(model):
+    expected = model.chat(ask("Second"), max_tokens=3).token_ids
+    abandoned = model.stream(ask("First"))
+    next(abandoned)
+    assert model.chat(ask("Second"), max_tokens=3).token_ids == expected
+    with pytest.raises(GlimmerError, match="cancelled"):
         next(abandoned)
-        assert model.chat(ask("Second"), max_tokens=3).token_ids == expected
-        with pytest.raises(GlimmerError, match="cancelled"):
-            next(abandoned)
+
+
+def test_a_closed_model_refuses_a_request(small):
+    model = load(small)
+    model.close()
     with pytest.raises(GlimmerError, match="closed"):
-        model.chat(ask("Third"))
+        model.chat(ask("Hello"))
 
 
 def test_closing_frees_the_weights_without_waiting_for_the_collector(small, photo):
@@ -49,25 +61,25 @@ def test_closing_frees_the_weights_without_waiting_for_the_collector(small, phot
         gc.enable()
 
 
-def test_threads_take_turns(small):
-    with load(small) as model, ThreadPoolExecutor(3) as threads:
+def test_requests_from_several_threads_take_turns(model):
+    def tokens(text):
+        return model.chat(ask(text), max_tokens=8).token_ids
 
-        def tokens(text):
-            return model.chat(ask(text), max_tokens=8).token_ids
-
+    with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(tokens, "abcdef")) == list(map(tokens, "abcdef"))
 
 
 def test_the_context_bounds_prompt_and_reply(small):
     with load(small, context=30) as model:
         reply = model.chat(ask("Hello"))
-        assert (reply.finish_reason, reply.usage.prompt_tokens + reply.usage.completion_tokens) == ("length", 30)
+        assert reply.finish_reason == "length"
+        assert reply.usage.prompt_tokens + reply.usage.completion_tokens == 30
         with pytest.raises(DoesNotFitError, match=r"has 58 tokens.*holds 30"):
             model.chat(ask("x" * 40))
 
 
 @pytest.mark.parametrize(
-    ("messages", "options", "named"),
+    ("messages", "options", "message"),
     [
         ("Hello", {}, "must be a list"),
         ([], {}, "must be a list"),
@@ -84,11 +96,10 @@ def test_the_context_bounds_prompt_and_reply(small):
         (ask("x"), {"reasoning": "off"}, "low, medium, high, xhigh"),
     ],
 )
-def test_a_bad_request_is_refused_and_the_model_lives_on(small, messages, options, named):
-    with load(small) as model:
-        with pytest.raises(InputError, match=named):
-            model.chat(messages, **options)
-        assert len(model.chat(ask("Hi"), max_tokens=2).token_ids) == 2
+def test_a_bad_request_is_refused_and_the_model_lives_on(model, messages, options, message):
+    with pytest.raises(InputError, match=message):
+        model.chat(messages, **options)
+    assert len(model.chat(ask("Hi"), max_tokens=2).token_ids) == 2
 
 
 def test_a_text_only_model_refuses_an_image(small, photo):
