@@ -18,24 +18,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GROUP, PERIOD = 16, 256
-NIBBLES = 0x0F0F0F0F
+GROUP = 16
+PERIOD = 256
+PERIOD_GROUPS = PERIOD // GROUP
+GROUP_WORDS = 4  # 32-bit words that hold a group's codes, one in each byte
+EACH_BYTE = 0x01010101  # times a byte, a word with that byte in all four places
+NIBBLES = 0x0F * EACH_BYTE
+SIGN_BITS = 0x80 * EACH_BYTE - 2**32  # of each byte, as an int32
+
 # The columns of the four words' bytes: in order, or with two codes to a stored byte, where a word gives its even
 # columns and then, shifted, its odd ones.
 IN_ORDER = tuple(range(GROUP))
-PAIRED = tuple(half + parity + 2 * pair for half in (0, 8) for parity in (0, 1) for pair in range(4))
+PAIRED = (0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15)
 
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1 = _MAGNITUDES + tuple(-magnitude for magnitude in _MAGNITUDES)
+
+# What each code stands for. A range is indexed by the whole byte, and a table of 16 by its low four bits. With a dtype,
+# the codes are that float's bits.
+Levels = range | tuple[float, ...] | torch.dtype
 
 
 class Lanes:
     """An int32 or a float32 for each group. The other operand may be a number, or a NumPy array of them."""
 
-    __array_ufunc__ = None
+    __array_ufunc__ = None  # so that NumPy does not apply an operator element by element
 
     def __init__(self, reader: "Reader", value: Any) -> None:
-        self.reader, self.value = reader, value
+        self.reader = reader
+        self.value = value
 
     def _apply(self, name: str, other: Any) -> "Lanes":
         if not isinstance(other, Lanes):
@@ -72,21 +83,25 @@ class Reader(Protocol):
 
     @property
     def group(self) -> np.ndarray:
-        """The number of each within its period."""
+        """The number of each group within its period."""
 
     def words(self, name: str, at: np.ndarray, count: int) -> list[Lanes]:
         """`count` successive 32-bit words. Mask them after a right shift, which may bring in any bits."""
 
     def fields(self, word: Lanes, shifts: np.ndarray, mask: int) -> Lanes:
         """Each byte of a word, shifted right and masked. A field lies within its byte."""
-        return word >> shifts & mask * 0x01010101
+        return (word >> shifts) & (mask * EACH_BYTE)
 
     def by_pairs(self, work: Callable[["Reader"], Sequence[Lanes]]) -> Sequence[Lanes]:
         """For values that each even group shares with the next, which a reader may then work out only once."""
         return work(self)
 
-    def byte(self, name: str, at: np.ndarray) -> Lanes: ...
-    def real(self, name: str, at: np.ndarray, dtype: torch.dtype) -> Lanes: ...
+    def byte(self, name: str, at: np.ndarray) -> Lanes:
+        """An unsigned byte, as an int32."""
+
+    def real(self, name: str, at: np.ndarray, dtype: torch.dtype) -> Lanes:
+        """A float that is stored in this dtype, as a float32."""
+
     def to_float(self, integers: Lanes) -> Lanes: ...
 
     def position(self) -> Lanes:
@@ -96,51 +111,61 @@ class Reader(Protocol):
         """Elements of a whole float32 tensor. The index is the same for each `run` of groups."""
 
     def constant(self, integers: np.ndarray) -> Lanes: ...
-    def apply(self, name: str, a: Any, b: Any) -> Any: ...
+
+    def apply(self, name: str, a: Any, b: Any) -> Any:
+        """The function of this name in `operator`, on the values of two Lanes."""
 
 
 @dataclass(frozen=True)
 class Decoded:
-    codes: list[Lanes]  # four words, with one code in each byte
-    # By code. A range is indexed by the whole byte, and a table of 16 by its low four bits. A dtype is a float's bits;
-    # if that has two bytes, there are eight words.
-    levels: range | tuple[float, ...] | torch.dtype
+    codes: list[Lanes]  # four words with a code in each byte, or eight words if the levels are a 16-bit dtype
+    levels: Levels
     scale: Lanes | None = None
     offset: Lanes | None = None
     order: tuple[int, ...] = IN_ORDER
 
 
 def paired_codes(read: Reader, name: str, first_is_high: bool = False) -> list[Lanes]:
-    """For two codes to a byte. Each byte's high bits are left as they are, which suits a table."""
-    shifts = (4, 0) if first_is_high else (0, 4)
-    return [word >> shift if shift else word for word in read.words(name, 8 * read.group, 2) for shift in shifts]
+    """For two codes to a byte, in the PAIRED order. Each byte's high bits are left as they are, which suits a table."""
+    codes = []
+    for low in read.words(name, (GROUP // 2) * read.group, 2):
+        high = low >> 4
+        codes += [high, low] if first_is_high else [low, high]
+    return codes
 
 
 def signed_bytes(read: Reader, name: str, at: np.ndarray) -> list[Lanes]:
     """As codes for range(-128, 128)."""
-    return [word ^ (0x80808080 - 2**32) for word in read.words(name, at, 4)]
+    return [word ^ SIGN_BITS for word in read.words(name, at, GROUP_WORDS)]
 
 
 class _TensorReader(Reader):
-    """Values are [rows, periods, 16]."""
+    """Values are tensors of [rows, periods, groups]."""
 
-    group = np.arange(PERIOD // GROUP)
+    group = np.arange(PERIOD_GROUPS)
 
     def __init__(
         self, tensors: Mapping[str, Tensor], period_bytes: Mapping[str, int], shape: tuple[int, int], rows: slice
     ) -> None:
-        self._tensors, self._period_bytes, self._shape, self._rows = tensors, period_bytes, shape, rows
-        self._periods, self._device = -(-shape[1] // PERIOD), next(iter(tensors.values())).device
+        self._tensors = tensors
+        self._period_bytes = period_bytes
+        self._shape = shape
+        self._rows = rows
+        self._periods = -(-shape[1] // PERIOD)
+        self._device = next(iter(tensors.values())).device
 
     def _read(self, name: str, at: np.ndarray, nbytes: int) -> Tensor:
+        """uint8 [rows, periods, groups, nbytes]. A ragged last period is padded with zeros."""
         rows = self._tensors[name].view(-1).view(torch.uint8).view(self._shape[0], -1)[self._rows]
-        if short := self._periods * self._period_bytes[name] - rows.shape[1]:
-            rows = F.pad(rows, (0, short))
+        padding = self._periods * self._period_bytes[name] - rows.shape[1]
+        if padding:
+            rows = F.pad(rows, (0, padding))
         runs = rows.view(len(rows), self._periods, -1).unfold(2, nbytes, 1)
         return runs[:, :, self.constant(at).value].contiguous()
 
     def words(self, name: str, at: np.ndarray, count: int) -> list[Lanes]:
-        return [Lanes(self, word) for word in self._read(name, at, 4 * count).view(torch.int32).unbind(-1)]
+        words = self._read(name, at, count * torch.int32.itemsize).view(torch.int32)
+        return [Lanes(self, word) for word in words.unbind(-1)]
 
     def byte(self, name: str, at: np.ndarray) -> Lanes:
         return Lanes(self, self._read(name, at, 1)[..., 0].int())
@@ -153,12 +178,12 @@ class _TensorReader(Reader):
 
     def position(self) -> Lanes:
         row = torch.arange(self._rows.start, self._rows.stop, device=self._device)[:, None, None]
-        group = torch.arange(self._periods * len(self.group), device=self._device).view(self._periods, -1)
+        group = torch.arange(self._periods * PERIOD_GROUPS, device=self._device).view(self._periods, -1)
         return Lanes(self, (row * (self._shape[1] // GROUP) + group).int())
 
     def look_up(self, name: str, index: Lanes, run: int) -> Lanes:
         table = self._tensors[name].view(-1)
-        return Lanes(self, table[index.value.clamp(max=len(table) - 1)])
+        return Lanes(self, table[index.value.clamp(max=len(table) - 1)])  # a row's padding may look past the end
 
     def constant(self, integers: np.ndarray) -> Lanes:
         return Lanes(self, torch.tensor(integers.tolist(), dtype=torch.int32, device=self._device))
@@ -174,20 +199,12 @@ def expand_rows(
     shape: tuple[int, int],
     rows: slice,
 ) -> Tensor:
+    """The values of these rows in float32, before any scale that is for a whole row."""
     decoded = decode(_TensorReader(tensors, period_bytes, shape, rows))
-    codes, levels = torch.stack([word.value for word in decoded.codes], -1).view(torch.uint8), decoded.levels
+    codes = torch.stack([word.value for word in decoded.codes], -1).view(torch.uint8)
     if decoded.order == PAIRED:
-        codes = codes.unflatten(-1, (2, 2, 4)).mT.flatten(-3)
-    if isinstance(levels, torch.dtype):
-        values = codes.view(levels).float()
-    elif isinstance(levels, range):
-        values = codes.float().add_(levels.start)
-    else:
-        values = (
-            torch.tensor(levels * 16, dtype=torch.float32, device=codes.device)
-            .index_select(0, codes.flatten().int())
-            .view(codes.shape)
-        )
+        codes = codes.unflatten(-1, (2, 2, 4)).mT.flatten(-3)  # from [half, parity, pair] to [half, pair, parity]
+    values = _look_up_levels(codes, decoded.levels)
     if decoded.scale:
         values.mul_(decoded.scale.value[..., None])
     if decoded.offset:
@@ -195,40 +212,54 @@ def expand_rows(
     return values.flatten(1)[:, : shape[1]]
 
 
+def _look_up_levels(codes: Tensor, levels: Levels) -> Tensor:
+    if isinstance(levels, torch.dtype):
+        return codes.view(levels).float()
+    if isinstance(levels, range):
+        return codes.float().add_(levels.start)
+    by_byte = torch.tensor(levels * 16, dtype=torch.float32, device=codes.device)  # so that high bits make no change
+    return by_byte.index_select(0, codes.flatten().int()).view(codes.shape)
+
+
 @dataclass(frozen=True)
 class Outline:
     """What a kernel must know of a format before it generates any code."""
 
-    levels: range | tuple[float, ...] | torch.dtype
+    levels: Levels
     order: tuple[int, ...]
-    offset: bool
+    offset: bool  # whether it has one
     read: frozenset[str]  # the tensors that are read row by row
-    codes_at: tuple[int, ...]  # by group, in the first words that are read
+    codes_at: tuple[int, ...]  # each group's address in the first words that are read
 
 
-class _Outliner:
-    group, by_pairs = _TensorReader.group, Reader.by_pairs
+class _OutlineReader(Reader):
+    """Notes what a `decode` reads, and computes nothing."""
+
+    group = np.arange(PERIOD_GROUPS)
 
     def __init__(self) -> None:
-        self.read: set[str] = set()
-        self.addresses: list[tuple[int, ...]] = []
+        self.names: set[str] = set()
+        self.word_addresses: list[tuple[int, ...]] = []
 
     def words(self, name: str, at: np.ndarray, count: int) -> list[Lanes]:
-        self.addresses.append(tuple(at.tolist()))
-        return [self.byte(name)] * count
+        self.word_addresses.append(tuple(at.tolist()))
+        return [self.byte(name, at)] * count
 
-    def byte(self, name: str, *_: Any) -> Lanes:
-        self.read.add(name)
-        return self.position()
+    def byte(self, name: str, at: np.ndarray) -> Lanes:
+        self.names.add(name)
+        return self._unknown()
 
-    def position(self, *_: Any) -> Lanes:
+    def real(self, name: str, at: np.ndarray, dtype: torch.dtype) -> Lanes:
+        return self.byte(name, at)
+
+    def _unknown(self, *_: Any, **__: Any) -> Lanes:
         return Lanes(self, None)
 
-    real = byte
-    to_float = look_up = constant = apply = fields = position
+    to_float = position = look_up = constant = apply = fields = _unknown
 
 
-def describe(decode: Callable[[Any], Decoded]) -> Outline:
-    decoded = decode(outliner := _Outliner())
-    offset = decoded.offset is not None
-    return Outline(decoded.levels, decoded.order, offset, frozenset(outliner.read), outliner.addresses[0])
+def describe(decode: Callable[[Reader], Decoded]) -> Outline:
+    reader = _OutlineReader()
+    decoded = decode(reader)
+    has_offset = decoded.offset is not None
+    return Outline(decoded.levels, decoded.order, has_offset, frozenset(reader.names), reader.word_addresses[0])

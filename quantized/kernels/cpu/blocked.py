@@ -4,182 +4,255 @@ Reading a format in place costs a conversion and two multiplications for every f
 panel's rows is decoded once, into one of the forms of `panels`, and then serves every token.
 """
 
-import zlib
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import prange, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
-from quantized.formats.decoding import GROUP, IN_ORDER, PERIOD, describe
-from quantized.kernels.cpu.floats import widened
-from quantized.kernels.cpu.launching import compiled, launch, share_threads, take_turn
-from quantized.kernels.cpu.panels import BLOCK, BLOCK_GROUPS, BLOCKS, MAGIC, Depth, Grouped, Panel, block_groups
-from quantized.kernels.cpu.sweep import Operand
-from quantized.kernels.cpu.vectors import F32, I64, Avx2, Value, instruction_set
+from quantized.formats.decoding import EACH_BYTE, GROUP, IN_ORDER, PERIOD, describe
+from quantized.kernels.cpu.floats import LEAST_SCALE, MAGNITUDE, ROUNDER, ROUNDER_BITS, inlined
+from quantized.kernels.cpu.launching import Kernel, compile_kernel, launch
+from quantized.kernels.cpu.panels import (
+    BLOCK,
+    BLOCK_GROUPS,
+    PERIOD_BLOCKS,
+    TILE_VECTORS,
+    GroupedPanel,
+    Panel,
+    Precision,
+    RowPeriod,
+    block_groups,
+)
+from quantized.kernels.cpu.sweep import Scaling, row_factor
+from quantized.kernels.cpu.threads import fork, next_job
+from quantized.kernels.cpu.vectors import F32, I64, WORD_BYTES, Avx2, Operand, Value, instruction_set, unpack_operands
 
 PANEL_ROWS = 96  # with their sums for 256 tokens, they stay in the second-level cache
-TILE_VECTORS = 2  # of tokens
-_FORMS: dict[int, Panel] = {}  # Numba can cache a kernel that closes over a number
 
 
-def _vectors(b: ir.IRBuilder) -> Avx2:
-    v = instruction_set()(b)
-    assert isinstance(v, Avx2)
-    return v
+class BlockedMatmul:
+    def __init__(self, form: Panel) -> None:
+        self._quantize = _quantize_kernel(form.precision)
+        self._multiply = _product_kernel(form)
 
+        outline = describe(form.format.decode)
+        groups = block_groups()[:BLOCK_GROUPS]
+        group_words = form.precision.words // BLOCK_GROUPS
+        word_lines = [
+            word * BLOCK_GROUPS + groups.index(group) for group in range(BLOCK_GROUPS) for word in range(group_words)
+        ]
+        keeps_codes = isinstance(form, GroupedPanel)
+        summed_groups = groups if keeps_codes and outline.offset else ()
+        paired = keeps_codes and outline.order != IN_ORDER
+        self._layout = np.array(word_lines), np.array(summed_groups, np.int64), paired
+        self._lines = form.precision.group_sums_line + len(summed_groups) // 2
+        self._tile_tokens = TILE_VECTORS * instruction_set().lanes
 
-@intrinsic(prefer_literal=True)
-def _decode_row(_: Any, key: Any, tensors: Any, panel: Any, place: Any) -> Any:
-    """One period of it, into a panel of [blocks, rows, words]."""
-
-    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[Value]) -> None:
-        form, operand, v = _FORMS[key.literal_value], partial(Operand, context, b), _vectors(b)
-        columns, row, step, slot = cgutils.unpack_tuple(b, values[3])
-        matrix, target = list(map(operand, tensors, cgutils.unpack_tuple(b, values[1]))), operand(panel, values[2])
-        left = b.sub(columns, b.mul(step, I64(PERIOD)))
-        with b.if_else(b.icmp_signed(">=", left, I64(PERIOD))) as (whole, ragged):
-            for branch, rest in ((whole, None), (ragged, left)):
-                with branch:
-                    for block, stores in enumerate(form.blocks(v, (matrix, columns, row, step, rest))):
-                        for word, value in stores.items():
-                            v.store(target.row(slot), I64(4 * (block * PANEL_ROWS * form.words + word)), value)
-
-    return types.void(key, tensors, panel, types.UniTuple(types.int64, 4)), generate
-
-
-@intrinsic(prefer_literal=True)
-def _multiply(_: Any, key: Any, panel: Any, x: Any, sums: Any, place: Any) -> Any:
-    """One block of a tile of rows, times a tile of tokens, added to their sums."""
-
-    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[Value]) -> None:
-        form, v = _FORMS[key.literal_value], _vectors(b)
-        operands = (Operand(context, b, *pair) for pair in zip((panel, x, sums), values[1:], strict=False))
-        places, vector_bytes = cgutils.unpack_tuple(b, values[4]), 4 * v.lanes
-        weights, tokens, totals = (one.row(n) for one, n in zip(operands, places, strict=True))
-
-        def line(number: Value, kind: ir.VectorType) -> list[Value]:
-            at = b.mul(number, I64(TILE_VECTORS * vector_bytes))
-            return [v.load(tokens, b.add(at, I64(t * vector_bytes)), kind) for t in range(TILE_VECTORS)]
-
-        def broadcast(row: int, word: Value, kind: ir.Type) -> Value:
-            at = b.mul(b.add(word, I64(row * form.words)), I64(4))
-            return v.spread(b.load(b.bitcast(b.gep(weights, [at]), kind.as_pointer())), v.lanes)
-
-        found, scales = form.sums(v, line, broadcast), line(I64(form.depth.words + 1), v.floats)
-        for row, own in enumerate(found):
-            for t, whole in enumerate(own):
-                at = I64((row * TILE_VECTORS + t) * vector_bytes)
-                scale = b.fmul(broadcast(row, I64(form.depth.words), F32), scales[t])
-                v.store(totals, at, v.multiply_add(b.sitofp(whole, v.floats), scale, v.load(totals, at, v.floats)))
-
-    return types.void(key, panel, x, sums, types.UniTuple(types.int64, 3)), generate
+    def __call__(self, x: Tensor, tensors: tuple[Tensor, ...], scaling: Scaling, out: Tensor) -> None:
+        tokens, columns = x.shape
+        blocks = -(-columns // PERIOD) * PERIOD_BLOCKS
+        tiles = -(-tokens // self._tile_tokens)
+        quantized = x.new_empty((blocks, tiles, self._lines, self._tile_tokens), dtype=torch.int32)
+        launch(self._quantize, x, *self._layout, quantized)
+        launch(self._multiply, tensors, quantized.flatten(2), columns, scaling, out)
 
 
 @cache
-def _layout_kernel(depth: Depth) -> Callable[..., None]:
-    stored, words, largest = np.int8 if depth.bits == 8 else np.int16, depth.words, depth.largest
-    bias, weights_bias = depth.bias, depth.weights_bias
+def _quantize_kernel(precision: Precision) -> Kernel:
+    code_type = np.int8 if precision.bits == 8 else np.int16
+    words = precision.words
+    largest = precision.largest
+    bias_word = precision.bias * EACH_BYTE
+    weights_bias = precision.weights_bias
+    start_line = precision.start_line
+    scale_line = precision.scale_line
+    group_sums_line = precision.group_sums_line
 
-    def lay_out(x: Any, places: Any, groups: Any, paired: bool, out: Any) -> None:
-        """Into [blocks, tiles, lines, tokens of a tile]. `groups` are those whose sums are wanted, in order."""
-        blocks, tiles, _, width = out.shape
-        for job in prange(tiles * blocks):
-            tile, block = np.int64(job) // blocks, np.int64(job) % blocks
-            rounded, sums = np.empty(BLOCK, stored), np.empty(BLOCK_GROUPS, np.int16)
-            lines, packed, pairs = out[block, tile], rounded.view(np.int32), sums.view(np.int32)
-            for lane in range(width):
-                token = tile * width + lane
-                values = x[min(token, len(x) - 1), block * BLOCK : (block + 1) * BLOCK]
-                bits, top, total = values.view(np.int32), np.int32(0), np.int32(0)
-                for i in range(len(bits)):
-                    top = max(top, np.int32(bits[i] & 0x7FFFFFFF))
-                scale = np.int32(top).view(np.float32) / np.float32(largest) + np.float32(1e-36)
-                inverse = np.float32(1) / scale
-                for i in range(len(values)):
-                    whole = np.int32(np.float32(values[i] * inverse + np.float32(MAGIC)).view(np.int32) - 0x4B400000)
-                    rounded[i], total = whole, np.int32(total + whole)
-                for i in range(len(values), BLOCK):
-                    rounded[i] = 0
-                for at, group in enumerate(groups):
-                    sums[at] = 0
+    def quantize_blocks(queue: int, x: Any, word_lines: Any, summed_groups: Any, paired: bool, out: Any) -> None:
+        """Into out [blocks, tiles, lines, tokens of a tile]. A ragged last tile repeats the last token."""
+        if fork(queue):
+            return
+        blocks, tiles, _, tile_tokens = out.shape
+        codes = np.empty(BLOCK, code_type)
+        code_words = codes.view(np.int32)
+        group_sums = np.empty(BLOCK_GROUPS, np.int16)
+        sum_pairs = group_sums.view(np.int32)
+        while True:
+            job = next_job(queue)
+            if job >= tiles * blocks:
+                return
+            tile, block = divmod(job, blocks)
+            lines = out[block, tile]
+            for lane in range(tile_tokens):
+                token = min(tile * tile_tokens + lane, len(x) - 1)
+                scale, total = _quantize_block(x[token, block * BLOCK : (block + 1) * BLOCK], largest, codes)
+                for at in range(len(summed_groups)):
+                    group_sum = 0
                     for i in range(GROUP):
-                        sums[at] += rounded[group * GROUP + i]
-                for pair in range(len(groups) // 2):
-                    lines[words + 2 + pair, lane] = pairs[pair]
-                for i in range(0, BLOCK * paired, 8):  # even columns, then odd ones
-                    b, c, d, e, f, g = rounded[i + 1 : i + 7]
-                    for at, moved in enumerate((c, e, g, b, d, f)):
-                        rounded[i + 1 + at] = moved
+                        group_sum += codes[summed_groups[at] * GROUP + i]
+                    group_sums[at] = group_sum
+                for pair in range(len(summed_groups) // 2):
+                    lines[group_sums_line + pair, lane] = sum_pairs[pair]
+                if paired:
+                    _to_paired_order(codes)
                 for word in range(words):
-                    lines[places[word], lane] = packed[word] ^ bias * 0x01010101
-                lines[words, lane], lines[words + 1, lane] = -weights_bias * total, np.float32(scale).view(np.int32)
+                    lines[word_lines[word], lane] = code_words[word] ^ bias_word
+                lines[start_line, lane] = -weights_bias * total
+                lines[scale_line, lane] = np.float32(scale).view(np.int32)
 
-    return compiled(lay_out, f"{depth.bits}_{bias}", exact=True)
+    return compile_kernel(quantize_blocks, precision, threaded=True, exact=True)
 
 
-def _product_kernel(form: Panel) -> Callable[..., None]:
-    key, height, line = zlib.crc32(repr(form).encode()), form.rows, form.words
-    _FORMS[key] = form
+@inlined
+def _quantize_block(values: Any, largest: int, codes: Any) -> tuple[Any, Any]:
+    """Fill `codes`, with zeros after a ragged block's values. Returns their scale and their sum."""
+    # Magnitudes are compared as integers, among which NaN is largest, so that it reaches the scale and shows.
+    top = np.int32(0)
+    for i in range(len(values)):
+        top = max(top, np.int32(np.float32(values[i]).view(np.int32) & MAGNITUDE))
+    scale = np.int32(top).view(np.float32) / np.float32(largest) + np.float32(LEAST_SCALE)
+    inverse = np.float32(1) / scale
+    total = np.int32(0)
+    for i in range(len(values)):
+        rounded = np.float32(values[i] * inverse + np.float32(ROUNDER))
+        code = np.int32(rounded.view(np.int32) - ROUNDER_BITS)
+        codes[i] = code
+        total = np.int32(total + code)
+    for i in range(len(values), BLOCK):
+        codes[i] = 0
+    return scale, total
 
-    def blocked(tensors: Any, x: Any, columns: int, scaling: Any, out: Any, turn: Any, threads: int) -> None:
-        (tokens, rows), (blocks, tiles, lines, width) = out.shape, x.shape
-        (bits, kind, unit, divides), flat = scaling, x.reshape(blocks * tiles, lines * width)
-        scales = widened(bits, kind)
-        for _ in prange(threads):
-            panel, sums = (
-                np.empty((BLOCKS * PANEL_ROWS, line), np.int32),
-                np.empty((tiles * PANEL_ROWS, width), np.float32),
-            )
-            while True:
-                first = take_turn(turn) * PANEL_ROWS
-                if first >= rows:
-                    break
-                count = min(PANEL_ROWS, rows - first)
-                sums.fill(0)
-                for step in range(blocks // BLOCKS):
-                    for row in range(count):
-                        _decode_row(key, tensors, panel, (columns, first + row, step, row))
-                    for tile in range(tiles):
-                        for row in range(0, count, height):
-                            for block in range(BLOCKS):
-                                at = (
-                                    block * PANEL_ROWS + row,
-                                    (step * BLOCKS + block) * tiles + tile,
-                                    tile * PANEL_ROWS + row,
-                                )
-                                _multiply(key, panel, flat, sums, at)
+
+@inlined
+def _to_paired_order(codes: Any) -> None:
+    """In each run of eight, put the even columns before the odd ones."""
+    for i in range(0, BLOCK, 8):
+        even = codes[i + 2], codes[i + 4], codes[i + 6]
+        odd = codes[i + 1], codes[i + 3], codes[i + 5]
+        codes[i + 1], codes[i + 2], codes[i + 3] = even
+        codes[i + 4], codes[i + 5], codes[i + 6] = odd
+
+
+def _product_kernel(form: Panel) -> Kernel:
+    decode_period = _decode_intrinsic(form)
+    multiply_block = _multiply_intrinsic(form)
+    tile_rows = form.tile_rows
+    tile_tokens = TILE_VECTORS * instruction_set().lanes
+    block_words = form.block_words
+
+    def blocked(queue: int, tensors: Any, x: Any, columns: int, scaling: Any, out: Any) -> None:
+        """x is [blocks, tiles, the words of their lines]. A job is a panel."""
+        if fork(queue):
+            return
+        tokens, rows = out.shape
+        blocks, tiles, _ = x.shape
+        panel = np.empty((PERIOD_BLOCKS * PANEL_ROWS, block_words), np.int32)
+        sums = np.empty((tiles * PANEL_ROWS, tile_tokens), np.float32)
+        while True:
+            first = next_job(queue) * PANEL_ROWS
+            if first >= rows:
+                return
+            count = min(PANEL_ROWS, rows - first)
+            for row in range(tiles * PANEL_ROWS):
+                for lane in range(tile_tokens):
+                    sums[row, lane] = 0
+            for step in range(blocks // PERIOD_BLOCKS):
                 for row in range(count):
-                    scale = scales[min(first + row, len(scales) - 1)]
-                    factor = np.float32(unit / scale if divides else unit * scale)
-                    for tile in range(tiles):
-                        for lane in range(width):
-                            sums[tile * PANEL_ROWS + row, lane] *= factor
-                for token in range(tokens):
-                    own, target = sums[token // width * PANEL_ROWS :, token % width], out[token, first:]
-                    for row in range(count):
-                        target[row] = own[row]
+                    decode_period(tensors, panel, (columns, first + row, step, row))
+                for tile in range(tiles):
+                    for row in range(0, count, tile_rows):
+                        for block in range(PERIOD_BLOCKS):
+                            x_row = (step * PERIOD_BLOCKS + block) * tiles + tile
+                            multiply_block(panel, x, sums, (block * PANEL_ROWS + row, x_row, tile * PANEL_ROWS + row))
+            for row in range(count):
+                factor = row_factor(scaling, first + row)
+                for tile in range(tiles):
+                    for lane in range(tile_tokens):
+                        sums[tile * PANEL_ROWS + row, lane] *= factor
+            for token in range(tokens):
+                token_sums = sums[token // tile_tokens * PANEL_ROWS :, token % tile_tokens]
+                target = out[token, first:]
+                for row in range(count):
+                    target[row] = token_sums[row]
 
-    return compiled(blocked, str(key), exact=True)
+    return compile_kernel(blocked, form, [type(form.format)], threaded=True, exact=True)
 
 
-class Blocked:
-    def __init__(self, form: Panel) -> None:
-        self._lay_out, self._kernel = _layout_kernel(form.depth), _product_kernel(form)
-        words, outline, groups = form.depth.words, describe(form.format.decode), block_groups()[:BLOCK_GROUPS]
-        each, as_stored = words // BLOCK_GROUPS, isinstance(form, Grouped)
-        places = np.array([word % each * BLOCK_GROUPS + groups.index(word // each) for word in range(words)])
-        summed = np.array(groups if as_stored and outline.offset else (), np.int64)
-        self._layout = places, summed, as_stored and outline.order != IN_ORDER
-        self._tile = words + 2 + len(summed) // 2, TILE_VECTORS * instruction_set().lanes
+def _decode_intrinsic(form: Panel) -> Any:
+    @intrinsic
+    def decode_period(_: Any, tensors: Any, panel: Any, place: Any) -> Any:
+        """Into a panel of [blocks, rows, words].
 
-    def __call__(self, x: Tensor, tensors: tuple[Tensor, ...], scaling: tuple[Any, ...], out: Tensor) -> None:
-        shape = -(-x.shape[1] // PERIOD) * BLOCKS, -(-len(x) // self._tile[1]), *self._tile
-        launch(self._lay_out, x, *self._layout, laid := x.new_empty(shape, dtype=torch.int32))
-        launch(self._kernel, tensors, laid, x.shape[1], scaling, out, np.zeros(1, np.int64), share_threads())
+        `place` is the number of columns, the matrix's row, the period, and the panel's row.
+        """
+
+        def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[Value]) -> None:
+            v = _wide_vectors(b)
+            columns, row, step, panel_row = cgutils.unpack_tuple(b, values[2])
+            matrix = unpack_operands(context, b, tensors, values[0])
+            target = Operand(context, b, panel, values[1])
+
+            def emit(remaining: Value | None) -> None:
+                blocks = form.decode_blocks(v, RowPeriod(matrix, columns, row, step, remaining))
+                for block, stores in enumerate(blocks):
+                    block_start = block * PANEL_ROWS * form.block_words
+                    for word, value in stores.items():
+                        v.store(target.row(panel_row), I64(WORD_BYTES * (block_start + word)), value)
+
+            remaining = b.sub(columns, b.mul(step, I64(PERIOD)))
+            with b.if_else(b.icmp_signed(">=", remaining, I64(PERIOD))) as (whole, ragged):
+                with whole:
+                    emit(None)
+                with ragged:
+                    emit(remaining)
+
+        return types.void(tensors, panel, types.UniTuple(types.int64, 4)), generate
+
+    return decode_period
+
+
+def _multiply_intrinsic(form: Panel) -> Any:
+    @intrinsic
+    def multiply_block(_: Any, panel: Any, x: Any, sums: Any, place: Any) -> Any:
+        """Add one block of a tile of rows, times a tile of tokens, to their sums. `place` is a row of each array."""
+
+        def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[Value]) -> None:
+            v = _wide_vectors(b)
+            panel_row, x_row, sums_row = cgutils.unpack_tuple(b, values[3])
+            weights = Operand(context, b, panel, values[0]).row(panel_row)
+            tokens = Operand(context, b, x, values[1]).row(x_row)
+            totals = Operand(context, b, sums, values[2]).row(sums_row)
+
+            def load_line(line: Value, kind: ir.VectorType) -> list[Value]:
+                start = b.mul(line, I64(TILE_VECTORS * v.vector_bytes))
+                return [v.load(tokens, b.add(start, I64(i * v.vector_bytes)), kind) for i in range(TILE_VECTORS)]
+
+            def broadcast(row: int, word: Value, kind: ir.Type) -> Value:
+                offset = b.mul(b.add(word, I64(row * form.block_words)), I64(WORD_BYTES))
+                return v.spread(b.load(b.bitcast(b.gep(weights, [offset]), kind.as_pointer())), v.lanes)
+
+            products = form.multiply_block(v, load_line, broadcast)
+            x_scales = load_line(I64(form.precision.scale_line), v.floats)
+            scale_word = I64(form.precision.words)
+            for row, row_products in enumerate(products):
+                for i, integers in enumerate(row_products):
+                    offset = I64((row * TILE_VECTORS + i) * v.vector_bytes)
+                    scale = b.fmul(broadcast(row, scale_word, F32), x_scales[i])
+                    total = v.multiply_add(b.sitofp(integers, v.floats), scale, v.load(totals, offset, v.floats))
+                    v.store(totals, offset, total)
+
+        return types.void(panel, x, sums, types.UniTuple(types.int64, 3)), generate
+
+    return multiply_block
+
+
+def _wide_vectors(b: ir.IRBuilder) -> Avx2:
+    v = instruction_set()(b)
+    assert isinstance(v, Avx2)
+    return v

@@ -4,10 +4,9 @@ On a CPU without bfloat16 instructions, torch's own bfloat16 product is several 
 and converting the weights first doubles the bytes read. Here they are widened in registers, which is exact.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from llvmlite import ir
@@ -16,64 +15,71 @@ from torch import Tensor
 from quantized.formats.dense import Dense
 from quantized.formats.matrix import Matrix
 from quantized.kernels import reference
-from quantized.kernels.cpu.floats import as_bits
-from quantized.kernels.cpu.launching import as_arrays, launch, share_threads
-from quantized.kernels.cpu.sweep import PREFETCH_BYTES, Operand, product_kernel
-from quantized.kernels.cpu.vectors import I16, I64, Portable, Value, target_features
-from quantized.kernels.fused import Launch
+from quantized.kernels.cpu.launching import Kernel, bound, launch, share_threads
+from quantized.kernels.cpu.sweep import PREFETCH_BYTES, row_scaling, sweep_kernel
+from quantized.kernels.cpu.vectors import I16, I64, Operand, Portable, Value, target_features
+from quantized.kernels.fused import Launch, in_turn
 
-BLOCKED_TOKENS = 64  # from here on arithmetic is the limit, and torch's blocked products overtake the fused kernel
-HAS_NATIVE = bool({"avx512bf16", "amx-bf16"} & target_features()) and torch.backends.mkldnn.is_available()
+BLOCKED_TOKENS = 64  # from here on arithmetic is the limit, and torch's blocked products overtake this kernel
+HAS_BFLOAT16 = bool({"avx512bf16", "amx-bf16"} & target_features()) and torch.backends.mkldnn.is_available()
 
 
 class DenseSteps:
+    """A step is one vector of columns."""
+
     def __init__(self, dtype: torch.dtype, v: Portable, tensors: list[Operand], x: Operand, _: Value) -> None:
-        self.dtype, self.v, self.weight, self.x = dtype, v, tensors[0], x
+        self.dtype = dtype
+        self.v = v
+        self.weight = tensors[0]
+        self.x = x
         self.step_columns = v.lanes
 
-    def weights(self, row: Value, step: Value, left: Value | None) -> Iterator[Value]:
-        v, b = self.v, self.v.b
-        weight, at = self.weight.row(row), b.mul(step, I64(2 * v.lanes))
-        v.prefetch(weight, b.add(at, I64(PREFETCH_BYTES)))
-        yield v.widen(v.load(weight, at, ir.VectorType(I16, v.lanes), left), self.dtype)
+    def weights(self, row: Value, step: Value, remaining: Value | None) -> Iterator[Value]:
+        v = self.v
+        start = self.weight.row(row)
+        offset = v.b.mul(step, I64(self.dtype.itemsize * v.lanes))
+        v.prefetch(start, v.b.add(offset, I64(PREFETCH_BYTES)))
+        yield v.widen(v.load(start, offset, ir.VectorType(I16, v.lanes), remaining), self.dtype)
 
-    def activations(self, token: Value, step: Value, left: Value | None) -> Iterator[Value]:
-        yield self.v.load(self.x.row(token), self.v.b.mul(step, I64(4 * self.v.lanes)), self.v.floats, left)
+    def activations(self, token: Value, step: Value, remaining: Value | None) -> Iterator[Value]:
+        v = self.v
+        yield v.load(self.x.row(token), v.b.mul(step, I64(v.vector_bytes)), v.floats, remaining)
 
     def accumulate(self, weights: Value, activations: Value, sums: Value) -> Value:
         return self.v.multiply_add(weights, activations, sums)
 
 
-@cache
-def product(format: Dense, careful: bool) -> reference.Matmul:
-    """Unless it is careful, it is free to round the activations where the CPU has bfloat16 instructions."""
-    return Fused(format, not careful and HAS_NATIVE and format.dtype == torch.bfloat16)
+class DenseMatmul:
+    """With `in_bfloat16`, many tokens are rounded to bfloat16 for the CPU's own instructions."""
 
-
-@cache
-def _kernel(format: Dense) -> Callable[..., None]:
-    return product_kernel(repr(format), partial(DenseSteps, format.dtype))
-
-
-class Fused:
-    def __init__(self, format: Dense, native: bool) -> None:
-        self._kernel, self._native = _kernel(format), native
+    def __init__(self, format: Dense, in_bfloat16: bool) -> None:
+        self._kernel = _kernel(format.dtype)
+        self._in_bfloat16 = in_bfloat16
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if len(x) >= BLOCKED_TOKENS:
-            return (
-                F.linear(x.bfloat16(), matrix.tensors["weight"]).float()
-                if self._native
-                else reference.matmul(x, matrix)
-            )
-        out = x.new_empty(len(x), matrix.shape[0])
-        launch(self._kernel, *self._operands(x.contiguous(), matrix, out), np.zeros(1, np.int64), share_threads())
-        return out
+        if len(x) < BLOCKED_TOKENS:
+            out = x.new_empty(len(x), matrix.shape[0])
+            launch(self._kernel, *_arguments(x.contiguous(), matrix, out))
+            return out
+        if self._in_bfloat16:
+            return F.linear(x.bfloat16(), matrix.tensors["weight"]).float()
+        return reference.matmul(x, matrix)
 
-    def bind(self, x: Tensor, products: Sequence[tuple[Matrix, Tensor]]) -> Launch:
-        arrays, threads = [as_arrays(self._operands(x, *pair)) for pair in products], share_threads()
-        return lambda: [self._kernel(*operands, np.zeros(1, np.int64), threads) for operands in arrays]
+    def bind(self, x: Tensor, stack: Sequence[tuple[Matrix, Tensor]]) -> Launch:
+        return partial(in_turn, [bound(self._kernel, *_arguments(x, matrix, out)) for matrix, out in stack])
 
-    def _operands(self, x: Tensor, matrix: Matrix, out: Tensor) -> tuple[object, ...]:
-        unscaled = *as_bits(torch.ones(1)), 1.0, False
-        return (matrix.tensors["weight"].view(torch.int16),), x, x.shape[1], unscaled, out
+
+@cache
+def product(format: Dense, careful: bool) -> DenseMatmul:
+    """Unless it is careful, it is free to round the activations where the CPU has bfloat16 instructions."""
+    return DenseMatmul(format, in_bfloat16=not careful and HAS_BFLOAT16 and format.dtype == torch.bfloat16)
+
+
+@cache
+def _kernel(dtype: torch.dtype) -> Kernel:
+    return sweep_kernel(partial(DenseSteps, dtype), dtype, [DenseSteps])
+
+
+def _arguments(x: Tensor, matrix: Matrix, out: Tensor) -> tuple[object, ...]:
+    tensors = (matrix.tensors["weight"].view(torch.int16),)
+    return tensors, x, x.shape[1], row_scaling(), out, share_threads()

@@ -1,154 +1,194 @@
 """Attention straight from KVarN records, for a few query positions.
 
 A strip of a tile is unpacked into the first-level cache, and serves every query that shares the head. Threads take
-stretches of the sequence, and their softmaxes are merged afterwards.
+splits of the sequence, and their softmaxes are merged afterwards.
 """
 
-from collections.abc import Callable
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import njit, prange, types
+from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
 from quantized.kernels.cpu.floats import exp
-from quantized.kernels.cpu.launching import compiled, launch
-from quantized.kernels.cpu.sweep import Operand
-from quantized.kernels.cpu.vectors import F32, I8, I16, I64, Portable, Value, instruction_set
+from quantized.kernels.cpu.launching import Kernel, compile_kernel, launch
+from quantized.kernels.cpu.threads import fork, next_job
+from quantized.kernels.cpu.vectors import F32, I8, I16, I32, I64, WORD_BYTES, Operand, Portable, Value, instruction_set
 from quantized.kernels.splits import merged, split_count
 from quantized.kvarn import TILE, Codec, Grid
 
-STRIP_VECTORS, TILE_QUERIES = 2, 4  # eight accumulators hide a multiply-add's latency, and fit in any CPU's registers
-NEGLIGIBLE = -24.0  # a score this far below the best has a weight of 4e-11
+# Eight accumulators hide a multiply-add's latency, and fit in any CPU's registers.
+STRIP_VECTORS = 2
+TILE_QUERIES = 4
+NEGLIGIBLE = -24.0  # a score this far below the highest has a weight of 4e-11, which is taken as zero
+EMPTY_SCORE = -1e29  # the highest score of a split that has seen no key
+MASKED_SCORE = -1e30  # of a key that a query must not see. It is negligible even beside EMPTY_SCORE.
 
 
-def _widened(v: Portable, record: Value, grid: Grid) -> Value:
-    """The grid's steps, offsets and scales as float32, on the stack."""
-    b, count = v.b, 2 * grid.rows + grid.columns
-    floats = b.bitcast(cgutils.alloca_once(b, v.floats, count // v.lanes), I8.as_pointer())
-    with cgutils.for_range(b, I64(count // v.lanes)) as loop:
-        at = b.add(I64(grid.vectors), b.mul(loop.index, I64(2 * v.lanes)))
-        halves = v.load(record, at, ir.VectorType(I16, v.lanes))
-        v.store(floats, b.mul(loop.index, I64(4 * v.lanes)), v.widen(halves, torch.float16))
-    return floats
+def attend(q: Tensor, records: Tensor, keys: int, codec: Codec) -> tuple[Tensor, Tensor]:
+    """The outputs of rotated q [kv heads, group, rows, size], and the log of each one's total weight.
+
+    The last row sees the first `keys` of the records, and each row before it sees one fewer.
+    """
+    heads, group, rows, size = q.shape
+    queries = group * rows
+    padded = q.new_zeros(heads, -(-queries // TILE_QUERIES) * TILE_QUERIES, size)
+    padded[:, :queries] = q.flatten(1, 2) * size**-0.5
+    sums = q.new_zeros(split_count(keys, torch.get_num_threads()), *padded.shape)
+    highest = q.new_full(sums.shape[:-1], EMPTY_SCORE)
+    totals = q.new_zeros(sums.shape[:-1])
+    launch(_kernel(codec), padded, records, keys, rows, sums, highest, totals)
+    return merged(sums, highest, totals, group, rows)
 
 
-def _emit_product(v: Portable, grid: Grid, record: Value, left: Operand, out: Operand) -> None:
-    """out [queries, columns] += left [queries, rows] @ the grid's matrix."""
-    b, vectors = v.b, _widened(v, record, grid)
-    strip = cgutils.alloca_once(b, v.floats, grid.rows * STRIP_VECTORS)
-    sums = [[cgutils.alloca_once(b, v.floats) for _ in range(STRIP_VECTORS)] for _ in range(TILE_QUERIES)]
+@cache
+def _kernel(codec: Codec) -> Kernel:
+    add_times_keys = _product_intrinsic(codec.keys)
+    add_times_values = _product_intrinsic(codec.values)
 
-    def broadcast(base: Value, index: Value) -> Value:
-        return v.spread(b.load(b.gep(b.bitcast(base, F32.as_pointer()), [index])), v.lanes)
+    def attend_records(
+        queue: int, q: Any, records: Any, keys: int, rows: int, sums: Any, highest: Any, totals: Any
+    ) -> None:
+        if fork(queue):
+            return
+        splits, heads, queries = highest.shape
+        tiles = -(-keys // TILE)
+        scores = np.empty((queries, TILE), np.float32)
+        while True:
+            job = next_job(queue)
+            if job >= splits * heads:
+                return
+            split, head = divmod(job, heads)
+            split_sums = sums[split, head]
+            for tile in range(tiles * split // splits, tiles * (split + 1) // splits):
+                for query in range(queries):
+                    for token in range(TILE):
+                        scores[query, token] = 0
+                add_times_keys(records[head, tile], q[head], scores)
+                for query in range(queries):
+                    later_rows = rows - 1 - query % rows
+                    visible = keys - later_rows - tile * TILE
+                    at = split, head, query
+                    highest[at], totals[at] = _softmax_tile(
+                        scores[query], visible, split_sums[query], highest[at], totals[at]
+                    )
+                add_times_values(records[head, tile], scores, split_sums)
 
-    def cell(row: Value, i: int) -> Value:
-        return b.gep(strip, [b.add(b.mul(row, I64(STRIP_VECTORS)), I64(i))])
-
-    def codes(row: Value, column: Value) -> Value:
-        code = v.ints(None)
-        for start, width, place in grid.planes:
-            row_bytes = I64(grid.columns * width // 8)
-            at = b.add(b.add(I64(start), b.mul(row, row_bytes)), b.urem(column, row_bytes))
-            shift = v.spread(b.trunc(b.mul(b.udiv(column, row_bytes), I64(width)), v.ints.element), v.lanes)
-            field = b.lshr(b.zext(v.load(record, at, ir.VectorType(I8, v.lanes)), v.ints), shift)
-            code = b.or_(code, b.shl(b.and_(field, v.ints(2**width - 1)), v.ints(place)))
-        return b.sitofp(code, v.floats)
-
-    with cgutils.for_range(b, I64(grid.columns // (STRIP_VECTORS * v.lanes))) as strips:
-        columns = [
-            b.add(b.mul(strips.index, I64(STRIP_VECTORS * v.lanes)), I64(i * v.lanes)) for i in range(STRIP_VECTORS)
-        ]
-        with cgutils.for_range(b, I64(grid.rows)) as rows:
-            step, offset = broadcast(vectors, rows.index), broadcast(vectors, b.add(rows.index, I64(grid.rows)))
-            for i, column in enumerate(columns):
-                b.store(v.multiply_add(codes(rows.index, column), step, offset), cell(rows.index, i))
-        with cgutils.for_range_slice(b, I64(0), left.shape[0], I64(TILE_QUERIES)) as (first, _):
-            queries = [b.add(first, I64(i)) for i in range(TILE_QUERIES)]
-            for slot in (slot for query_sums in sums for slot in query_sums):
-                b.store(v.floats(None), slot)
-            with cgutils.for_range(b, I64(grid.rows)) as rows:
-                values = [b.load(cell(rows.index, i)) for i in range(STRIP_VECTORS)]
-                for query, query_sums in zip(queries, sums, strict=True):
-                    factor = broadcast(left.row(query), rows.index)
-                    for value, slot in zip(values, query_sums, strict=True):
-                        b.store(v.multiply_add(factor, value, b.load(slot)), slot)
-            for query, query_sums in zip(queries, sums, strict=True):
-                for column, slot in zip(columns, query_sums, strict=True):
-                    at, row = b.mul(column, I64(4)), out.row(query)
-                    scale = v.load(vectors, b.add(at, I64(8 * grid.rows)), v.floats)
-                    v.store(row, at, v.multiply_add(b.load(slot), scale, v.load(row, at, v.floats)))
-
-
-@intrinsic(prefer_literal=True)
-def _add_product(_: Any, record: Any, left: Any, out: Any, start: Any, rows: Any, columns: Any, bits: Any) -> Any:
-    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[Value]) -> None:
-        grid = Grid(*(number.literal_value for number in (start, rows, columns, bits)))
-        stored, factors, result = (
-            Operand(context, b, *pair) for pair in zip((record, left, out), values, strict=False)
-        )
-        _emit_product(instruction_set()(b), grid, stored.data, factors, result)
-
-    return types.void(record, left, out, start, rows, columns, bits), generate
+    return compile_kernel(attend_records, codec, threaded=True)
 
 
 @njit(nogil=True, fastmath=True, inline="always")
-def _exp(x: Any) -> Any:
-    return exp(x) if x > np.float32(NEGLIGIBLE) else np.float32(0)
+def _weight(gap: Any) -> Any:
+    return exp(gap) if gap > np.float32(NEGLIGIBLE) else np.float32(0)
 
 
-@njit(nogil=True, fastmath=True)
-def _weigh(scores: Any, seen: int, out: Any, best: Any, total: Any) -> tuple[Any, Any]:
-    """Turn one query's scores for a tile into weights, and bring its running softmax up to date."""
-    for token in range(max(seen, 0), TILE):
-        scores[token] = -1e30
-    highest = np.float32(best)
+@njit(nogil=True, fastmath=True, no_cfunc_wrapper=True)
+def _softmax_tile(scores: Any, visible: int, sums: Any, old_highest: Any, total: Any) -> tuple[Any, Any]:
+    """Turn one query's scores for a tile into weights, and rescale its sums. Returns its highest score and total."""
+    for token in range(max(visible, 0), TILE):
+        scores[token] = MASKED_SCORE
+    highest = np.float32(old_highest)
     for token in range(TILE):
         highest = max(highest, scores[token])
     added = np.float32(0)
     for token in range(TILE):
-        scores[token] = _exp(scores[token] - highest)
+        scores[token] = _weight(scores[token] - highest)
         added += scores[token]
-    if highest > best:
-        fade = np.float32(_exp(np.float32(best) - highest))
-        total *= fade
-        for channel in range(len(out)):
-            out[channel] *= fade
+    if highest > old_highest:
+        rescale = np.float32(_weight(np.float32(old_highest) - highest))
+        total *= rescale
+        for channel in range(len(sums)):
+            sums[channel] *= rescale
     return highest, total + added
 
 
-@cache
-def _kernel(key_bits: int, value_bits: int, size: int) -> Callable[..., None]:
-    values_start = Codec(key_bits, value_bits, size).values.start
+def _product_intrinsic(grid: Grid) -> Any:
+    @intrinsic
+    def add_product(_: Any, record: Any, left: Any, out: Any) -> Any:
+        def generate(context: Any, b: ir.IRBuilder, signature: Any, values: list[Value]) -> None:
+            stored, factors, result = (Operand(context, b, *pair) for pair in zip(signature.args, values, strict=True))
+            _emit_product(instruction_set()(b), grid, stored.data, factors, result)
 
-    def attend(q: Any, records: Any, keys: int, rows: int, out: Any, best: Any, total: Any) -> None:
-        splits, heads, queries = best.shape
-        tiles = -(-keys // TILE)
-        for job in prange(splits * heads):
-            split, head = np.int64(job) // heads, np.int64(job) % heads
-            scores = np.empty((queries, TILE), np.float32)
-            sums, bests, totals = out[split, head], best[split, head], total[split, head]
-            for tile in range(tiles * split // splits, tiles * (split + 1) // splits):
-                scores.fill(0)
-                _add_product(records[head, tile], q[head], scores, 0, size, TILE, key_bits)
-                for i in range(queries):
-                    seen = keys - (rows - 1 - i % rows) - tile * TILE
-                    bests[i], totals[i] = _weigh(scores[i], seen, sums[i], bests[i], totals[i])
-                _add_product(records[head, tile], scores, sums, values_start, TILE, size, value_bits)
+        return types.void(record, left, out), generate
 
-    return compiled(attend, f"k{key_bits}v{value_bits}_{size}")
+    return add_product
 
 
-def attend(q: Tensor, records: Tensor, keys: int, codec: Codec) -> tuple[Tensor, Tensor]:
-    heads, group, rows, size = q.shape
-    padded = q.new_zeros(heads, -(-group * rows // TILE_QUERIES) * TILE_QUERIES, size)
-    padded[:, : group * rows] = q.flatten(1, 2) * size**-0.5
-    out = q.new_zeros(split_count(keys, torch.get_num_threads()), *padded.shape)
-    best, total = q.new_full(out.shape[:-1], -1e29), q.new_zeros(out.shape[:-1])
-    launch(_kernel(codec.key_bits, codec.value_bits, size), padded, records, keys, rows, out, best, total)
-    return merged(out, best, total, group, rows)
+def _emit_product(v: Portable, grid: Grid, record: Value, left: Operand, out: Operand) -> None:
+    """out [queries, columns] += left [queries, rows] @ the grid's matrix."""
+    b = v.b
+    factors = _widen_factors(v, record, grid)
+    scales_offset = I64(2 * grid.rows * WORD_BYTES)  # they follow the steps and the offsets
+    strip = cgutils.alloca_once(b, v.floats, grid.rows * STRIP_VECTORS)
+    sums = [[cgutils.alloca_once(b, v.floats) for _ in range(STRIP_VECTORS)] for _ in range(TILE_QUERIES)]
+
+    def broadcast(floats: Value, index: Value) -> Value:
+        return v.spread(b.load(b.gep(b.bitcast(floats, F32.as_pointer()), [index])), v.lanes)
+
+    def strip_cell(row: Value, vector: int) -> Value:
+        return b.gep(strip, [b.add(b.mul(row, I64(STRIP_VECTORS)), I64(vector))])
+
+    def dequantize_strip(columns: list[Value]) -> None:
+        """All but the columns' scales, which are applied to the sums."""
+        with cgutils.for_range(b, I64(grid.rows)) as rows:
+            step = broadcast(factors, rows.index)
+            offset = broadcast(factors, b.add(rows.index, I64(grid.rows)))
+            for vector, column in enumerate(columns):
+                codes = _load_codes(v, record, grid, rows.index, column)
+                b.store(v.multiply_add(codes, step, offset), strip_cell(rows.index, vector))
+
+    def multiply_strip(columns: list[Value], queries: list[Value]) -> None:
+        for slot in chain(*sums):
+            b.store(v.floats(None), slot)
+        with cgutils.for_range(b, I64(grid.rows)) as rows:
+            values = [b.load(strip_cell(rows.index, vector)) for vector in range(STRIP_VECTORS)]
+            for query, query_sums in zip(queries, sums, strict=True):
+                factor = broadcast(left.row(query), rows.index)
+                for value, slot in zip(values, query_sums, strict=True):
+                    b.store(v.multiply_add(factor, value, b.load(slot)), slot)
+        for query, query_sums in zip(queries, sums, strict=True):
+            for column, slot in zip(columns, query_sums, strict=True):
+                offset = b.mul(column, I64(WORD_BYTES))
+                row = out.row(query)
+                scale = v.load(factors, b.add(offset, scales_offset), v.floats)
+                v.store(row, offset, v.multiply_add(b.load(slot), scale, v.load(row, offset, v.floats)))
+
+    strip_columns = STRIP_VECTORS * v.lanes
+    with cgutils.for_range(b, I64(grid.columns // strip_columns)) as strips:
+        first_column = b.mul(strips.index, I64(strip_columns))
+        columns = [b.add(first_column, I64(vector * v.lanes)) for vector in range(STRIP_VECTORS)]
+        dequantize_strip(columns)
+        with cgutils.for_range_slice(b, I64(0), left.shape[0], I64(TILE_QUERIES)) as (first_query, _):
+            multiply_strip(columns, [b.add(first_query, I64(i)) for i in range(TILE_QUERIES)])
+
+
+def _widen_factors(v: Portable, record: Value, grid: Grid) -> Value:
+    """The grid's steps, offsets and scales as float32, on the stack."""
+    b = v.b
+    vectors = grid.factor_count // v.lanes
+    floats = b.bitcast(cgutils.alloca_once(b, v.floats, vectors), I8.as_pointer())
+    with cgutils.for_range(b, I64(vectors)) as loop:
+        offset = b.add(I64(grid.factors_start), b.mul(loop.index, I64(torch.float16.itemsize * v.lanes)))
+        halves = v.load(record, offset, ir.VectorType(I16, v.lanes))
+        v.store(floats, b.mul(loop.index, I64(v.vector_bytes)), v.widen(halves, torch.float16))
+    return floats
+
+
+def _load_codes(v: Portable, record: Value, grid: Grid, row: Value, column: Value) -> Value:
+    """A vector of a row's codes from this column on, as floats."""
+    b = v.b
+    codes = v.ints(None)
+    for plane in grid.planes:
+        row_bytes = I64(grid.columns * plane.bits // 8)
+        offset = b.add(b.add(I64(plane.start), b.mul(row, row_bytes)), b.urem(column, row_bytes))
+        shift = v.spread(b.trunc(b.mul(b.udiv(column, row_bytes), I64(plane.bits)), I32), v.lanes)
+        stored = b.zext(v.load(record, offset, ir.VectorType(I8, v.lanes)), v.ints)
+        field = b.and_(b.lshr(stored, shift), v.ints(plane.mask))
+        codes = b.or_(codes, b.shl(field, v.ints(plane.shift)))
+    return b.sitofp(codes, v.floats)

@@ -1,77 +1,74 @@
-"""Compiling, caching and calling Numba kernels."""
+"""Compiling and calling Numba kernels."""
 
-import zlib
-from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
+import hashlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numba
 import torch
-from llvmlite import ir
-from numba import njit, types
-from numba.extending import intrinsic
+from llvmlite import binding
+from numba import njit
 
-from quantized.kernels.cpu.floats import ARITHMETIC
-from quantized.kernels.fused import Launch
+from quantized.kernels.cpu.caching import KernelCache, source_digest
+from quantized.kernels.cpu.floats import FAST_MATH
+from quantized.kernels.cpu.threads import NO_QUEUE
+
+Kernel = Callable[..., None]
 
 
-def compiled(
-    closure: Callable[..., None], variant: str, threads: bool = True, exact: bool = False
-) -> Callable[..., None]:
-    """Each variant needs a name of its own, or two that were cached by different runs could share a symbol.
+def compile_kernel(
+    function: Kernel, variant: object = (), made_from: Iterable[Any] = (), threaded: bool = False, exact: bool = False
+) -> Kernel:
+    """A kernel that is compiled, or read from the cache, at its first call.
 
-    With `exact`, the compiler keeps the order of sums and roundings.
+    The repr of `variant` must tell apart all the kernels that are made from this function. `made_from` are the classes
+    that generate its code and that its own module does not import. A `threaded` function is written as `threads` shows,
+    and is called without its queue. With `exact`, the compiler keeps the order of sums and roundings.
     """
-    closure.__name__ = closure.__qualname__ = f"{closure.__name__}_{variant}_{_sources_digest()}"
-    make = partial(njit, parallel=threads, nogil=True, error_model="numpy", fastmath=not exact and ARITHMETIC)
-    try:
-        kernel: Callable[..., None] = make(cache=True)(closure)
-    except RuntimeError:  # there is nowhere to write a cache
-        kernel = make()(closure)
-    return kernel
+    identity = f"{function.__module__}.{function.__name__} {variant!r}"
+    digest = source_digest([function, *made_from])
+    # Numba makes symbols from the name, and kernels that different processes compiled must not share one.
+    suffix = hashlib.sha256(f"{identity} {digest}".encode()).hexdigest()[:16]
+    function.__name__ = function.__qualname__ = f"{function.__name__}_{suffix}"
 
+    fastmath = False if exact else FAST_MATH
+    dispatcher = njit(function, nogil=True, error_model="numpy", fastmath=fastmath, no_cfunc_wrapper=True)
+    with suppress(RuntimeError):  # there is nowhere to write a cache
+        dispatcher._cache = KernelCache(function, identity, digest)
+    if not threaded:
+        return partial(dispatcher)
 
-@cache
-def _sources_digest() -> int:
-    """Numba notices a change only to a kernel's own file, and ours are made from this folder and the formats."""
-    here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), *here.parents[1].glob("*.py"), *here.parents[1].glob("formats/*.py")])
-    return zlib.crc32(b"".join(path.read_bytes() for path in sources))
+    share_threads()  # which loads the threading layer
+    if not binding.address_of_symbol("numba_parallel_for"):  # LLVM would abort the process
+        raise RuntimeError(f"Numba {numba.__version__} has a thread pool that these kernels cannot use")
+    return partial(dispatcher, NO_QUEUE)
 
 
 def share_threads() -> int:
-    """Run on as many threads as torch does. They share an OpenMP pool, which is slow to change size."""
-    wanted = torch.get_num_threads()
-    if numba.get_num_threads() != (threads := min(wanted, numba.config.NUMBA_NUM_THREADS)):  # of the calling thread
+    """Run on as many threads as torch does, and return how many. They share an OpenMP pool, which is slow to resize."""
+    torch_threads = torch.get_num_threads()
+    threads = min(torch_threads, numba.config.NUMBA_NUM_THREADS)
+    if numba.get_num_threads() != threads:  # each calling thread has a setting of its own
         numba.set_num_threads(threads)
-    if torch.get_num_threads() != wanted:  # as it starts, Numba sets the pool to every logical CPU
-        torch.set_num_threads(wanted)
+    if torch.get_num_threads() != torch_threads:  # as it starts, Numba sets the pool to every logical CPU
+        torch.set_num_threads(torch_threads)
     return int(threads)
 
 
-def launch(kernel: Callable[..., None], *arguments: object) -> None:
+def launch(kernel: Kernel, *arguments: object) -> None:
     share_threads()
     bound(kernel, *arguments)()
 
 
-def bound(kernel: Callable[..., None], *arguments: object) -> Launch:
+def bound(kernel: Kernel, *arguments: object) -> Callable[[], None]:
+    """A launch on these tensors, whatever they hold when it runs."""
     return partial(kernel, *map(as_arrays, arguments))
 
 
 def as_arrays(value: object) -> Any:
+    """The value with each tensor in it replaced by a NumPy view."""
     if isinstance(value, tuple):
         return tuple(map(as_arrays, value))
     return value.numpy() if isinstance(value, torch.Tensor) else value
-
-
-@intrinsic
-def take_turn(_: Any, counter: Any) -> Any:
-    """The next number from an int64 array of one. Cores differ in speed, so each takes work as it becomes free."""
-
-    def generate(context: Any, b: ir.IRBuilder, _: Any, values: list[Any]) -> Any:
-        return b.atomic_rmw(
-            "add", context.make_array(counter)(context, b, values[0]).data, ir.IntType(64)(1), "monotonic"
-        )
-
-    return types.int64(counter), generate

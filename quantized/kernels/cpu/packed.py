@@ -1,74 +1,75 @@
 """Any packed format times float32 activations."""
 
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from quantized.formats.decoding import describe
 from quantized.formats.matrix import Format, Matrix
-from quantized.kernels.cpu.blocked import Blocked
-from quantized.kernels.cpu.floats import as_bits
+from quantized.kernels.cpu.blocked import BlockedMatmul
 from quantized.kernels.cpu.launching import as_arrays, launch, share_threads
 from quantized.kernels.cpu.panels import panel_for
-from quantized.kernels.cpu.reader import lane_groups
-from quantized.kernels.cpu.rounding import Rounding
-from quantized.kernels.cpu.steps import Bytes, ByteSteps, FloatSteps
-from quantized.kernels.cpu.sweep import product_kernel
+from quantized.kernels.cpu.steps import Sweep
+from quantized.kernels.cpu.sweep import Scaling, row_scaling
 from quantized.kernels.fused import Launch
 
 BLOCKED_TOKENS = 48  # from here on, rounding the weights again pays for itself
 
 
-class Product:
-    """Activations keep 8 bits with one digit, 13 or more with two, and all with none. Only one may round levels."""
+class PackedMatmul:
+    """Activations keep 8 bits with one digit, 13 or more with two, and all of their bits with none."""
 
     def __init__(self, format: Format, digits: int) -> None:
-        self._format, outline = format, describe(format.decode)
-        self._read = {name: name in outline.read for name in format.period_bytes()}  # row by row
-        levels, groups = Bytes.of(outline.levels, may_round=digits == 1) if digits else None, lane_groups(outline)
+        self._format = format
+        read_by_row = describe(format.decode).read
+        self._is_read_by_row = {name: name in read_by_row for name in format.period_bytes()}
+        self._sweep = Sweep(format, digits)
         panel = panel_for(format, careful=digits > 1) if digits else None
-        self._blocked = Blocked(panel) if panel else None
-        digits *= levels is not None
-        steps = partial(ByteSteps, levels, digits, format, groups) if levels else partial(FloatSteps, format, groups)
-        self._kernel = product_kernel(f"{format!r} {digits}", steps, crowded=levels is not None)
-        factor, self._unit = (-1 if outline.offset else -levels.bias, levels.unit) if levels else (0, 1.0)
-        self._rounding = Rounding(digits, outline.order, factor, groups)
+        self._blocked = BlockedMatmul(panel) if panel else None
 
     def __call__(self, x: Tensor, matrix: Matrix) -> Tensor:
-        x, out = x.contiguous(), x.new_empty(len(x), matrix.shape[0])
+        x = x.contiguous()
+        out = x.new_empty(len(x), matrix.shape[0])
+        tensors = self._bytes_of(matrix)
         if self._blocked and len(x) >= BLOCKED_TOKENS:
-            self._blocked(x, self._stored(matrix), self._scaling(matrix, 1.0), out)
+            self._blocked(x, tensors, self._scaling(matrix, 1.0), out)
         else:
-            laid, turn = self._rounding(x), np.zeros(1, np.int64)
-            scaling = self._scaling(matrix, self._unit)
-            launch(self._kernel, self._stored(matrix), laid, x.shape[1], scaling, out, turn, share_threads())
+            sweep = self._sweep
+            scaling = self._scaling(matrix, sweep.unit)
+            launch(sweep.kernel, tensors, sweep.quantizer(x), x.shape[1], scaling, out, share_threads())
         return out
 
-    def bind(self, x: Tensor, products: Sequence[tuple[Matrix, Tensor]]) -> Launch:
-        """The activations are rounded once for all the matrices."""
-        lay_out, columns, threads = self._rounding.bind(x), x.shape[1], share_threads()
-        arrays = [as_arrays((self._stored(matrix), self._scaling(matrix, self._unit), out)) for matrix, out in products]
+    def bind(self, x: Tensor, stack: Sequence[tuple[Matrix, Tensor]]) -> Launch:
+        """The activations are quantized once for all the matrices."""
+        kernel = self._sweep.kernel
+        quantize = self._sweep.quantizer.bind(x)
+        columns = x.shape[1]
+        threads = share_threads()
+        unit = self._sweep.unit
+        products = [as_arrays((self._bytes_of(matrix), self._scaling(matrix, unit), out)) for matrix, out in stack]
 
         def multiply() -> None:
-            laid = lay_out()
-            for tensors, scaling, out in arrays:
-                self._kernel(tensors, laid, columns, scaling, out, np.zeros(1, np.int64), threads)
+            activations = quantize()
+            for tensors, scaling, out in products:
+                kernel(tensors, activations, columns, scaling, out, threads)
 
         return multiply
 
-    def _stored(self, matrix: Matrix) -> tuple[Tensor, ...]:
-        flat = ((matrix.tensors[name].view(-1).view(torch.uint8), read) for name, read in self._read.items())
-        return tuple(tensor.view(matrix.shape[0] if read else 1, -1) for tensor, read in flat)
+    def _bytes_of(self, matrix: Matrix) -> tuple[Tensor, ...]:
+        """Each of its tensors as [rows, bytes], or as [1, bytes] if it is not read row by row."""
+        views = []
+        for name, by_row in self._is_read_by_row.items():
+            rows = matrix.shape[0] if by_row else 1
+            views.append(matrix.tensors[name].view(-1).view(torch.uint8).view(rows, -1))
+        return tuple(views)
 
-    def _scaling(self, matrix: Matrix, unit: float) -> tuple[Any, ...]:
+    def _scaling(self, matrix: Matrix, unit: float) -> Scaling:
         name = self._format.row_scale
-        return *as_bits(matrix.tensors[name] if name else torch.ones(1)), unit, self._format.divides
+        return row_scaling(matrix.tensors[name] if name else None, unit, self._format.divides)
 
 
 @cache
-def product(format: Format, digits: int) -> Product:
-    return Product(format, digits)
+def product(format: Format, digits: int) -> PackedMatmul:
+    return PackedMatmul(format, digits)

@@ -8,96 +8,136 @@ offsets, its groups' sums. A block of a row of weights has its words in the same
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from quantized.formats.decoding import GROUP, PERIOD, describe
+from quantized.formats.decoding import GROUP, GROUP_WORDS, PERIOD, PERIOD_GROUPS, describe
 from quantized.formats.matrix import Format
+from quantized.kernels.cpu.floats import LEAST_SCALE, MAGNITUDE, ROUNDER
 from quantized.kernels.cpu.reader import lane_groups
-from quantized.kernels.cpu.steps import Bytes, ByteSteps, FloatSteps
-from quantized.kernels.cpu.sweep import Operand
-from quantized.kernels.cpu.vectors import I16, I32, I64, Avx2, Value, instruction_set
+from quantized.kernels.cpu.steps import ByteLevels, ByteSteps, FloatSteps
+from quantized.kernels.cpu.vectors import I16, I32, I64, Avx2, Operand, Value, Vnni, instruction_set
 
 BLOCK = 128
-BLOCKS, BLOCK_GROUPS = PERIOD // BLOCK, BLOCK // GROUP
-MAGIC = 1.5 * 2**23  # adding it rounds to the nearest integer, and leaves that in the low bits
-AHEAD_BYTES = 256  # to prefetch: the next periods of the row
+PERIOD_BLOCKS = PERIOD // BLOCK
+BLOCK_GROUPS = BLOCK // GROUP
+TILE_VECTORS = 2  # of tokens, which are multiplied together
+PREFETCH_BYTES = 256  # the row's next periods
 
-Source = tuple[list[Operand], Value, Value, Value, Value | None]  # tensors, columns, row, step and `left`
-Stores = dict[int, Value]  # for one block, by the first word
-Line = Callable[[Value, ir.VectorType], list[Value]]  # loads one, as a vector for each run of tokens
-Broadcast = Callable[[int, Value, ir.Type], Value]  # loads a row's word
+Stores = dict[int, Value]  # the values that make up one block of a row, each by its first word
+LoadLine = Callable[[Value, ir.VectorType], list[Value]]  # gives a line's vector for each of a tile's runs of tokens
+Broadcast = Callable[[int, Value, ir.Type], Value]  # gives a row's word in every lane
+
+
+class RowPeriod(NamedTuple):
+    """One period of one row of a stored matrix."""
+
+    tensors: list[Operand]
+    columns: Value
+    row: Value
+    step: Value
+    remaining: Value | None  # how many columns it has, if it is ragged
 
 
 @dataclass(frozen=True)
-class Depth:
-    """Of activations."""
+class Precision:
+    """How activations are quantized. Of two bytes that are multiplied one must be unsigned, so one side has a bias."""
 
     bits: int
     largest: int  # so that a block's products fit 32 bits
-    bias: int = 0  # bytes must be unsigned on one side: this one,
-    weights_bias: int = 0  # or the other
+    bias: int = 0
+    weights_bias: int = 0
 
     @property
     def words(self) -> int:
+        """In a block's codes."""
         return BLOCK * self.bits // 32
 
+    @property
+    def start_line(self) -> int:
+        return self.words
 
-BYTES, UNSIGNED_BYTES, WORDS = Depth(8, 127, weights_bias=128), Depth(8, 127, bias=128), Depth(16, 4095)
+    @property
+    def scale_line(self) -> int:
+        return self.words + 1
+
+    @property
+    def group_sums_line(self) -> int:
+        """The first of those that each hold the sums of two groups."""
+        return self.words + 2
+
+
+INT8 = Precision(8, 127, weights_bias=128)
+UINT8 = Precision(8, 127, bias=128)
+INT16 = Precision(16, 4095)
 
 
 @dataclass(frozen=True)
-class Rerounded:
-    """Weights are rounded as activations are, so a block is nothing but integer products.
+class RequantizedPanel:
+    """Weights are quantized again as activations are, so a block is nothing but integer products.
 
     As bytes, the error of 0.6% on each side is a fifteenth of what 4-bit weights already have.
     """
 
     format: Format
-    depth: Depth
+    precision: Precision
 
     @property
-    def rows(self) -> int:
-        """Whose sums for two vectors of tokens stay in registers."""
+    def tile_rows(self) -> int:
+        """As many as can keep their sums in registers."""
         return 12 if instruction_set().registers > 16 else 4
 
     @property
-    def words(self) -> int:
-        return self.depth.words + BLOCK_GROUPS  # the scale, and padding
+    def block_words(self) -> int:
+        return self.precision.words + BLOCK_GROUPS  # the scale, and padding
 
-    def blocks(self, v: Avx2, source: Source) -> Iterator[Stores]:
-        (tensors, columns, *place), b, depth = source, v.b, self.depth
-        steps = FloatSteps(self.format, block_groups(), v, tensors, tensors[0], columns, ahead=AHEAD_BYTES)
-        order, each, vectors = describe(self.format.decode).order, 32 // depth.bits, steps.weights(*place)
+    def decode_blocks(self, v: Avx2, period: RowPeriod) -> Iterator[Stores]:
+        b = v.b
+        tensors, columns, *place = period
+        steps = FloatSteps(self.format, block_groups(), v, tensors, tensors[0], columns, PREFETCH_BYTES)
+        order = describe(self.format.decode).order
+        decoded = steps.weights(*place)
         for _ in range(steps.parts):
-            values = [value for _ in range(GROUP // 4) for value in next(vectors)]
-            scale = _scale(v, values, depth.largest)
-            inverse, words = b.fdiv(v.floats(1.0), scale), []
-            for first in range(0, GROUP, each):
-                words.append(v.ints(None))
-                for at in range(each):
-                    field = _rounded(v, values[order.index(first + at)], inverse, depth.bits, depth.weights_bias)
-                    words[-1] = b.or_(words[-1], b.shl(field, v.ints(depth.bits * at)))
+            values = [value for _ in range(GROUP_WORDS) for value in next(decoded)]
+            scale = _block_scale(v, values, self.precision.largest)
+            by_column = [values[order.index(column)] for column in range(GROUP)]
+            words = self._pack(v, by_column, b.fdiv(v.floats(1.0), scale))
             for lane in range(0, v.lanes, BLOCK_GROUPS):
-                stores = {BLOCK_GROUPS * number: _block(v, word, lane) for number, word in enumerate(words)}
-                yield stores | {depth.words: b.extract_element(scale, I32(lane))}
+                yield _codes_and_scale(v, words, scale, lane)
 
-    def sums(self, v: Avx2, line: Line, broadcast: Broadcast) -> list[list[Value]]:
-        b, starts = v.b, line(I64(self.depth.words), v.ints)
-        slots = [[cgutils.alloca_once_value(b, start) for start in starts] for _ in range(self.rows)]
-        with cgutils.for_range(b, I64(self.depth.words)) as loop:
-            inputs = line(loop.index, v.ints)
-            for row, own in enumerate(slots):
-                weight = broadcast(row, loop.index, I32)
-                for x, slot in zip(inputs, own, strict=True):
-                    start = b.load(slot)
-                    b.store(v.dot([weight], [x], start) if self.depth is BYTES else v.dot_words(weight, x, start), slot)
-        return [[b.load(slot) for slot in own] for own in slots]
+    def multiply_block(self, v: Avx2, load_line: LoadLine, broadcast: Broadcast) -> list[list[Value]]:
+        """The integer sums, by row and by vector of tokens."""
+        b = v.b
+        starts = load_line(I64(self.precision.start_line), v.ints)
+        slots = [[cgutils.alloca_once_value(b, start) for start in starts] for _ in range(self.tile_rows)]
+        with cgutils.for_range(b, I64(self.precision.words)) as word:
+            inputs = load_line(word.index, v.ints)
+            for row, row_slots in enumerate(slots):
+                weight = broadcast(row, word.index, I32)
+                for x, slot in zip(inputs, row_slots, strict=True):
+                    sums = b.load(slot)
+                    sums = v.dot([weight], [x], sums) if self.precision == INT8 else v.dot_words(weight, x, sums)
+                    b.store(sums, slot)
+        return [[b.load(slot) for slot in row_slots] for row_slots in slots]
+
+    def _pack(self, v: Avx2, values: list[Value], inverse_scale: Value) -> list[Value]:
+        """Quantize a vector for each of a group's columns, and pack neighbouring columns into words."""
+        bits = self.precision.bits
+        word_values = 32 // bits
+        words = []
+        for first in range(0, GROUP, word_values):
+            word = v.ints(None)
+            for i in range(word_values):
+                field = _quantize(v, values[first + i], inverse_scale, bits, self.precision.weights_bias)
+                word = v.b.or_(word, v.b.shl(field, v.ints(bits * i)))
+            words.append(word)
+        return words
 
 
 @dataclass(frozen=True)
-class Grouped:
+class GroupedPanel:
     """Without VNNI, products of bytes are summed in 16 bits, and so cannot take whole bytes on both sides.
 
     Small levels are kept as they are, and their groups' scales become 13-bit integers. The instruction that widens the
@@ -105,98 +145,131 @@ class Grouped:
     """
 
     format: Format
-    levels: Bytes
+    levels: ByteLevels
 
-    depth, words = UNSIGNED_BYTES, 48
-    widest_level = 16  # eight of its products with 255 fit
-    START, OFFSETS, SCALES = 33, 36, 40  # after the codes and the block's own scale
+    precision = UINT8
+    WIDEST_LEVEL = 16  # eight of its products with 255 fit 16 bits
+    OFFSET_REACH = 8  # an offset may be so many times the largest scale, and still fit 16 bits
+
+    # After a block's 32 words of codes and its own scale come these.
+    START_WORD = 33  # the sum that takes the activations' bias off again
+    OFFSETS_WORD = 36  # the groups' offsets, two to a word
+    SCALES_WORD = 40  # the groups' scales, each in both halves of a word
+    block_words = 48
 
     @property
-    def rows(self) -> int:
+    def tile_rows(self) -> int:
+        """As many as can keep their sums in registers."""
         return 6 if instruction_set().registers > 16 else 3
 
-    def blocks(self, v: Avx2, source: Source) -> Iterator[Stores]:
-        (tensors, columns, *place), b = source, v.b
-        reading = self.format, block_groups(), v, tensors, tensors[0], columns
-        steps = ByteSteps(self.levels, 1, *reading, ahead=AHEAD_BYTES)
-        for planes, decoded in steps.weights(*place):
-            planes = [b.sub(plane, v.bytes(self.levels.bias)) for plane in planes]
-            scales = b.fmul(decoded.scale.value if decoded.scale else v.floats(1.0), v.floats(self.levels.unit))
-            offsets = [b.fneg(decoded.offset.value)] if decoded.offset else []
-            # An offset may be 8 times the largest scale, and still fit 16 bits.
-            scale = _scale(v, [scales, *(b.fmul(one, v.floats(1 / 8)) for one in offsets)], WORDS.largest)
-            inverse = b.fdiv(v.floats(1.0), scale)
-            whole = _rounded(v, scales, inverse, 16)
-            doubled, sums = b.or_(whole, b.shl(whole, v.ints(16))), v.shorts(None)
+    def decode_blocks(self, v: Avx2, period: RowPeriod) -> Iterator[Stores]:
+        b = v.b
+        tensors, columns, *place = period
+        steps = ByteSteps(self.levels, 1, self.format, block_groups(), v, tensors, tensors[0], columns, PREFETCH_BYTES)
+        for unsigned, decoded in steps.weights(*place):
+            planes = [b.sub(plane, v.bytes(self.levels.bias)) for plane in unsigned]
+            group_scales = decoded.scale.value if decoded.scale else v.floats(1.0)
+            group_scales = b.fmul(group_scales, v.floats(self.levels.unit))
+            magnitudes = [group_scales]
+            if decoded.offset:
+                offsets = b.fneg(decoded.offset.value)
+                magnitudes.append(b.fmul(offsets, v.floats(1 / self.OFFSET_REACH)))
+            scale = _block_scale(v, magnitudes, INT16.largest)
+            inverse_scale = b.fdiv(v.floats(1.0), scale)
+            integer_scales = _quantize(v, group_scales, inverse_scale, INT16.bits)
+            doubled_scales = b.or_(integer_scales, b.shl(integer_scales, v.ints(INT16.bits)))
+
+            bias_sums = v.shorts(None)
             for plane in planes:
-                sums = v.dot_bytes(v.bytes(self.depth.bias), plane, sums)
-            starts = b.neg(v.dot_words(sums, doubled, v.ints(None)))
+                bias_sums = v.dot_bytes(v.bytes(self.precision.bias), plane, bias_sums)
+            starts = b.neg(v.dot_words(bias_sums, doubled_scales, v.ints(None)))
+
             for lane in range(0, v.lanes, BLOCK_GROUPS):
-                stores = {BLOCK_GROUPS * number: _block(v, plane, lane) for number, plane in enumerate(planes)}
-                stores[self.depth.words] = b.extract_element(scale, I32(lane))
-                stores[self.START] = v.reduce(b.add, _block(v, starts, lane))
-                stores[self.SCALES] = _block(v, doubled, lane)
-                for one in offsets:
-                    own = _block(v, _rounded(v, one, inverse, 16), lane)
-                    stores[self.OFFSETS] = b.trunc(own, ir.VectorType(I16, BLOCK_GROUPS))
+                stores = _codes_and_scale(v, planes, scale, lane)
+                stores[self.START_WORD] = v.reduce(b.add, _block_lanes(v, starts, lane))
+                stores[self.SCALES_WORD] = _block_lanes(v, doubled_scales, lane)
+                if decoded.offset:
+                    integer_offsets = _block_lanes(v, _quantize(v, offsets, inverse_scale, INT16.bits), lane)
+                    stores[self.OFFSETS_WORD] = b.trunc(integer_offsets, ir.VectorType(I16, BLOCK_GROUPS))
                 yield stores
 
-    def sums(self, v: Avx2, line: Line, broadcast: Broadcast) -> list[list[Value]]:
-        b, rows, across = v.b, range(self.rows), range(2)
-        slots = [[cgutils.alloca_once_value(b, broadcast(row, I64(self.START), I32)) for _ in across] for row in rows]
+    def multiply_block(self, v: Avx2, load_line: LoadLine, broadcast: Broadcast) -> list[list[Value]]:
+        """The integer sums, by row and by vector of tokens."""
+        b = v.b
+        rows = range(self.tile_rows)
+        slots = [
+            [cgutils.alloca_once_value(b, broadcast(row, I64(self.START_WORD), I32)) for _ in range(TILE_VECTORS)]
+            for row in rows
+        ]
 
-        def add(row: int, weight: Value, inputs: list[Value]) -> None:
+        def add_products(row: int, weight: Value, inputs: list[Value]) -> None:
             for x, slot in zip(inputs, slots[row], strict=True):
                 b.store(v.dot_words(weight, x, b.load(slot)), slot)
 
         with cgutils.for_range(b, I64(BLOCK_GROUPS)) as group:
-            narrow = [[v.shorts(None)] * len(across) for _ in rows]
-            for first in range(0, self.depth.words, BLOCK_GROUPS):
-                inputs = line(word := b.add(group.index, I64(first)), v.ints)
+            narrow = [[v.shorts(None)] * TILE_VECTORS for _ in rows]  # the group's sums, in 16 bits
+            for first in range(0, self.precision.words, BLOCK_GROUPS):
+                word = b.add(group.index, I64(first))
+                inputs = load_line(word, v.ints)
                 for row in rows:
                     weight = broadcast(row, word, I32)
                     narrow[row] = [v.dot_bytes(x, weight, sums) for x, sums in zip(inputs, narrow[row], strict=True)]
             for row in rows:
-                add(row, broadcast(row, b.add(group.index, I64(self.SCALES)), I32), narrow[row])
+                add_products(row, broadcast(row, b.add(group.index, I64(self.SCALES_WORD)), I32), narrow[row])
         if describe(self.format.decode).offset:
             for pair, row in product(range(BLOCK_GROUPS // 2), rows):
-                add(row, broadcast(row, I64(self.OFFSETS + pair), I32), line(I64(self.depth.words + 2 + pair), v.ints))
-        return [[b.load(slot) for slot in own] for own in slots]
+                offsets = broadcast(row, I64(self.OFFSETS_WORD + pair), I32)
+                add_products(row, offsets, load_line(I64(self.precision.group_sums_line + pair), v.ints))
+        return [[b.load(slot) for slot in row_slots] for row_slots in slots]
 
 
-Panel = Rerounded | Grouped
+Panel = RequantizedPanel | GroupedPanel
 
 
 def panel_for(format: Format, careful: bool) -> Panel | None:
-    v, levels = instruction_set(), Bytes.of(describe(format.decode).levels, may_round=False)
-    if v.lanes < BLOCK_GROUPS:
+    """The fastest form that this CPU has for the format, or None if its vectors are too short for any."""
+    instructions = instruction_set()
+    if instructions.lanes < BLOCK_GROUPS:
         return None
-    if v.widest_code == 255 or careful:
-        return Rerounded(format, WORDS if careful else BYTES)
-    small = levels and max(levels.bias, levels.largest - levels.bias) <= Grouped.widest_level
-    return Grouped(format, levels) if levels and small else Rerounded(format, WORDS)
+    if careful:
+        return RequantizedPanel(format, INT16)
+    if instructions is Vnni:
+        return RequantizedPanel(format, INT8)
+    levels = ByteLevels.of(describe(format.decode).levels, may_round=False)
+    if levels and max(levels.bias, levels.largest - levels.bias) <= GroupedPanel.WIDEST_LEVEL:
+        return GroupedPanel(format, levels)
+    return RequantizedPanel(format, INT16)
 
 
 def block_groups() -> tuple[int, ...]:
-    """Which group each lane takes. A block's must lie together."""
-    return lane_groups() if instruction_set().lanes == BLOCK_GROUPS else tuple(range(PERIOD // GROUP))
+    """Which group each lane takes. A block's groups must lie together."""
+    return lane_groups() if instruction_set().lanes == BLOCK_GROUPS else tuple(range(PERIOD_GROUPS))
 
 
-def _block(v: Avx2, vector: Value, lane: int) -> Value:
-    """The 32-bit lanes of the block that starts at this one."""
+def _codes_and_scale(v: Avx2, words: list[Value], scale: Value, lane: int) -> Stores:
+    """For the block that starts at this lane."""
+    stores = {BLOCK_GROUPS * i: _block_lanes(v, word, lane) for i, word in enumerate(words)}
+    stores[BLOCK_GROUPS * len(words)] = v.b.extract_element(scale, I32(lane))
+    return stores
+
+
+def _block_lanes(v: Avx2, vector: Value, first: int) -> Value:
     words = v.b.bitcast(vector, v.ints)
-    return v.pick(words, words, range(lane, lane + BLOCK_GROUPS))
+    return v.pick(words, words, range(first, first + BLOCK_GROUPS))
 
 
-def _scale(v: Avx2, values: list[Value], largest: int) -> Value:
-    """In each lane, what brings the largest magnitude of its block to `largest`."""
-    b, top = v.b, v.ints(None)
+def _block_scale(v: Avx2, values: list[Value], largest: int) -> Value:
+    """In each lane, the scale that brings the largest magnitude of its block to `largest`."""
+    b = v.b
+    top = v.ints(None)
     for value in values:  # as integers, among which NaN is largest, so that it reaches the scale and shows
-        top = v.larger(top, b.and_(b.bitcast(value, v.ints), v.ints(0x7FFFFFFF)))
-    for bit in (1, 2, 4):
-        top = v.larger(top, v.pick(top, top, [lane ^ bit for lane in range(v.lanes)]))
-    return v.multiply_add(b.bitcast(top, v.floats), v.floats(1 / largest), v.floats(1e-36))
+        top = v.larger(top, b.and_(b.bitcast(value, v.ints), v.ints(MAGNITUDE)))
+    for distance in (1, 2, 4):  # a butterfly over the block's eight lanes
+        top = v.larger(top, v.pick(top, top, [lane ^ distance for lane in range(v.lanes)]))
+    return v.multiply_add(b.bitcast(top, v.floats), v.floats(1 / largest), v.floats(LEAST_SCALE))
 
 
-def _rounded(v: Avx2, value: Value, inverse: Value, bits: int, bias: int = 0) -> Value:
-    return v.b.and_(v.b.bitcast(v.multiply_add(value, inverse, v.floats(MAGIC + bias)), v.ints), v.ints(2**bits - 1))
+def _quantize(v: Avx2, values: Value, inverse_scale: Value, bits: int, bias: int = 0) -> Value:
+    """The nearest integers plus the bias, in the low bits of each lane."""
+    rounded = v.multiply_add(values, inverse_scale, v.floats(ROUNDER + bias))
+    return v.b.and_(v.b.bitcast(rounded, v.ints), v.ints(2**bits - 1))

@@ -13,10 +13,34 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
+from quantized.formats.decoding import EACH_BYTE
+from quantized.kernels.cpu.floats import HALF_FACTOR, HALF_FIELDS, HALF_SHIFT
+
 Value = Any  # an llvmlite IR value
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F16, F32 = ir.HalfType(), ir.FloatType()
-E4M3_FACTOR = 256.0
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+WORD_BYTES = 4  # in a lane
+E4M3_FACTOR = 256.0  # 2 to the difference between the exponent biases of float16 and E4M3
+
+
+class Operand:
+    """A C-contiguous array, seen from generated code. Its rows are along its last dimension."""
+
+    def __init__(self, context: Any, b: ir.IRBuilder, array_type: Any, value: Value) -> None:
+        array = context.make_array(array_type)(context, b, value)
+        self.b = b
+        self.data = b.bitcast(array.data, I8.as_pointer())
+        self.shape = cgutils.unpack_tuple(b, array.shape)
+        self.row_bytes = b.mul(array.itemsize, self.shape[-1])
+
+    def row(self, index: Value) -> Value:
+        return self.b.gep(self.data, [self.b.mul(index, self.row_bytes)])
+
+
+def unpack_operands(context: Any, b: ir.IRBuilder, tuple_type: Any, value: Value) -> list[Operand]:
+    arrays = zip(tuple_type, cgutils.unpack_tuple(b, value), strict=True)
+    return [Operand(context, b, array_type, array) for array_type, array in arrays]
 
 
 class Portable:
@@ -30,10 +54,11 @@ class Portable:
 
     def __init__(self, builder: ir.IRBuilder) -> None:
         self.b = builder
+        self.vector_bytes = WORD_BYTES * self.lanes
         self.floats = ir.VectorType(F32, self.lanes)
         self.ints = ir.VectorType(I32, self.lanes)
         self.shorts = ir.VectorType(I16, 2 * self.lanes)
-        self.bytes = ir.VectorType(I8, 4 * self.lanes)
+        self.bytes = ir.VectorType(I8, self.vector_bytes)
 
     def call(self, name: str, returns: ir.Type, *arguments: Value) -> Value:
         signature = ir.FunctionType(returns, [argument.type for argument in arguments])
@@ -53,29 +78,34 @@ class Portable:
         self.b.store(value, self.b.bitcast(self.b.gep(base, [offset]), value.type.as_pointer()), align=1)
 
     def prefetch(self, base: Value, offset: Value) -> None:
-        read, second_level, data = I32(0), I32(2), I32(1)  # the first level is full of activations
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.b.gep(base, [offset]), read, second_level, data)
+        """Into the second-level cache, since the first is full of activations."""
+        for_reading = I32(0)
+        second_level = I32(2)
+        as_data = I32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.b.gep(base, [offset]), for_reading, second_level, as_data)
 
     def pick(self, first: Value, second: Value, indices: Sequence[int]) -> Value:
         """Elements of the two vectors laid end to end."""
         return self.b.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(indices)), list(indices)))
 
-    def joined(self, vectors: Sequence[Value]) -> Value:
+    def concatenate(self, vectors: Sequence[Value]) -> Value:
         """A power of two of them, end to end."""
         if len(vectors) == 1:
             return vectors[0]
-        first, second = self.joined(vectors[: len(vectors) // 2]), self.joined(vectors[len(vectors) // 2 :])
+        half = len(vectors) // 2
+        first = self.concatenate(vectors[:half])
+        second = self.concatenate(vectors[half:])
         return self.pick(first, second, range(2 * first.type.count))
 
     def look_up(self, table: Sequence[int], values: Value) -> Value:
         """table[n & 15] for each byte n."""
-        return self._each(ir.VectorType(I8, 16)(list(table)), self.b.and_(values, self.bytes(15)), self.bytes)
+        return self._gather(ir.VectorType(I8, 16)(list(table)), self.b.and_(values, self.bytes(15)), self.bytes)
 
     def look_up_floats(self, table: Sequence[float], values: Value) -> Value:
         """table[n & 15] for each 32-bit n."""
-        return self._each(ir.VectorType(F32, 16)(list(table)), self.b.and_(values, self.ints(15)), self.floats)
+        return self._gather(ir.VectorType(F32, 16)(list(table)), self.b.and_(values, self.ints(15)), self.floats)
 
-    def _each(self, table: Value, indices: Value, kind: ir.VectorType) -> Value:
+    def _gather(self, table: Value, indices: Value, kind: ir.VectorType) -> Value:
         """LLVM makes one table instruction of this where there is one, as on ARM."""
         out = kind(None)
         for i in map(I32, range(kind.count)):
@@ -86,28 +116,35 @@ class Portable:
         """float32 from a vector of integers that hold other floats' bits."""
         b = self.b
         if dtype == torch.float8_e4m3fn:
-            return b.fmul(self.small_e4m3(bits), self.floats(E4M3_FACTOR))
+            return b.fmul(self.widen_e4m3_unscaled(bits), self.floats(E4M3_FACTOR))
         if dtype == torch.float16:
-            return self._halves(bits)
-        return b.bitcast(bits if dtype == torch.float32 else b.shl(b.zext(bits, self.ints), self.ints(16)), self.floats)
+            return self._widen_halves(bits)
+        if dtype == torch.bfloat16:
+            bits = b.shl(b.zext(bits, self.ints), self.ints(16))
+        return b.bitcast(bits, self.floats)
 
-    def small_e4m3(self, bits: Value) -> Value:
-        """In a float16's places, its bits mean the value over E4M3_FACTOR."""
-        b, shorts = self.b, ir.VectorType(I16, self.lanes)
-        high = self.pick(bits, bits.type(None), [at for lane in range(self.lanes) for at in (self.lanes, lane)])
-        return self._halves(b.and_(b.ashr(b.bitcast(high, shorts), shorts(1)), shorts(0xBFFF - 2**16)))
+    def widen_e4m3_unscaled(self, bits: Value) -> Value:
+        """The values over E4M3_FACTOR, which is what their fields mean in a float16's places."""
+        b = self.b
+        shorts = ir.VectorType(I16, self.lanes)
+        zero = self.lanes  # the first element of the second vector
+        high_bytes = self.pick(bits, bits.type(None), [at for lane in range(self.lanes) for at in (zero, lane)])
+        # The exponent has one bit fewer than a float16's. The shift copies the sign there, and the mask clears it.
+        shifted = b.ashr(b.bitcast(high_bytes, shorts), shorts(1))
+        return self._widen_halves(b.and_(shifted, shorts(~0x4000)))
 
     def fields(self, words: Value, shifts: Sequence[int], mask: int) -> Value:
         """Each byte, shifted right by its lane's count, and masked."""
-        return self.b.and_(self.b.lshr(words, self.ints(list(shifts))), self.ints(mask * 0x01010101))
+        return self.b.and_(self.b.lshr(words, self.ints(list(shifts))), self.ints(mask * EACH_BYTE))
 
-    def _halves(self, bits: Value) -> Value:
+    def _widen_halves(self, bits: Value) -> Value:
         """Without the instruction, LLVM would call a function that Numba does not link."""
         b = self.b
-        moved = b.and_(b.shl(b.sext(bits, self.ints), self.ints(13)), self.ints(0x8FFFE000 - 2**32))
-        return b.fmul(b.bitcast(moved, self.floats), self.floats(2.0**112))
+        moved = b.and_(b.shl(b.sext(bits, self.ints), self.ints(HALF_SHIFT)), self.ints(HALF_FIELDS))
+        return b.fmul(b.bitcast(moved, self.floats), self.floats(HALF_FACTOR))
 
     def spread(self, scalar: Value, count: int) -> Value:
+        """A vector with the scalar in each of `count` elements."""
         vector = self.b.insert_element(ir.Constant(ir.VectorType(scalar.type, count), None), scalar, I32(0))
         return self.pick(vector, vector, [0] * count)
 
@@ -115,11 +152,13 @@ class Portable:
         return self.call(f"llvm.fmuladd.v{self.lanes}f32", self.floats, a, b, c)
 
     def larger(self, a: Value, b: Value) -> Value:
+        """Of signed integers."""
         return self.b.select(self.b.icmp_signed(">", a, b), a, b)
 
     def reduce(self, combine: Callable[[Value, Value], Value], vector: Value) -> Value:
         """Pairwise, and so in a fixed order."""
-        while (half := vector.type.count // 2) >= 1:
+        while vector.type.count > 1:
+            half = vector.type.count // 2
             vector = combine(self.pick(vector, vector, range(half)), self.pick(vector, vector, range(half, 2 * half)))
         return self.b.extract_element(vector, I32(0))
 
@@ -128,34 +167,44 @@ class Portable:
 
         Eight products are summed in 16 bits, so `unsigned` must not exceed `widest_code`.
         """
-        b, eight, sixteen = self.b, self.shorts(8), self.ints(16)
+        b = self.b
+        eight = self.shorts(8)
         sums = self.shorts(None)
-        for w, x in zip(unsigned, signed, strict=True):
-            w, x = b.bitcast(w, self.shorts), b.bitcast(x, self.shorts)
-            sums = b.add(sums, b.mul(b.and_(w, self.shorts(0xFF)), b.ashr(b.shl(x, eight), eight)))
-            sums = b.add(sums, b.mul(b.lshr(w, eight), b.ashr(x, eight)))
+        for pair in zip(unsigned, signed, strict=True):
+            w, x = (b.bitcast(vector, self.shorts) for vector in pair)
+            low_bytes = b.mul(b.and_(w, self.shorts(0xFF)), b.ashr(b.shl(x, eight), eight))
+            sums = b.add(sums, low_bytes)
+            high_bytes = b.mul(b.lshr(w, eight), b.ashr(x, eight))
+            sums = b.add(sums, high_bytes)
         sums = b.bitcast(sums, self.ints)
-        return b.add(start, b.add(b.ashr(b.shl(sums, sixteen), sixteen), b.ashr(sums, sixteen)))
+        sixteen = self.ints(16)
+        low_halves = b.ashr(b.shl(sums, sixteen), sixteen)
+        high_halves = b.ashr(sums, sixteen)
+        return b.add(start, b.add(low_halves, high_halves))
 
 
 class Avx2(Portable):
     name = "avx2"
     lanes = 8
     groups: tuple[int, ...] = (0, 1, 4, 5, 2, 3, 6, 7)  # natural order would have to cross the 128-bit halves
-    shuffle, byte_products, word_products = "avx2.pshuf.b", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"
+    shuffle = "llvm.x86.avx2.pshuf.b"
+    byte_products = "llvm.x86.avx2.pmadd.ub.sw"
+    word_products = "llvm.x86.avx2.pmadd.wd"
 
     def look_up(self, table: Sequence[int], values: Value) -> Value:
         nibbles = self.b.and_(values, self.bytes(15))
-        return self.call(f"llvm.x86.{self.shuffle}", self.bytes, self.bytes(list(table) * (self.lanes // 4)), nibbles)
+        copies = self.vector_bytes // len(table)  # the shuffle works within each 128 bits
+        return self.call(self.shuffle, self.bytes, self.bytes(list(table) * copies), nibbles)
 
     def look_up_floats(self, table: Sequence[float], values: Value) -> Value:
         low, high = (
             self.call("llvm.x86.avx2.permps", self.floats, self.floats(list(half)), values)
             for half in (table[:8], table[8:])
         )
-        return self.b.select(self.b.icmp_signed("<", self.b.shl(values, self.ints(28)), self.ints(0)), high, low)
+        fourth_bit_as_sign = self.b.shl(values, self.ints(28))
+        return self.b.select(self.b.icmp_signed("<", fourth_bit_as_sign, self.ints(0)), high, low)
 
-    def _halves(self, bits: Value) -> Value:
+    def _widen_halves(self, bits: Value) -> Value:
         return self.b.fpext(self.b.bitcast(bits, ir.VectorType(F16, self.lanes)), self.floats)
 
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
@@ -167,12 +216,12 @@ class Avx2(Portable):
     def dot_bytes(self, unsigned: Value, signed: Value, start: Value) -> Value:
         """`start` plus, in each 16-bit lane, the products of its two bytes."""
         operands = (self.b.bitcast(vector, self.bytes) for vector in (unsigned, signed))
-        return self.b.add(start, self.call(f"llvm.x86.{self.byte_products}", self.shorts, *operands))
+        return self.b.add(start, self.call(self.byte_products, self.shorts, *operands))
 
     def dot_words(self, w: Value, x: Value, start: Value) -> Value:
         """`start` plus, in each 32-bit lane, the products of its two signed halves."""
         halves = (self.b.bitcast(vector, self.shorts) for vector in (w, x))
-        return self.b.add(start, self.call(f"llvm.x86.{self.word_products}", self.ints, *halves))
+        return self.b.add(start, self.call(self.word_products, self.ints, *halves))
 
 
 class Avx512(Avx2):
@@ -181,14 +230,18 @@ class Avx512(Avx2):
     name = "avx512"
     lanes = 16
     registers = 32
-    groups = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)  # likewise
-    shuffle, byte_products, word_products = "avx512.pshuf.b.512", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"
+    groups = (0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15)  # which stays within 128 bits, too
+    shuffle = "llvm.x86.avx512.pshuf.b.512"
+    byte_products = "llvm.x86.avx512.pmaddubs.w.512"
+    word_products = "llvm.x86.avx512.pmaddw.d.512"
 
     def look_up_floats(self, table: Sequence[float], values: Value) -> Value:
         return self.call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(list(table)), values)
 
 
 class Vnni(Avx512):
+    """For Ice Lake, Zen 4 and later, which sum products of bytes in 32 bits."""
+
     name = "avx512-vnni"
     widest_code = 255
 
@@ -200,15 +253,15 @@ class Vnni(Avx512):
         """In one instruction, which takes a matrix of bits for each pair of lanes, and its rows last first."""
         if shifts[::2] != shifts[1::2]:
             return super().fields(words, shifts, mask)
-        rows = [(mask >> bit & 1) << bit + shift for shift in shifts[::2] for bit in reversed(range(8))]
+        rows = [((mask >> bit) & 1) << (bit + shift) for shift in shifts[::2] for bit in reversed(range(8))]
         operands = self.b.bitcast(words, self.bytes), self.bytes(rows), I8(0)
         return self.b.bitcast(self.call("llvm.x86.vgf2p8affineqb.512", self.bytes, *operands), self.ints)
 
     def dot(self, unsigned: Sequence[Value], signed: Sequence[Value], start: Value) -> Value:
         for w, x in zip(unsigned, signed, strict=True):
             # LLVM 22 retyped these operands as bytes, and upgrades the older spelling when it parses it.
-            w, x = self.b.bitcast(w, self.ints), self.b.bitcast(x, self.ints)
-            start = self.call("llvm.x86.avx512.vpdpbusd.512", self.ints, start, w, x)
+            operands = (self.b.bitcast(vector, self.ints) for vector in (w, x))
+            start = self.call("llvm.x86.avx512.vpdpbusd.512", self.ints, start, *operands)
         return start
 
     def dot_words(self, w: Value, x: Value, start: Value) -> Value:
