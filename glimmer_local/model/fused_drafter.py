@@ -122,7 +122,7 @@ class FusedDrafter:
         """`taps` and `scores` are buffers of the target's step, and `bind_head` multiplies by the target's head."""
         scores = scores[: drafter.config.block]
         choose_ids = partial(torch.argmax, scores, 1, out=step.ids)
-        drafting = [*step.block(drafter), *bind_head(step.states, scores), choose_ids]
+        drafting: list[Launch] = [*step.block(drafter), *bind_head(step.states, scores), choose_ids]
         intake = step.intake(drafter, taps)
         return cls(drafter, step, scores, partial(in_turn, intake), partial(in_turn, drafting))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from quantized.formats.decoding import Decoded, Reader
+from quantized.formats.decoding import GROUP, GROUP_WORDS, Decoded, Reader
 from quantized.formats.matrix import Format, Matrix, Stored
 
 
@@ -18,7 +18,7 @@ class Dense(Format):
 
     def decode(self, read: Reader) -> Decoded:
         """For a GPU whose activations have another dtype. A CPU has a simpler kernel for these."""
-        return Decoded(read.words("weight", 32 * read.group, 8), self.dtype)
+        return Decoded(read.words("weight", 2 * GROUP * read.group, 2 * GROUP_WORDS), self.dtype)
 
     def decodes(self, columns: int) -> bool:
         return self.dtype.itemsize == 2 and super().decodes(columns)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from quantized.formats.decoding import GROUP, Decoded, Reader
+from quantized.formats.decoding import GROUP, GROUP_WORDS, Decoded, Reader
 from quantized.formats.matrix import Format, Matrix, Stored, multiple
 
 
@@ -23,7 +23,9 @@ class FP8(Format):
         }
 
     def decode(self, read: Reader) -> Decoded:
-        return Decoded(read.words("weight", 16 * read.group, 4), torch.float8_e4m3fn)
+        return Decoded(read.words("weight", GROUP * read.group, GROUP_WORDS), torch.float8_e4m3fn)
 
-    def tame(self, matrix: Matrix, generator: torch.Generator) -> None:
-        matrix.tensors["weight"].view(torch.uint8).bitwise_and_(0xBF)
+    def randomize_floats(self, matrix: Matrix, generator: torch.Generator) -> None:
+        matrix.tensors["weight"].view(torch.uint8).bitwise_and_(
+            0xBF
+        )  # without the exponent's top bit: below 2, and no NaN

@@ -27,8 +27,9 @@ class Int4(Format):
         }
 
     def decode(self, read: Reader) -> Decoded:
-        codes, scale = [word & NIBBLES for word in paired_codes(read, "weight_packed")], None
+        codes = [word & NIBBLES for word in paired_codes(read, "weight_packed")]
+        scale = None
         if self.run:
-            at = read.group * GROUP // self.run * self.scale_dtype.itemsize
-            scale = read.real("weight_scale", at, self.scale_dtype)
+            run = read.group * GROUP // self.run
+            scale = read.real("weight_scale", run * self.scale_dtype.itemsize, self.scale_dtype)
         return Decoded(codes, range(-8, 8), scale, order=PAIRED)

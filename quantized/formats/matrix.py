@@ -31,7 +31,7 @@ class Stored(NamedTuple):
 class Format:
     """Subclasses are frozen dataclasses, whose fields are whatever changes the layout.
 
-    A format gives `storage` and `decode`. Its PyTorch twin and its CPU and GPU kernels are all made from those.
+    A format gives `storage` and `decode`. Its reference and its CPU and GPU kernels are all made from those.
     """
 
     row_scale: str | None = None  # a tensor of one float, or one for each row, that multiplies the decoded values
@@ -52,7 +52,8 @@ class Format:
         """The values of these rows, in float32."""
         values = expand_rows(self.decode, matrix.tensors, self.period_bytes(), matrix.shape, rows)
         if self.row_scale:
-            scales = matrix.tensors[self.row_scale].float().reshape(-1, 1).expand(matrix.shape[0], 1)[rows]
+            stored = matrix.tensors[self.row_scale].float().reshape(-1, 1)
+            scales = stored.expand(matrix.shape[0], 1)[rows]
             return values.div_(scales) if self.divides else values.mul_(scales)
         return values
 
@@ -64,8 +65,8 @@ class Format:
         """
         raise NotImplementedError
 
-    def tame(self, matrix: "Matrix", generator: torch.Generator) -> None:
-        """Make a matrix of random bytes valid, where some of those bytes are floats."""
+    def randomize_floats(self, matrix: "Matrix", generator: torch.Generator) -> None:
+        """In a matrix of random bytes, give finite values of a usual size to the floats that those bytes hold."""
 
     def period_bytes(self) -> dict[str, int]:
         """How far each tensor advances in 256 columns."""
@@ -80,14 +81,18 @@ class Matrix:
 
     @classmethod
     def empty(cls, format: Format, shape: tuple[int, int], device: torch.device | str = "cpu") -> "Matrix":
-        storage = format.storage(*shape).items()
-        return cls(format, shape, {name: torch.empty(s.shape, dtype=s.dtype, device=device) for name, s in storage})
+        tensors = {
+            name: torch.empty(stored.shape, dtype=stored.dtype, device=device)
+            for name, stored in format.storage(*shape).items()
+        }
+        return cls(format, shape, tensors)
 
     def to(self, device: torch.device | str) -> "Matrix":
         return Matrix(self.format, self.shape, {name: tensor.to(device) for name, tensor in self.tensors.items()})
 
     def expand(self, rows: slice = slice(None)) -> Tensor:
-        return self.format.expand(self, slice(*rows.indices(self.shape[0])[:2]))
+        start, stop, _ = rows.indices(self.shape[0])
+        return self.format.expand(self, slice(start, stop))
 
 
 def packed(format: Format, weight: Tensor, search: bool = False) -> Matrix:
@@ -98,17 +103,19 @@ def packed(format: Format, weight: Tensor, search: bool = False) -> Matrix:
 
 def random_matrix(format: Format, shape: tuple[int, int], seed: int = 0) -> Matrix:
     """Random codes and scales, all finite, for checking and timing a format that nothing here can pack."""
-    matrix, generator = Matrix.empty(format, shape), torch.Generator().manual_seed(seed)
+    matrix = Matrix.empty(format, shape)
+    generator = torch.Generator().manual_seed(seed)
     for tensor in matrix.tensors.values():
         if tensor.dtype.itemsize > 1 and tensor.is_floating_point():
             tensor.uniform_(0.5, 1.5, generator=generator)
         else:
             tensor.view(-1).view(torch.uint8).random_(generator=generator)
-    format.tame(matrix, generator)
+    format.randomize_floats(matrix, generator)
     return matrix
 
 
 def multiple(columns: int, of: int, name: str) -> int:
+    """How many times `of` goes into `columns`. ValueError, which names the format, if there is a remainder."""
     if columns % of:
         raise ValueError(f"{name} needs a multiple of {of} columns, not {columns}")
     return columns // of

@@ -22,10 +22,15 @@ LEVELS = {
     ),
     "fp4": tuple(sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
 }  # fmt: skip
-NEST = 256
+NEST = 256  # blocks whose scales share a nested scale
 SEARCHED_SHARES = (1.0, 0.96, 0.92, 0.88, 0.84, 0.78, 1.04)  # of a block's largest magnitude
-CODES, SCALES, OFFSET = "weight", "weight.absmax", "weight.nested_offset"
-NESTED_SCALES, NESTED_LEVELS = "weight.nested_absmax", "weight.nested_quant_map"
+LEAST_SCALE = 1e-30  # so that a block of zeros does not divide by zero
+
+CODES = "weight"
+SCALES = "weight.absmax"
+OFFSET = "weight.nested_offset"
+NESTED_SCALES = "weight.nested_absmax"
+NESTED_LEVELS = "weight.nested_quant_map"
 
 
 @dataclass(frozen=True)
@@ -38,63 +43,85 @@ class NF4(Format):
         """A checkpoint has no tensor for the offset, but a number in the JSON of its quant_state."""
         if rows * columns % 2:
             raise ValueError("NF4 needs an even number of values")
-        blocks, codes = -(-rows * columns // self.block), Stored(torch.uint8, (rows * columns // 2, 1))
+        blocks = -(-rows * columns // self.block)
+        codes = Stored(torch.uint8, (rows * columns // 2, 1))
         if not self.nested:
             return {CODES: codes, SCALES: Stored(torch.float32, (blocks,))}
-        floats = {NESTED_SCALES: -(-blocks // NEST), NESTED_LEVELS: 256, OFFSET: 1}
-        bytes_ = {CODES: codes, SCALES: Stored(torch.uint8, (blocks,))}
-        return bytes_ | {name: Stored(torch.float32, (count,)) for name, count in floats.items()}
+        return {
+            CODES: codes,
+            SCALES: Stored(torch.uint8, (blocks,)),
+            NESTED_SCALES: Stored(torch.float32, (-(-blocks // NEST),)),
+            NESTED_LEVELS: Stored(torch.float32, (256,)),  # one for each value of a byte
+            OFFSET: Stored(torch.float32, (1,)),
+        }
 
     def decodes(self, columns: int) -> bool:
         return columns % self.block == 0 and PERIOD % self.block == 0 and self.block % GROUP == 0
 
     def decode(self, read: Reader) -> Decoded:
-        run = self.block // GROUP
+        block_groups = self.block // GROUP
+        block = read.group // block_groups
         if self.nested:
-            nest = read.position() >> (run * NEST).bit_length() - 1
-            scale = read.look_up(NESTED_LEVELS, read.byte(SCALES, read.group // run), run)
-            scale = scale * read.look_up(NESTED_SCALES, nest, run) + read.look_up(OFFSET, nest & 0, GROUP)
+            nest_shift = (block_groups * NEST).bit_length() - 1  # a nest is a power of two groups
+            nest = read.position() >> nest_shift
+            level = read.look_up(NESTED_LEVELS, read.byte(SCALES, block), block_groups)
+            scale = level * read.look_up(NESTED_SCALES, nest, block_groups)
+            scale = scale + read.look_up(OFFSET, nest & 0, GROUP)  # the tensor's only element
         else:
-            scale = read.real(SCALES, read.group // run * 4, torch.float32)
+            scale = read.real(SCALES, block * torch.float32.itemsize, torch.float32)
         return Decoded(paired_codes(read, CODES, first_is_high=True), LEVELS[self.kind], scale, order=PAIRED)
 
     def expand(self, matrix: Matrix, rows: slice) -> Tensor:
-        """Flat, since in general a block may run on into the next row."""
-        first, stop = rows.start * matrix.shape[1], rows.stop * matrix.shape[1]
-        blocks = slice(first // self.block, -(-stop // self.block))
-        packed = matrix.tensors[CODES].view(-1)[blocks.start * self.block // 2 : blocks.stop * self.block // 2]
+        """It works on the flattened matrix, since in general a block may run on into the next row."""
+        columns = matrix.shape[1]
+        start = rows.start * columns
+        stop = rows.stop * columns
+        blocks = slice(start // self.block, -(-stop // self.block))
+        block_bytes = self.block // 2
+        packed = matrix.tensors[CODES].view(-1)[blocks.start * block_bytes : blocks.stop * block_bytes]
+        packed = F.pad(packed, (0, -len(packed) % block_bytes)).int()
+
         levels = torch.tensor(LEVELS[self.kind], device=packed.device)
-        pairs = torch.stack([levels.repeat_interleave(16), levels.repeat(16)], dim=1)
-        values = pairs.index_select(0, F.pad(packed, (0, -len(packed) % (self.block // 2))).int()).view(-1, self.block)
+        pair_by_byte = torch.stack([levels.repeat_interleave(16), levels.repeat(16)], dim=1)
+        values = pair_by_byte.index_select(0, packed).view(-1, self.block)
+        del packed
         values *= self._scales(matrix, blocks)[:, None]
-        return values.view(-1)[first % self.block :][: stop - first].view(-1, matrix.shape[1])
+        skipped = start % self.block
+        return values.view(-1)[skipped : skipped + stop - start].view(-1, columns)
 
     def pack(self, matrix: Matrix, read: Rows, search: bool = False, largest: float | None = None) -> None:
         """Reads the source twice, so that codes are chosen for the scales as they are stored."""
-        tensors, (rows, columns) = matrix.tensors, matrix.shape
-        device, levels = tensors[CODES].device, LEVELS[self.kind]
+        rows, columns = matrix.shape
+        packed = matrix.tensors[CODES].view(-1)
+        levels = LEVELS[self.kind]
         height = max(1, PACK_TILE_VALUES // columns // self.block) * self.block  # so that a tile is whole blocks
         tiles = [slice(start, min(start + height, rows)) for start in range(0, rows, height)]
 
-        def blocks(tile: slice) -> Tensor:
-            values = read(tile).to(device).float().flatten()
+        def read_blocks(tile: slice) -> Tensor:
+            values = read(tile).to(packed.device).float().flatten()
             return F.pad(values, (0, -len(values) % self.block)).view(-1, self.block)
 
-        def scales(values: Tensor) -> Tensor:
-            top = finite(values.abs().amax(1))
-            return best_scales(values, (top * share for share in SEARCHED_SHARES), levels) if search else top
+        def choose_scales(blocks: Tensor) -> Tensor:
+            absmax = finite(blocks.abs().amax(1))
+            if not search:
+                return absmax
+            return best_scales(blocks, (absmax * share for share in SEARCHED_SHARES), levels)
 
-        self._store_scales(matrix, torch.cat([scales(blocks(tile)) for tile in tiles]))
-        rising, codes = torch.tensor(levels, device=device).sort()
+        self._store_scales(matrix, torch.cat([choose_scales(read_blocks(tile)) for tile in tiles]))
+
+        rising_levels, their_codes = torch.tensor(levels, device=packed.device).sort()
         for tile in tiles:
-            values, first = blocks(tile), tile.start * columns // self.block
-            ratios = values / self._scales(matrix, slice(first, first + len(values)))[:, None].clamp(min=1e-30)
-            chosen = codes.byte().index_select(0, _nearest(ratios.view(-1), rising))
-            target = tensors[CODES].view(-1)[tile.start * columns // 2 : tile.stop * columns // 2]
-            target.copy_((chosen[0::2] << 4 | chosen[1::2])[: len(target)])
+            blocks = read_blocks(tile)
+            first = tile.start * columns // self.block
+            scales = self._scales(matrix, slice(first, first + len(blocks))).clamp(min=LEAST_SCALE)
+            ratios = blocks / scales[:, None]
+            codes = their_codes.byte().index_select(0, _nearest(ratios.view(-1), rising_levels))
+            target = packed[tile.start * columns // 2 : tile.stop * columns // 2]
+            target.copy_(((codes[0::2] << 4) | codes[1::2])[: len(target)])
 
     def _scales(self, matrix: Matrix, blocks: slice) -> Tensor:
-        tensors, stored = matrix.tensors, matrix.tensors[SCALES][blocks]
+        tensors = matrix.tensors
+        stored = tensors[SCALES][blocks]
         if not self.nested:
             return stored
         nests = torch.arange(blocks.start, blocks.stop, device=stored.device) // NEST
@@ -106,14 +133,15 @@ class NF4(Format):
             tensors[SCALES].copy_(scales)
             return
         # The map is stored with the scales, so we choose it. Squares keep the usual ones fine beside an outlier.
-        even = torch.arange(-127, 129, device=scales.device) / 127
-        tensors[NESTED_LEVELS].copy_(even * even.abs())
+        evenly_spaced = torch.arange(-127, 129, device=scales.device) / 127
+        tensors[NESTED_LEVELS].copy_(evenly_spaced * evenly_spaced.abs())
         tensors[OFFSET].copy_(scales.mean())
         nests = F.pad(scales.sub_(tensors[OFFSET]), (0, -len(scales) % NEST)).view(-1, NEST)
-        tensors[NESTED_SCALES].copy_(nests.abs().amax(1).clamp_(min=1e-30))
+        tensors[NESTED_SCALES].copy_(nests.abs().amax(1).clamp_(min=LEAST_SCALE))
         ratios = nests.div_(tensors[NESTED_SCALES][:, None]).view(-1)[: len(scales)]
         tensors[SCALES].copy_(_nearest(ratios, tensors[NESTED_LEVELS]))
 
 
-def _nearest(values: Tensor, rising: Tensor) -> Tensor:
-    return torch.bucketize(values, (rising[1:] + rising[:-1]) / 2, out_int32=True)
+def _nearest(values: Tensor, rising_levels: Tensor) -> Tensor:
+    midpoints = (rising_levels[1:] + rising_levels[:-1]) / 2
+    return torch.bucketize(values, midpoints, out_int32=True)

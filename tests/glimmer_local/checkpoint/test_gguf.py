@@ -65,7 +65,7 @@ def test_types_mix_freely_and_stream(files, tmp_path, monkeypatch):
         except NotImplementedError:
             matrix = random_matrix(format := ggml.FORMATS[kind], values.shape, seed=len(chosen))
             halves = matrix.tensors["weight"].view(torch.float16).view(-1, format.block_bytes // 2)
-            halves[:, [at // 2 for at in format.halves]] *= float(values.std() / matrix.expand().std())
+            halves[:, [at // 2 for at in format.float16_addresses]] *= float(values.std() / matrix.expand().std())
             chosen[tensor.name] = matrix.tensors["weight"].numpy(), kind
         return chosen[tensor.name]
 
