@@ -8,13 +8,14 @@ import sys
 import time
 from functools import partial
 from itertools import cycle
-from math import prod
+from math import ceil, prod
 from statistics import median
 
 import numba
 import torch
 
 from benchmarks import synthetic
+from benchmarks.report import print_header, print_row
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
@@ -34,6 +35,7 @@ FORMATS = {"NVFP4": NVFP4(), "INT4": Int4(), "NF4": NF4(), "FP4": NF4("fp4"), "F
 FORMATS |= {type(format).__name__: format for format in ggml.FORMATS.values()}
 FORMATS |= {"bf16": Dense(), "F16": Dense(torch.float16)}
 ROUNDS = 15
+BANK_BYTES = 500_000_000  # far more than any cache holds
 BLOCK = Decoder(read_config(ConfigReader(synthetic.config(1, 1), "")).text).block_units()[0]
 
 
@@ -57,19 +59,31 @@ def read_all(words, threads, streams):
 
 
 def random_blocks(format):
-    """The matrices of some real-sized blocks, in one bank far larger than any cache."""
-    block_bytes = sum(s.nbytes for shape in BLOCK.matrices.values() for s in format.storage(*shape).values())
-    shapes = [*BLOCK.matrices.values()] * -(-500_000_000 // block_bytes)
-    storages = [format.storage(*shape) for shape in shapes]
-    layout = Layout({f"{n}.{part}": stored for n, parts in enumerate(storages) for part, stored in parts.items()})
+    """One bank that holds some real-sized blocks, and their matrices."""
+    block_shapes = list(BLOCK.matrices.values())
+    block_bytes = sum(stored.nbytes for shape in block_shapes for stored in format.storage(*shape).values())
+    shapes = block_shapes * ceil(BANK_BYTES / block_bytes)
+    fields = {}
+    for number, shape in enumerate(shapes):
+        fields |= {f"{number}.{name}": stored for name, stored in format.storage(*shape).items()}
+    layout = Layout(fields)
     bank = HostBank(layout.nbytes).bytes
     views = layout.views(bank)
-    matrices = [Matrix(format, shapes[n], {p: views[f"{n}.{p}"] for p in parts}) for n, parts in enumerate(storages)]
-    for matrix in matrices:
-        for name, some in random_matrix(format, (64, matrix.shape[1])).tensors.items():
-            whole, some = (tensor.view(-1).view(torch.uint8) for tensor in (matrix.tensors[name], some))
-            whole.copy_(some.repeat(-(-len(whole) // len(some)))[: len(whole)])
+    matrices = []
+    for number, shape in enumerate(shapes):
+        matrix = Matrix(format, shape, {name: views[f"{number}.{name}"] for name in format.storage(*shape)})
+        fill_with_random_rows(matrix)
+        matrices.append(matrix)
     return bank, matrices
+
+
+def fill_with_random_rows(matrix):
+    """It repeats 64 rows, which is much quicker than drawing them all."""
+    sample = random_matrix(matrix.format, (64, matrix.shape[1]))
+    for name, tensor in matrix.tensors.items():
+        target = tensor.view(-1).view(torch.uint8)
+        source = sample.tensors[name].view(-1).view(torch.uint8)
+        target.copy_(source.repeat(ceil(len(target) / len(source)))[: len(target)])
 
 
 def seconds(work):
@@ -78,38 +92,48 @@ def seconds(work):
     return time.perf_counter() - started
 
 
+def read_loops(bank):
+    words = bank.view(torch.int64).numpy()
+    return [partial(read_all, words, torch.get_num_threads(), streams) for streams in (1, 4)]
+
+
 def read_rate(bank):
     """In bytes a second."""
-    reads = [partial(read_all, bank.view(torch.int64).numpy(), torch.get_num_threads(), n) for n in (1, 4)]
-    return len(bank) / min(median(seconds(read) for _ in range(5)) for read in reads)
+    return len(bank) / min(median(seconds(read) for _ in range(5)) for read in read_loops(bank))
+
+
+def multiplication(kernels, matrices, tokens):
+    """A function that multiplies so many tokens by each of the matrices, which are those of whole blocks."""
+    calls = []
+    for module, matrix in zip(cycle(BLOCK.matrices), matrices):
+        columns = matrix.shape[1]
+        matmul = kernels.matmul_for(matrix.format, columns, careful=module in BLOCK.sensitive)
+        calls.append(partial(matmul, torch.randn(tokens, columns), matrix))
+    return lambda: [call() for call in calls]
+
+
+def gigaflops(kernels, matrices, tokens):
+    """Over the first block."""
+    operations = 2 * tokens * sum(map(prod, BLOCK.matrices.values()))
+    multiply = multiplication(kernels, matrices[: len(BLOCK.matrices)], tokens)
+    return operations / median(seconds(multiply) for _ in range(3)) / 1e9
 
 
 def measure(name):
     bank, matrices = random_blocks(FORMATS[name])
     kernels = Kernels(torch.device("cpu"), torch.float32, exact=False)
-    reads = [partial(read_all, bank.view(torch.int64).numpy(), torch.get_num_threads(), n) for n in (1, 4)]
-
-    def multiply(tokens, matrices=matrices):
-        calls = [
-            partial(
-                kernels.matmul_for(m.format, m.shape[1], module in BLOCK.sensitive), torch.randn(tokens, m.shape[1]), m
-            )
-            for module, m in zip(cycle(BLOCK.matrices), matrices)
-        ]
-        return lambda: [call() for call in calls]
-
-    decode = multiply(1)
-    rounds = [(min(map(seconds, reads)), seconds(decode)) for _ in range(1 + ROUNDS)][1:]
-    limit, speed = (len(bank) / median(times) / 1e9 for times in zip(*rounds, strict=True))
-    share = median(read / kernel for read, kernel in rounds)
-    one_block, weights = matrices[: len(BLOCK.matrices)], sum(map(prod, BLOCK.matrices.values()))
-    rates = [2 * n * weights / median(seconds(multiply(n, one_block)) for _ in range(3)) / 1e9 for n in (16, 256)]
-    print(f"| {name} | {limit:.1f} | {speed:.1f} | {share:.0%} | {rates[0]:.0f} | {rates[1]:.0f} |", flush=True)
+    reads = read_loops(bank)
+    decode = multiplication(kernels, matrices, 1)
+    rounds = [(min(map(seconds, reads)), seconds(decode)) for _ in range(1 + ROUNDS)]
+    del rounds[0]  # which paid for compiling
+    read_speed, decode_speed = (len(bank) / median(times) / 1e9 for times in zip(*rounds, strict=True))
+    share = median(read_s / decode_s for read_s, decode_s in rounds)
+    rates = [f"{gigaflops(kernels, matrices, tokens):.0f}" for tokens in (16, 256)]
+    print_row(name, f"{read_speed:.1f}", f"{decode_speed:.1f}", f"{share:.0%}", *rates)
 
 
 if __name__ == "__main__":
     print(f"{instruction_set().name}, {torch.get_num_threads()} threads, medians of {ROUNDS} alternating rounds\n")
-    print("| Weights | Read loop, GB/s | 1 token, GB/s | Share | 16 tokens, GFLOP/s | 256 tokens, GFLOP/s |")
-    print("|---|---:|---:|---:|---:|---:|")
+    print_header("Weights", "Read loop, GB/s", "1 token, GB/s", "Share", "16 tokens, GFLOP/s", "256 tokens, GFLOP/s")
     for name in sys.argv[1:] or FORMATS:
         measure(name)

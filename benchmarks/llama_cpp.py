@@ -17,6 +17,7 @@ from statistics import median
 import torch
 
 from benchmarks import cpu_kernels, synthetic
+from benchmarks.report import print_header, print_row
 from benchmarks.synthetic_gguf import write_gguf
 from glimmer_local import load
 from glimmer_local.options import LoadOptions
@@ -24,13 +25,17 @@ from glimmer_local.planning.speed import Bandwidths
 from glimmer_local.planning.target import Target
 from offload.bank import HostBank
 
-DECODE, PASS, SHORT_PROMPT = 0, 16, 100  # a test is named by its prompt's length, as in llama-bench
+# A test is named by its prompt's length, as in llama-bench.
+DECODE = 0
+PASS = 16
+SHORT_PROMPT = 100
 TESTS = {"cpu": (256, DECODE), "cuda": (4096, SHORT_PROMPT, PASS, DECODE)}
 PEER_SETTINGS = {
     "cpu": {"default": [], "`--repack 0`": ["--repack", 0]},
     "cuda": {"`-fa 1`": ["-ngl", 99, "-fa", 1]},
 }
-DECODE_FROM, NEW_TOKENS = 256, 32
+DECODE_FROM = 256
+NEW_TOKENS = 32
 
 
 def theirs(program, path, tests, flags):
@@ -60,24 +65,35 @@ def read_rate(device):
 
 
 def report(rounds, tests, peers, weight_bytes):
+    def speed(name, test):
+        return median(one[name][test] for one in rounds)
+
+    def ratio(name, peer, test):
+        return median(one[name][test] / one[peer][test] for one in rounds)
+
     titles = {DECODE: "Decode", PASS: f"A pass of {PASS}"}
-    header = [f"{titles.get(test, f'Prompt of {test}')}, tok/s | x default | x best" for test in tests]
-    print(f"| | {' | '.join(header)} | Of bandwidth |\n|---|{'---:|' * (3 * len(tests) + 1)}")
+    header = []
+    for test in tests:
+        title = titles.get(test, f"Prompt of {test}")
+        header += [f"{title}, tok/s", "x default", "x best"]
+    print_header("", *header, "Of bandwidth")
+    default_peer = peers[0]
     for name in rounds[0]:
         cells = []
         for test in tests:
-            best = max(peers, key=lambda peer: median(one[peer][test] for one in rounds))
-            cells.append(f"{median(one[name][test] for one in rounds):.1f}")
-            cells += (f"{median(one[name][test] / one[peer][test] for one in rounds):.2f}" for peer in (peers[0], best))
+            best_peer = max(peers, key=partial(speed, test=test))
+            cells.append(f"{speed(name, test):.1f}")
+            cells += [f"{ratio(name, peer, test):.2f}" for peer in (default_peer, best_peer)]
         share = median(one[name][DECODE] * weight_bytes / one[name]["read"] for one in rounds)
-        print(f"| {name} | {' | '.join(cells)} | {share:.0%} |")
+        print_row(name, *cells, f"{share:.0%}")
 
 
 def main(arguments, folder):
     device = arguments.device
     tests = TESTS[device]
     settings = synthetic.config(arguments.blocks, 1, {"vocab_size": arguments.vocabulary})
-    nvfp4, q4_k = folder / "nvfp4", folder / "q4_k.gguf"
+    nvfp4 = folder / "nvfp4"
+    q4_k = folder / "q4_k.gguf"
     if not q4_k.exists():
         synthetic.write_checkpoint(nvfp4, settings)
         write_gguf(q4_k, settings)

@@ -1,1 +1,1 @@
-"""Where the model meets its memory: planning, loading and generating."""
+"""Where the model meets its memory: loading and generating."""

@@ -33,6 +33,11 @@ class Stack:
     def __iter__(self) -> Iterator[Weights]:
         return (self.units[number] for number in self.streamer)
 
+    @property
+    def streamed_bytes(self) -> int:
+        """What one pass fetches."""
+        return sum(buffer.nbytes for buffer in self.streamer.buffers.values())
+
 
 @dataclass(frozen=True)
 class PlacedWeights:
@@ -156,9 +161,8 @@ def _host_bank(bank_spec: BankSpec, staging: Staging) -> HostBank:
 def _disk_bank(bank_spec: BankSpec, staging: Staging) -> Bank:
     if not bank_spec.to_pack:
         return bank_spec.stored
-    identity = repr(
-        (PACKING_VERSION, bank_spec.layout.fields, bank_spec.stored, bank_spec.to_pack)
-    )  # has each file's mtime
+    # The repr of `stored` has each file's modification time, so a changed checkpoint gets a new bank.
+    identity = repr((PACKING_VERSION, bank_spec.layout.fields, bank_spec.stored, bank_spec.to_pack))
     path = cache_folder() / f"{hashlib.sha256(identity.encode()).hexdigest()[:32]}.bank"
     if bank := saved_bank(path, bank_spec.layout.nbytes):
         return bank

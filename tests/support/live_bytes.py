@@ -1,42 +1,64 @@
-"""Runs the plain blocks on fake tensors, which have sizes and no contents, and counts the storages that are alive."""
+"""Runs the engine on fake tensors, which have sizes and no contents, and counts the storages that are alive.
+
+For a CPU it runs the fused decode step and the plain blocks. For a GPU it runs only the plain blocks, which are the
+fallback there; `meta_gpu` counts a GPU's fused kernels.
+"""
 
 import itertools
 import weakref
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from numba.core.registry import CPUDispatcher
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.engine import placement
+from glimmer_local.engine.graphs import StepRunner
 from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.engine.runner import Runner
 from glimmer_local.model.attention import Attention, fused_run
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.drafter import Drafter
+from glimmer_local.model.step import Step
 from glimmer_local.model.towers.vit import Block
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import Budgets
-from glimmer_local.planning.footprint import checkpoint_count
+from glimmer_local.planning.footprint import buffer_bytes, checkpoint_count, step_layout
 from glimmer_local.planning.model_spec import read_model_spec
-from glimmer_local.planning.planner import Planner
+from glimmer_local.planning.planner import MemoryPlan, Planner
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PlacedImage, Prompt
 from quantized.kernels import select
-from quantized.kernels.cpu import kvarn
+from quantized.kernels.cpu import fused, kvarn
+from quantized.kernels.splits import MAX_ROWS
 from tests.support.gpu.meta_gpu import first_tiles
+
+RUN_BLOCKS = 4  # Blocks repeat in fours, so the plain blocks after these are skipped to save time.
 
 
 class LiveBytes(TorchDispatchMode):
+    """It also stands in for the runner's MemoryGuard, from which it hears of each phase."""
+
     def __init__(self):
         super().__init__()
-        self.live, self.phase, self.peaks, self._seen = 0, "load", {}, set()
+        self.live = 0
+        self.peaks = {}
+        self._phase = "load"
+        self._seen = set()
 
     def enter(self, phase):
-        self.phase = phase
+        self._phase = phase
+
+    def fit(self, picture, pixels_bytes):
+        return picture
+
+    def trim(self):
+        pass
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -45,7 +67,7 @@ class LiveBytes(TorchDispatchMode):
                 self._seen.add(id(storage))
                 self.live += storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage), storage.nbytes())
-        self.peaks[self.phase] = max(self.peaks.get(self.phase, 0), self.live)
+        self.peaks[self._phase] = max(self.peaks.get(self._phase, 0), self.live)
         return result
 
     def _free(self, key, nbytes):
@@ -66,77 +88,134 @@ class Nothing:
 
 
 class Features(dict):
+    """An ImageCache that keeps only shapes."""
+
     def put(self, key, features):
         self[key] = features.shape[1], features.dtype
 
     def rows(self, key, rows):
-        return torch.empty(rows.stop - rows.start, self[key][0], dtype=self[key][1])
+        width, dtype = self[key]
+        return torch.empty(rows.stop - rows.start, width, dtype=dtype)
 
 
-def trace(monkeypatch, folder, budget_bytes, layers, **options):
-    """The plan, what loading left allocated, and each phase's peak for a largest image at the end of the context.
+@dataclass
+class Trace:
+    plan: MemoryPlan
+    resident_bytes: int  # what loading left allocated
+    transient_bytes: dict[str, int]  # each phase's peak, beyond that
+    # These are for a CPU's fused step, and are None for a GPU.
+    planned_step_buffer_bytes: int | None = None
+    step_buffer_bytes: int | None = None
+    step_transient_bytes: int | None = None
 
-    Blocks repeat in fours, so time can be saved by running only the first `layers` of each stack.
-    """
-    _skip_blocks_after(monkeypatch, layers)
-    options = LoadOptions(**options)
-    target, checkpoint = Target.choose(options), open_checkpoint(folder, options)
-    spec = read_model_spec(checkpoint, options)
-    planner = Planner(checkpoint, spec, options, target, Budgets(budget_bytes, 0, False)).drafting("")
-    plan, spec = planner.plan(), planner.spec
-    kernels = _kernels_that_only_allocate(monkeypatch, target)
+
+def trace(monkeypatch, folder, budget_bytes, **keywords):
+    """Loads a model, prefills the largest image at the end of the context, and decodes one pass."""
+    options = LoadOptions(**keywords)
+    target = Target.choose(options)
+    checkpoint = open_checkpoint(folder, options)
+    budgets = Budgets(budget_bytes, 0, False)
+    planner = Planner(checkpoint, read_model_spec(checkpoint, options), options, target, budgets).drafting("")
+    spec = planner.spec
+    plan = planner.plan()
+    position = spec.context - MAX_ROWS
+    tokens = [0] * (MAX_ROWS if spec.drafter else 1)
+    _skip_most_blocks(monkeypatch)
+    _move_no_bytes(monkeypatch, position)
+    kernels = select.Kernels(torch.device("meta") if target.is_cuda else target.where, target.dtype, target.exact)
+
+    with FakeTensorMode(), LiveBytes() as count:
+        runner, cache = _load(spec, plan.placement, target, kernels, count)
+        resident_bytes = count.live
+        _prefill(monkeypatch, runner, target, position)
+        count.enter("decode")
+        if runner.drafter:
+            runner.draft_logits(0, position)
+        runner.step(tokens, position)
+        found = Trace(plan, resident_bytes, {phase: peak - resident_bytes for phase, peak in count.peaks.items()})
+        if target.is_cuda:
+            return found
+
+        count.enter("fused step")
+        step = Step(step_layout(spec, target, options), fused, target.where)
+        with_buffers = count.live
+        replace(runner, step_runner=StepRunner(step, runner.placed, cache, pads=False)).step(tokens, position)
+        found.planned_step_buffer_bytes = buffer_bytes(spec, target, options)
+        found.step_buffer_bytes = with_buffers - resident_bytes
+        found.step_transient_bytes = count.peaks["fused step"] - with_buffers
+        return found
+
+
+def _load(spec, plan, target, kernels, count):
+    device = Nothing()
+    device.allocate = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8)
+    device.current = nullcontext
+    placed = placement.place(spec, plan, device, kernels, Nothing())
+    layout = spec.cache_layout(target.cache_dtype)
+    cache = layout.allocate("cpu", Attention(fused_run, None if target.is_cuda else kvarn.attend))
+    snapshots = 0 if target.is_cuda else checkpoint_count(layout, target)  # Beside a GPU, they are in host memory.
+    drafter = None
+    if spec.drafter:
+        drafter = Drafter(spec.drafter.config, placed.drafter, cache.drafter_rings, Attention(fused_run))
+    runner = Runner(
+        spec=spec,
+        placed=placed,
+        cache=cache.layers,
+        prefix=PrefixCache(cache, [torch.empty_like(cache.rings) for _ in range(snapshots)], Nothing()),
+        schedule=plan.schedule,
+        like=torch.empty(0, dtype=target.dtype),
+        image_cache=Features(),
+        memory=count,
+        drafter=drafter,
+    )
+    return runner, cache
+
+
+def _prefill(monkeypatch, runner, target, length):
+    """Only the prompt's last segment is run. It ends with the largest image."""
+    processor = runner.spec.vision.processor
+    side = int((processor.max_tokens * processor.token_pixels) ** 0.5)
+    # Beside a GPU, pixels are in host memory. An expanded scalar has their shape and takes no room.
+    new_pixels = torch.empty(()).expand if target.is_cuda else torch.empty
+    monkeypatch.setattr(processor, "pixels", lambda _: new_pixels(1, 3, side, side))
+    picture = SimpleNamespace(digest=b"image", height=side, width=side)
+    segment_rows = runner.schedule.segment_rows
+    image = PlacedImage(picture, list(range(length - min(processor.max_tokens, segment_rows), length)))
+    runner.prefix.wrote([0] * (length - segment_rows))
+    runner.memory.enter("prefill")
+    for _ in runner.prefill(Prompt([0] * length, [image]), []):
+        pass
+
+
+def _skip_most_blocks(monkeypatch):
+    run_text_block = Decoder.block
+    run_vision_block = Block.__call__
+    vision_calls = itertools.count()
+
+    def text_block(self, weights, layer, *rest):
+        if layer < RUN_BLOCKS:
+            run_text_block(self, weights, layer, *rest)
+
+    def vision_block(*arguments):
+        if next(vision_calls) < RUN_BLOCKS:
+            run_vision_block(*arguments)
+
+    monkeypatch.setattr(Decoder, "block", text_block)
+    monkeypatch.setattr(Block, "__call__", vision_block)
+
+
+def _move_no_bytes(monkeypatch, position):
+    """Files are not read and compiled kernels do nothing, but all the code around them allocates as it would."""
     monkeypatch.setattr("offload.disk.File.read", Nothing())
     monkeypatch.setattr(placement, "_disk_bank", lambda bank_spec, _: bank_spec.stored)
-    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: True)  # the checks for finite weights
     monkeypatch.setattr("quantized.formats.int8.row_tiles", first_tiles)
     monkeypatch.setattr("quantized.formats.nvfp4.row_tiles", first_tiles)
-    device = Nothing()
-    device.allocate, device.current = lambda nbytes: torch.empty(nbytes, dtype=torch.uint8), nullcontext
 
-    schedule, tokens = plan.placement.schedule, spec.vision.processor.max_tokens
-    side = int((tokens * spec.vision.processor.token_pixels) ** 0.5)
-    picture = SimpleNamespace(digest=b"image", height=side, width=side)
-    with FakeTensorMode(), LiveBytes() as count:
-        # Beside a GPU, pixels are in host memory. An expanded scalar has their shape and takes no room.
-        pixels = torch.empty(()).expand if target.is_cuda else torch.empty
-        monkeypatch.setattr(spec.vision.processor, "pixels", lambda _: pixels(1, 3, side, side))
-        placed = placement.place(spec, plan.placement, device, kernels, Nothing())
-        layout, end = spec.cache_layout(target.cache_dtype), spec.context - 16
-        cache = layout.allocate("cpu", Attention(fused_run, None if target.is_cuda else kvarn.attend))
-        copies = [
-            torch.empty_like(cache.rings) for _ in range(0 if target.is_cuda else checkpoint_count(layout, target))
-        ]
-        prefix = PrefixCache(cache, copies, Nothing())
-        prefix.wrote([0] * (end - schedule.segment_rows))
-        allocated, like = count.live, torch.empty(0, dtype=target.dtype)
-        drafter = spec.drafter and Drafter(
-            spec.drafter.config, placed.drafter, cache.drafter_rings, Attention(fused_run)
-        )
-        runner = Runner(spec, placed, cache.layers, prefix, schedule, like, Features(), Nothing(), count.enter, drafter)
-        prompt = Prompt([0] * end, [PlacedImage(picture, list(range(end - min(tokens, schedule.segment_rows), end)))])
-        count.enter("prefill")
-        for _ in runner.prefill(prompt, []):
-            pass
-        count.enter("decode")
-        if drafter:
-            runner.draft_logits(0, end)
-        runner.step([0] * (16 if drafter else 1), end)
-    return plan, allocated, count.peaks
-
-
-def _skip_blocks_after(monkeypatch, layers):
-    text, vision, calls = Decoder.block, Block.__call__, itertools.count()
-    monkeypatch.setattr(Decoder, "block", lambda self, w, n, *rest: n < layers and text(self, w, n, *rest))
-    monkeypatch.setattr(Block, "__call__", lambda *arguments: next(calls) < layers and vision(*arguments))
-
-
-def _kernels_that_only_allocate(monkeypatch, target):
-    monkeypatch.setattr(select, "verified", lambda name, build, twin, samples: build())
+    monkeypatch.setattr(select, "verified", lambda name, build, reference, samples: build())
     monkeypatch.setattr(select.Kernels, "_samples", lambda *_: [])
-    compiled = {
-        "cuda": ["gpu.packed.one_token", "gpu.packed.few_tokens", "gpu.packed.expand", "gpu.packed.stacked"],
-        "cpu": [f"cpu.{module}.launch" for module in ("packed", "blocked", "rounding", "dense", "kvarn")],
-    }
-    for name in compiled[target.where.type]:
-        monkeypatch.setattr(f"quantized.kernels.{name}", Nothing())
-    return select.Kernels(torch.device("meta") if target.is_cuda else target.where, target.dtype, target.exact)
+    monkeypatch.setattr(CPUDispatcher, "__call__", Nothing())
+    monkeypatch.setattr("triton.JITFunction.run", Nothing())
+
+    monkeypatch.setattr(FakeTensor, "numpy", lambda tensor: tensor)
+    monkeypatch.setattr(FakeTensor, "__bool__", lambda _: True)  # for the checks that weights are finite
+    monkeypatch.setattr(FakeTensor, "__int__", lambda _: position)  # the one integer that the fused step reads back

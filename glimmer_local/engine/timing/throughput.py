@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator
 from dataclasses import asdict, dataclass, field, replace
+from math import prod
 from statistics import median
 from typing import Any
 
@@ -10,8 +11,6 @@ from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.timing.latencies import Latencies, RandomText
 from glimmer_local.errors import ContextError
 from glimmer_local.events import Progress
-from glimmer_local.planning.speed import Bandwidths, matmul_rate
-from glimmer_local.planning.target import Target
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,11 @@ class Benchmark:
     @property
     def rates(self) -> dict[str, float]:
         """In bytes a second, and for `matmul`, operations."""
-        decoding = {"memory": self.read_bytes, "link": self.streamed_bytes}
-        prefill = {"matmul": self.prefill_flops * self.prefill_tokens_s}
-        return prefill | {name: nbytes * self.decode_tokens_s for name, nbytes in decoding.items()}
+        return {
+            "matmul": self.prefill_flops * self.prefill_tokens_s,
+            "memory": self.read_bytes * self.decode_tokens_s,
+            "link": self.streamed_bytes * self.decode_tokens_s,
+        }
 
     @property
     def shares(self) -> dict[str, float]:
@@ -48,17 +49,6 @@ class Benchmark:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"rates": self.rates, "shares": self.shares}
-
-
-def limits(target: Target) -> dict[str, float]:
-    target.require()
-    found = Bandwidths.here(target, None, None)
-    rates = {
-        name: rate.bytes_a_second
-        for name, rate in (("memory", found.device), ("link", found.link))
-        if rate.source == "measured"
-    }
-    return rates | ({"matmul": matmul_rate(target)} if target.where.type == "cuda" else {})
 
 
 def measure(
@@ -79,23 +69,23 @@ def measure(
             token = text.next_token(token, position)
         return prefilled - started, time.perf_counter() - prefilled
 
-    one_round(
-        min(prompt_tokens, runner.schedule.chunk_rows), 1
-    )  # for whatever is compiled or paged in at its first use
+    # This round is not counted, since it pays for whatever is compiled or paged in at its first use.
+    one_round(min(prompt_tokens, runner.schedule.chunk_rows), 1)
     stages = rounds + 1 if latencies else rounds
     seconds = []
     for done in range(rounds):
         yield Progress("bench", done, stages)
         seconds.append(one_round(prompt_tokens, new_tokens))
     prefill_s, decode_s = map(median, zip(*seconds, strict=True))
+    block_weights = sum(prod(shape) for bank_spec in spec.blocks for shape in bank_spec.unit.matrices.values())
     found = Benchmark(
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
         prefill_tokens_s=prompt_tokens / prefill_s,
         decode_tokens_s=new_tokens / decode_s,
         read_bytes=sum(bank_spec.layout.nbytes for bank_spec in (*spec.blocks, spec.head)),
-        streamed_bytes=sum(buffer.nbytes for buffer in runner.placed.blocks.streamer.buffers.values()),
-        prefill_flops=sum(2 * r * c for bank_spec in spec.blocks for r, c in bank_spec.unit.matrices.values()),
+        streamed_bytes=runner.placed.blocks.streamed_bytes,
+        prefill_flops=2 * block_weights,
         rounds=seconds,
     )
     if latencies:

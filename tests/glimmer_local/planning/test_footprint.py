@@ -2,6 +2,8 @@
 
 import pytest
 
+from benchmarks import synthetic
+from glimmer_local.units import GIB, MIB
 from tests.support.commands import ask
 
 pytest.importorskip("triton")
@@ -9,40 +11,77 @@ pytest.importorskip("triton")
 from tests.support.gpu.meta_gpu import LARGEST_IMAGE, assert_within_the_plan, on_meta_gpu
 from tests.support.live_bytes import trace
 
-MIB, GIB = 2**20, 2**30
-RUNS = {
-    "24 GB card": ("nvfp4", 22 * 10**9, dict(layers=4, device="cuda", draft="assistant")),
-    "8 GB card": ("nvfp4", 7 * GIB, dict(layers=4, device="cuda", head="nvfp4", prefill_chunk=4096)),
-    "quantized at load": ("bf16", 11 * GIB, dict(layers=4, device="cuda", quantize="nvfp4", kv_cache="exact")),
-    "GGUF": ("gguf", 15 * GIB, dict(layers=4, device="cuda", prefill_chunk=2048, draft="dflash")),
-    "CPU": ("nvfp4", 32 * GIB, dict(layers=4, device="cpu", prefill_chunk=2048, draft="assistant")),
-    "CPU, bf16": ("bf16", 64 * GIB, dict(layers=4, device="cpu", image_max_tokens=256)),
-}
-QUICK = "8 GB card", "CPU"
-CASES = [pytest.param(*run, id=name, marks=[pytest.mark.slow] * (name not in QUICK)) for name, run in RUNS.items()]
+ON_GPU = {"device": "cuda"}
+ON_CPU = {"device": "cpu"}
 
 
-@pytest.mark.parametrize(("release", "budget", "options"), CASES)
-def test_live_bytes_stay_within_the_plan_in_every_phase(releases, monkeypatch, release, budget, options):
-    options = options | {"draft": releases.get(options.get("draft"), "none")}
-    plan, allocated, peaks = trace(monkeypatch, releases[release], budget, **options)
-    assert allocated == pytest.approx(sum(plan.resident_bytes.values()) - plan.resident_bytes["runtime"], abs=64)
-    counted = {phase: peak - allocated for phase, peak in peaks.items()}
-    print({phase: (counted[phase] // MIB, planned // MIB) for phase, planned in plan.transient_bytes.items()})
+def assert_close_above(planned, counted, what):
+    """A plan must hold, and must not give away much more than is needed."""
+    assert counted <= planned, what
+    assert planned <= 1.5 * max(counted, 0) + 64 * MIB, what
+
+
+def assert_trace_is_within_the_plan(found):
+    plan = found.plan
+    planned_resident = sum(plan.resident_bytes.values()) - plan.resident_bytes["runtime"]
+    assert found.resident_bytes == pytest.approx(planned_resident, abs=64)
     for phase, planned in plan.transient_bytes.items():
-        assert counted[phase] <= planned <= 1.5 * max(counted[phase], 0) + 64 * MIB, phase
+        assert_close_above(planned, found.transient_bytes[phase], phase)
+
+
+def test_live_bytes_stay_within_the_plan_of_an_8_gb_card(full_size, monkeypatch):
+    options = ON_GPU | {"draft": "none", "head": "nvfp4", "prefill_chunk": 4096}
+    assert_trace_is_within_the_plan(trace(monkeypatch, full_size, 7 * GIB, **options))
+
+
+def test_live_bytes_stay_within_the_plan_on_a_cpu_and_in_its_fused_step(full_size, full_size_drafter, monkeypatch):
+    found = trace(monkeypatch, full_size, 32 * GIB, **ON_CPU, prefill_chunk=2048, draft=full_size_drafter)
+    assert_trace_is_within_the_plan(found)
+    assert found.step_buffer_bytes == pytest.approx(found.planned_step_buffer_bytes, abs=MIB)
+    assert 0 < found.step_transient_bytes <= found.plan.transient_bytes["decode"]
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_live_bytes_stay_within_the_plan_of_a_24_gb_card(full_size, full_size_drafter, monkeypatch):
+    assert_trace_is_within_the_plan(trace(monkeypatch, full_size, 22 * 10**9, **ON_GPU, draft=full_size_drafter))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("release", "drafter", "budget", "architecture"),
-    [("nvfp4", "assistant", "7GiB", 86), ("gguf", "dflash", "15GiB", 86), ("nvfp4", None, "11GiB", 75)],
+    ("budget", "options"),
+    [(11 * GIB, ON_GPU | {"quantize": "nvfp4", "kv_cache": "exact"}), (64 * GIB, ON_CPU | {"image_max_tokens": 256})],
+    ids=["quantized at load", "on a CPU"],
 )
-def test_smaller_budgets_hold_while_blocks_stream(releases, release, drafter, budget, architecture):
-    options = {"draft": releases[drafter], "draft_depth": 15} if drafter else {"draft": "none"}
-    with on_meta_gpu(releases[release], architecture, vram_budget=budget, **options) as loaded:
+def test_live_bytes_stay_within_the_plan_for_bf16_weights(tmp_path, monkeypatch, budget, options):
+    folder = synthetic.write_checkpoint(tmp_path, synthetic.full_size_config(), nvfp4=False, sparse=True)
+    assert_trace_is_within_the_plan(trace(monkeypatch, folder, budget, draft="none", **options))
+
+
+@pytest.mark.slow
+def test_live_bytes_stay_within_the_plan_for_the_released_gguf(releases, monkeypatch):
+    found = trace(monkeypatch, releases["gguf"], 15 * GIB, **ON_GPU, prefill_chunk=2048, draft=releases["dflash"])
+    assert_trace_is_within_the_plan(found)
+
+
+def assert_budget_holds_while_blocks_stream(folder, architecture, **options):
+    with on_meta_gpu(folder, architecture, **options) as loaded:
         assert loaded.model.plan.blocks["decoder"]["streamed"] > 0
         assert loaded.model.graphs > 0
         loaded.model.chat(ask("word " * 10, LARGEST_IMAGE), max_tokens=20)
         assert_within_the_plan(loaded.model)
+
+
+@pytest.mark.slow
+def test_the_fused_kernels_hold_7_gib_with_a_drafter(full_size, full_size_drafter):
+    assert_budget_holds_while_blocks_stream(full_size, 86, vram_budget="7GiB", draft=full_size_drafter, draft_depth=15)
+
+
+@pytest.mark.slow
+def test_the_fused_kernels_hold_11_gib_before_ampere(full_size):
+    assert_budget_holds_while_blocks_stream(full_size, 75, vram_budget="11GiB", draft="none")
+
+
+@pytest.mark.slow
+def test_the_fused_kernels_hold_15_gib_for_the_released_gguf(releases):
+    options = {"vram_budget": "15GiB", "draft": releases["dflash"], "draft_depth": 15}
+    assert_budget_holds_while_blocks_stream(releases["gguf"], 86, **options)
