@@ -189,7 +189,7 @@ def _build_runner(
         return runner
     if select.family(device.where) == "gpu":
         return _with_graphs(runner, paths.step, paths, cache, device)
-    from quantized.kernels.cpu.launching import share_threads  # which imports Numba
+    from quantized.kernels.cpu.jit.launching import share_threads  # which imports Numba
 
     return replace(runner, step_runner=StepRunner(paths.step, placed, cache, pads=False, before_step=share_threads))
 

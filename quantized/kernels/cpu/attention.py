@@ -13,9 +13,9 @@ from torch import Tensor
 
 from quantized.kernels.cpu import kvarn
 from quantized.kernels.cpu.floats import exp, from_half, helper, inlined, to_half
+from quantized.kernels.cpu.jit.launching import Kernel, bound, compile_kernel
+from quantized.kernels.cpu.jit.threads import fork, next_job
 from quantized.kernels.cpu.kvarn import EMPTY_SCORE, MASKED_SCORE
-from quantized.kernels.cpu.launching import Kernel, bound, compile_kernel
-from quantized.kernels.cpu.threads import fork, next_job
 from quantized.kernels.fused import Attend, Keys, Launch, splits_for
 from quantized.kvarn import hadamard
 

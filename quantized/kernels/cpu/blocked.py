@@ -17,7 +17,8 @@ from torch import Tensor
 
 from quantized.formats.decoding import EACH_BYTE, GROUP, IN_ORDER, PERIOD, describe
 from quantized.kernels.cpu.floats import LEAST_SCALE, MAGNITUDE, ROUNDER, ROUNDER_BITS, inlined
-from quantized.kernels.cpu.launching import Kernel, compile_kernel, launch
+from quantized.kernels.cpu.jit.launching import Kernel, compile_kernel, launch
+from quantized.kernels.cpu.jit.threads import fork, next_job
 from quantized.kernels.cpu.panels import (
     BLOCK,
     BLOCK_GROUPS,
@@ -30,7 +31,6 @@ from quantized.kernels.cpu.panels import (
     block_groups,
 )
 from quantized.kernels.cpu.sweep import Scaling, row_factor
-from quantized.kernels.cpu.threads import fork, next_job
 from quantized.kernels.cpu.vectors import F32, I64, WORD_BYTES, Avx2, Operand, Value, instruction_set, unpack_operands
 
 PANEL_ROWS = 96  # with their sums for 256 tokens, they stay in the second-level cache

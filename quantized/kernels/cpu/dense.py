@@ -15,7 +15,7 @@ from torch import Tensor
 from quantized.formats.dense import Dense
 from quantized.formats.matrix import Matrix
 from quantized.kernels import reference
-from quantized.kernels.cpu.launching import Kernel, bound, launch, share_threads
+from quantized.kernels.cpu.jit.launching import Kernel, bound, launch, share_threads
 from quantized.kernels.cpu.sweep import PREFETCH_BYTES, row_scaling, sweep_kernel
 from quantized.kernels.cpu.vectors import I16, I64, Operand, Portable, Value, target_features
 from quantized.kernels.fused import Launch, in_turn

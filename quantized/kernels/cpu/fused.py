@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantized.kernels.cpu.attention import attention as attention
 from quantized.kernels.cpu.floats import as_bits, exp, inlined, widened
-from quantized.kernels.cpu.launching import Kernel, bound, compile_kernel
+from quantized.kernels.cpu.jit.launching import Kernel, bound, compile_kernel
 from quantized.kernels.fused import Launch, Norm
 
 

@@ -17,8 +17,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from quantized.kernels.cpu.floats import exp
-from quantized.kernels.cpu.launching import Kernel, compile_kernel, launch
-from quantized.kernels.cpu.threads import fork, next_job
+from quantized.kernels.cpu.jit.launching import Kernel, compile_kernel, launch
+from quantized.kernels.cpu.jit.threads import fork, next_job
 from quantized.kernels.cpu.vectors import F32, I8, I16, I32, I64, WORD_BYTES, Operand, Portable, Value, instruction_set
 from quantized.kernels.splits import merged, split_count
 from quantized.kvarn import TILE, Codec, Grid

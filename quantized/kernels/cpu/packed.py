@@ -9,7 +9,7 @@ from torch import Tensor
 from quantized.formats.decoding import describe
 from quantized.formats.matrix import Format, Matrix
 from quantized.kernels.cpu.blocked import BlockedMatmul
-from quantized.kernels.cpu.launching import as_arrays, launch, share_threads
+from quantized.kernels.cpu.jit.launching import as_arrays, launch, share_threads
 from quantized.kernels.cpu.panels import panel_for
 from quantized.kernels.cpu.steps import Sweep
 from quantized.kernels.cpu.sweep import Scaling, row_scaling

@@ -24,8 +24,8 @@ from torch import Tensor
 
 from quantized.formats.decoding import GROUP, GROUP_WORDS, IN_ORDER, PAIRED, PERIOD, PERIOD_GROUPS
 from quantized.kernels.cpu.floats import LEAST_SCALE, MAGNITUDE, ROUNDER
-from quantized.kernels.cpu.launching import Kernel, compile_kernel, launch
-from quantized.kernels.cpu.threads import fork, next_job
+from quantized.kernels.cpu.jit.launching import Kernel, compile_kernel, launch
+from quantized.kernels.cpu.jit.threads import fork, next_job
 from quantized.kernels.cpu.vectors import F32, I8, I32, I64, WORD_BYTES, Operand, Portable, Value, instruction_set
 
 DIGIT_BITS = 7

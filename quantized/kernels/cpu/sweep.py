@@ -16,8 +16,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from quantized.kernels.cpu.floats import FLOAT32, as_bits, float_at, helper
-from quantized.kernels.cpu.launching import Kernel, compile_kernel
-from quantized.kernels.cpu.threads import fork, next_job
+from quantized.kernels.cpu.jit.launching import Kernel, compile_kernel
+from quantized.kernels.cpu.jit.threads import fork, next_job
 from quantized.kernels.cpu.vectors import I64, WORD_BYTES, Operand, Portable, Value, instruction_set, unpack_operands
 
 PANEL_ROWS = 24  # few enough to stay in a thread's cache while all tokens pass

@@ -22,7 +22,7 @@ from numba.core.serialize import dumps
 
 from quantized.kernels.cache_files import file_name, read_cached, write_cached
 
-PACKAGE = Path(__file__).parents[2]
+PACKAGE = Path(__file__).parents[3]
 TOOLCHAIN = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
 
 

@@ -11,9 +11,9 @@ import torch
 from llvmlite import binding
 from numba import njit
 
-from quantized.kernels.cpu.caching import KernelCache, source_digest
 from quantized.kernels.cpu.floats import FAST_MATH
-from quantized.kernels.cpu.threads import NO_QUEUE
+from quantized.kernels.cpu.jit.caching import KernelCache, source_digest
+from quantized.kernels.cpu.jit.threads import NO_QUEUE
 
 Kernel = Callable[..., None]
 

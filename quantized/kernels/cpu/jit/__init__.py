@@ -1,0 +1,1 @@
+"""How a kernel is compiled, cached on disk and run on threads."""
