@@ -1,5 +1,6 @@
 """Settings and fixtures for every test. Importing this file does not import torch."""
 
+import gc
 import json
 import os
 import shutil
@@ -10,14 +11,16 @@ import pytest
 from hypothesis import settings
 
 from tests.support import kernel_warnings
+from tests.support.warm_up import warm_up
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 GPU_TEST_SECONDS = 300  # A first load compiles for a minute or two.
 
 os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/glimmer-test-kernels"
-if "PYTEST_XDIST_WORKER" in os.environ:  # Threads that spin while they wait would starve the other workers.
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # A worker has one core. The `two_threads` fixture is for tests that need more.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin while they wait would starve the other workers.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,6 +28,15 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.pluginmanager.register(kernel_warnings)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    warm_up()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk the million objects that torch and transformers define
 
 
 def pytest_collection_modifyitems(items):
@@ -49,6 +61,16 @@ def _own_home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def two_threads():
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
 def photo():
     return ROOT / "examples" / "cat.jpg"
 

@@ -33,7 +33,7 @@ def as_published(x, bits):
 
 
 @pytest.mark.parametrize("codec", [Codec(5, 4, 128), Codec(6, 2, 64), Codec(8, 8, 128)], ids=str)
-def test_it_is_the_published_method(codec):
+def test_the_codec_follows_the_published_method(codec):
     torch.manual_seed(0)
     k, v = torch.randn(2, 1, TILE, codec.size) * (4 * torch.rand(TILE, 1)) * (3 * torch.rand(codec.size)) + 0.3
     expected = (

@@ -1,4 +1,8 @@
-"""Kernel comparisons that need a process of their own: python -m tests.support.kernel_checks cpu|interpreter"""
+"""Comparisons of kernels with their references. Some need a process of their own:
+
+python -m tests.support.kernel_checks cpu
+TRITON_INTERPRET=1 python -m tests.support.kernel_checks interpreter nvfp4|others
+"""
 
 import sys
 from contextlib import suppress
@@ -77,13 +81,13 @@ def all_tilings(format):
 
 def check_tile_attention(attend, device, dtype, tolerance, codecs=CODECS):
     """Lengths that end inside, at and just past a tile, so that some queries see nothing of the last."""
-    twin = Attention(reference_run).packed
+    reference = Attention(reference_run).packed
     for codec in codecs:
         k, v = torch.randn(2, 2, 5 * TILE, codec.size, device=device) * (0.2 + torch.rand(5 * TILE, 1, device=device))
         codec.seal(k, v + 0.5, records := torch.empty(2, 5, codec.record_bytes, dtype=torch.uint8, device=device))
         for group, rows, keys in [(16, 1, 1), (3, 1, 4 * TILE), (16, 16, 3 * TILE + 2), (3, 5, 5 * TILE - 9)]:
             q = (3 * torch.randn(rows, 2, group, codec.size, device=device)).to(dtype).permute(1, 2, 0, 3)
-            pairs = zip(attend(q, records, keys, codec), twin(q.float(), records, keys, codec), strict=True)
+            pairs = zip(attend(q, records, keys, codec), reference(q.float(), records, keys, codec), strict=True)
             for found, expected in pairs:
                 assert (found - expected).norm() < tolerance * expected.norm(), (codec, group, rows, keys)
 
@@ -112,7 +116,8 @@ def check_cpu_dense(dtype):
 
     for rows, columns in SHAPES:
         for tokens in (1, 5):
-            x, matrix = torch.randn(tokens, columns)[:, 3:], random_matrix(Dense(dtype), (rows, columns - 3))
+            x = torch.randn(tokens, columns)[:, 3:]
+            matrix = random_matrix(Dense(dtype), (rows, columns - 3))
             assert_close(dense.product(Dense(dtype), True), x, matrix, 1e-5)
 
 
@@ -157,15 +162,21 @@ def check_triton_reads_every_value(device, dtype):
         assert torch.equal(found, values.expand().T[list(columns)].to(dtype)), (dtype, len(x))
 
 
-def check_interpreted():
+def check_interpreted(formats):
     """In the dtypes that the interpreter has unmended. The whole engine is run in bfloat16 elsewhere."""
+    import tests.support.gpu.interpreter  # noqa: F401
+
     counts = (1, 2, 17, 65)
-    for dtype, tolerance in {torch.float32: 1e-5, torch.float16: 2e-3}.items():
-        check_triton(NVFP4(), SHAPES, counts, "cpu", dtype, tolerance)
-        check_triton_reads_every_value("cpu", dtype)
-    check_triton_stacks("cpu", torch.float32, 1e-5)
-    for format in CUDA_FORMATS[1:]:
-        check_triton(format, SHAPES[-2:], counts, "cpu", torch.float32, 1e-5)
+    if formats == "nvfp4":
+        check_triton(NVFP4(), SHAPES, counts, "cpu", torch.float32, 1e-5)
+        check_triton(NVFP4(), SHAPES[1:3], counts, "cpu", torch.float16, 2e-3)
+        for dtype in (torch.float32, torch.float16):
+            check_triton_reads_every_value("cpu", dtype)
+        check_triton_stacks("cpu", torch.float32, 1e-5)
+    else:
+        for format in CUDA_FORMATS[1:]:
+            ragged = next(matrices(format, SHAPES[-2:]))  # in its columns too, if the format allows
+            check_triton(format, [ragged.shape], (1, 17, 65), "cpu", torch.float32, 1e-5)
     return "matched"
 
 
@@ -175,4 +186,4 @@ if __name__ == "__main__":
         print(check_instruction_set())
     else:
         with mock.patch.multiple(expanded, TILE_VALUES=16 * 1280, SCRATCH_TILE_BYTES=4 * 16 * 1280):  # several tiles
-            print(check_interpreted())
+            print(check_interpreted(sys.argv[2]))

@@ -27,6 +27,7 @@ from glimmer_local.model.drafter import Drafter
 from glimmer_local.model.step import Step
 from glimmer_local.model.towers.vit import Block
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.bank_spec import matrices_of
 from glimmer_local.planning.budget import Budgets
 from glimmer_local.planning.footprint import buffer_bytes, checkpoint_count, step_layout
 from glimmer_local.planning.model_spec import read_model_spec
@@ -34,7 +35,7 @@ from glimmer_local.planning.planner import MemoryPlan, Planner
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PlacedImage, Prompt
 from quantized.kernels import select
-from quantized.kernels.cpu import fused, kvarn
+from quantized.kernels.cpu import attention, fused, kvarn
 from quantized.kernels.splits import MAX_ROWS
 from tests.support.gpu.meta_gpu import first_tiles
 
@@ -125,14 +126,17 @@ def trace(monkeypatch, folder, budget_bytes, **keywords):
     kernels = select.Kernels(torch.device("meta") if target.is_cuda else target.where, target.dtype, target.exact)
 
     with FakeTensorMode(), LiveBytes() as count:
+        kernels.reserve_scratch(matrices_of(spec.bank_specs))
+        scratch_bytes = count.live  # which the plan counts as a part of the runtime
         runner, cache = _load(spec, plan.placement, target, kernels, count)
-        resident_bytes = count.live
+        loaded_bytes = count.live
         _prefill(monkeypatch, runner, target, position)
         count.enter("decode")
         if runner.drafter:
             runner.draft_logits(0, position)
         runner.step(tokens, position)
-        found = Trace(plan, resident_bytes, {phase: peak - resident_bytes for phase, peak in count.peaks.items()})
+        transient_bytes = {phase: peak - loaded_bytes for phase, peak in count.peaks.items()}
+        found = Trace(plan, loaded_bytes - scratch_bytes, transient_bytes)
         if target.is_cuda:
             return found
 
@@ -141,7 +145,7 @@ def trace(monkeypatch, folder, budget_bytes, **keywords):
         with_buffers = count.live
         replace(runner, step_runner=StepRunner(step, runner.placed, cache, pads=False)).step(tokens, position)
         found.planned_step_buffer_bytes = buffer_bytes(spec, target, options)
-        found.step_buffer_bytes = with_buffers - resident_bytes
+        found.step_buffer_bytes = with_buffers - loaded_bytes
         found.step_transient_bytes = count.peaks["fused step"] - with_buffers
         return found
 
@@ -216,6 +220,7 @@ def _move_no_bytes(monkeypatch, position):
     monkeypatch.setattr(CPUDispatcher, "__call__", Nothing())
     monkeypatch.setattr("triton.JITFunction.run", Nothing())
 
+    monkeypatch.setattr(attention, "_hadamard", attention._hadamard.__wrapped__)  # or its cache would keep a fake
     monkeypatch.setattr(FakeTensor, "numpy", lambda tensor: tensor)
     monkeypatch.setattr(FakeTensor, "__bool__", lambda _: True)  # for the checks that weights are finite
     monkeypatch.setattr(FakeTensor, "__int__", lambda _: position)  # the one integer that the fused step reads back

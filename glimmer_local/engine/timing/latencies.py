@@ -17,6 +17,7 @@ from PIL import Image
 from glimmer_local.engine.runner import Runner
 from glimmer_local.media.picture import Picture
 from glimmer_local.model.cache import SINK, TAIL
+from glimmer_local.model.layers import FLOAT32_BYTES
 from glimmer_local.planning.bank_spec import matrices_of
 from glimmer_local.prompt.builder import Prompt
 from glimmer_local.sampling.sample import GREEDY
@@ -26,7 +27,8 @@ Result = TypeVar("Result")
 
 PASS_ROWS = (1, 16, 64)
 SHORT_PROMPT_TOKENS = 100
-FIRST_SEALING, WATCHED_TOKENS = SINK + TAIL, 256  # these tokens seal two tiles
+FIRST_SEALING = SINK + TAIL  # the position at which the first tile is sealed
+WATCHED_TOKENS = 256  # from there on, which seal two tiles
 LONGEST_SECONDS = 300  # a figure that would take longer is left out, as the 30B's largest image would on a CPU
 
 
@@ -141,8 +143,11 @@ class Latencies:
         runner = self.text.runner
         if rows == 1 or (runner.step_runner and rows <= runner.step_runner.most_rows):
             return True
-        like, spec = runner.like, runner.spec
-        logit_bytes = rows * spec.vocabulary * (like.itemsize + 4)  # the head's product, and then as float32
+        like = runner.like
+        spec = runner.spec
+        logit_bytes = (
+            rows * spec.vocabulary * (like.itemsize + FLOAT32_BYTES)
+        )  # the head's product, and then as float32
         workspace_bytes = select.workspace_bytes(like.device, like.dtype, matrices_of([spec.head]))
         return rows <= runner.schedule.chunk_rows and logit_bytes + workspace_bytes <= self.transient_bytes
 

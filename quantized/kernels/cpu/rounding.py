@@ -70,7 +70,9 @@ class ActivationQuantizer:
 
 def load_part(v: Portable, row: Value, part: Value, digits: int) -> list[Value]:
     start = v.b.mul(part, I64(v.vector_bytes * _part_vectors(digits)))
-    kinds = [v.ints, v.floats] + [v.bytes] * (GROUP_WORDS * digits) if digits else [v.floats] * GROUP
+    kinds = [v.floats] * GROUP
+    if digits:
+        kinds = [v.ints, v.floats, *[v.bytes] * (GROUP_WORDS * digits)]
     return [v.load(row, v.b.add(start, I64(v.vector_bytes * i)), kind) for i, kind in enumerate(kinds)]
 
 

@@ -22,7 +22,8 @@ from quantized.kernels.splits import MAX_ROWS
 
 HOPPER = 90
 # A hidden key's score, and the highest score before any key is seen. The first is so far below that it weighs nothing.
-HIDDEN, NO_SCORE = tl.constexpr(-1e30), tl.constexpr(-1e29)
+HIDDEN = tl.constexpr(-1e30)
+NO_SCORE = tl.constexpr(-1e29)
 
 
 class Tiling(NamedTuple):

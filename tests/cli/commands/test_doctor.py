@@ -56,13 +56,13 @@ def test_smol_passes_every_check():
     ],
 )
 def test_a_broken_kernel_fails_the_products_check(small, monkeypatch, wrong_from_rows, failed):
-    multiply = packed.Product.__call__
+    multiply = packed.PackedMatmul.__call__
 
     def multiply_wrongly(kernel, x, matrix):
         product = multiply(kernel, x, matrix)
         return 2 * product if matrix.shape[0] >= wrong_from_rows else product
 
-    monkeypatch.setattr(packed.Product, "__call__", multiply_wrongly)
+    monkeypatch.setattr(packed.PackedMatmul, "__call__", multiply_wrongly)
     checks = run_doctor("-m", small, "--head", "exact", "--text-only")
     assert with_status(checks, "failed") == failed
     assert "numba" in checks["NVFP4 products"]["remedy"]

@@ -60,7 +60,7 @@ def test_smaller_cards_stream_few_blocks_at_full_context(full_size, budget, most
     report = plan_json(full_size, budget, "--context", "128K")
     assert report["settings"]["kv_cache"] == "k5v4"
     assert 0 < report["blocks"]["decoder"]["streamed"] <= most
-    assert report["host_bytes"]["pageable"] >= 4 * 91 * MIB  # four checkpoints of the sliding-window caches
+    assert report["host_bytes"]["pageable"] == 0  # even the copies of the sliding-window caches are pinned
 
 
 @pytest.mark.parametrize(

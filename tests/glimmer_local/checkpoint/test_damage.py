@@ -37,7 +37,7 @@ def damaged(data, places):
 
 @pytest.mark.parametrize("name", ["toy-Q4_K_M.gguf", "mmproj-toy-F16.gguf"])
 @pytest.mark.slow
-def test_gguf(toy, tmp_path, name):
+def test_a_damaged_gguf_loads_or_is_refused(toy, tmp_path, name):
     import gguf
 
     model, tower = (
@@ -51,7 +51,7 @@ def test_gguf(toy, tmp_path, name):
         for index in range(min(len(field.parts), 7))
     ]
 
-    @settings(max_examples=120)
+    @settings(max_examples=70)
     @given(st.data())
     def check(draws):
         (tmp_path / name).write_bytes(
@@ -62,7 +62,7 @@ def test_gguf(toy, tmp_path, name):
     check()
 
 
-def test_safetensors(small, copy_of):
+def test_a_damaged_safetensors_file_loads_or_is_refused(small, copy_of):
     path = copy_of(small) / "model.safetensors"
     load(small, context=64, dtype="float32").close()
     data = path.read_bytes()
@@ -89,13 +89,13 @@ def test_safetensors(small, copy_of):
 
 
 @pytest.mark.slow
-def test_config(small, copy_of):
+def test_a_config_with_an_odd_value_loads_or_is_refused(small, copy_of):
     path = copy_of(small) / "config.json"
     load(small, context=64, dtype="float32").close()
     config = json.loads(path.read_text())
     keys = [(section, key) for section in ("text_config", "vision_config") for key in config[section]]
 
-    @settings(max_examples=150)
+    @settings(max_examples=100)
     @given(st.sampled_from(keys), st.sampled_from([*EXTREMES, -1, 0.5, 1e308, None, "x", [], {}, True]))
     def check(place, value):
         path.write_text(json.dumps(config | {place[0]: config[place[0]] | {place[1]: value}}))

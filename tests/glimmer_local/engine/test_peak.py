@@ -7,13 +7,17 @@ import pytest
 from PIL import Image
 
 from benchmarks import long_context, synthetic
-from benchmarks.budget import flags, large_photo, minimum_budget, run
+from benchmarks.budget import flags, large_photo, run
 from benchmarks.process import GLIMMER, measured
 from glimmer_local import load
-from tests.support.commands import ask, script
+from glimmer_local.units import GIB, MIB
+from tests.support.commands import ask, command_json, script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the allowance was measured on Linux")
-MIB = 2**20
+
+
+def minimum_budget(model, options):
+    return command_json("plan", "-m", model, *options)["minimum_budget_bytes"]
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +28,11 @@ def real_shapes(tmp_path_factory):
 
 
 def test_the_least_budget_holds_is_tight_and_changes_no_token(real_shapes, photo):
-    least = minimum_budget(real_shapes, flags())
-    assert least <= 1.8 * 2**30
-    unbounded, _, _ = run(real_shapes, flags(), None, photo)
-    reply, profile, peak = run(real_shapes, flags(), least, photo)
+    options = flags(image_tokens=64)
+    least = minimum_budget(real_shapes, options)
+    assert least <= 1.8 * GIB
+    unbounded = command_json("chat", "What is this?", "-m", real_shapes, *options, "--image", photo, "--max-tokens", 4)
+    reply, profile, peak = run(real_shapes, options, least, photo)
     assert reply["token_ids"] == unbounded["token_ids"]
     assert peak <= profile["plan"]["peak_bytes"] == least <= 1.25 * peak
     assert profile["measured"]["peak_bytes"] == pytest.approx(peak, rel=0.05)
@@ -43,7 +48,9 @@ def test_the_least_budget_holds_with_a_cold_compile_a_large_photograph_and_a_ful
 
 
 @pytest.mark.parametrize(
-    ("name", "status", "said"), [("a.jpg", 0, "decoded at 1/2 of its width"), ("a.png", 3, "more than the budget has")]
+    ("name", "status", "said"),
+    [("a.jpg", 0, "decoded at 1/2 of its width"), ("a.png", 3, "more than the budget has")],
+    ids=["JPEG", "PNG"],
 )
 def test_a_photograph_too_large_for_the_budget_is_shrunk_or_refused(small, tmp_path, name, status, said):
     Image.new("RGB", (12000, 10000), "teal").save(tmp_path / name, compress_level=1)
@@ -60,15 +67,8 @@ def test_a_photograph_too_large_for_the_budget_is_shrunk_or_refused(small, tmp_p
 def test_a_prompt_far_beyond_the_context_is_refused_within_the_budget(small, tmp_path, line, images, about):
     Image.new("L", (1792, 1792)).save(tmp_path / "largest.png")
     least = minimum_budget(small, ["--device", "cpu"])
-    command = [
-        *GLIMMER,
-        "chat",
-        "-m",
-        small,
-        "--vram-budget",
-        f"{least}B",
-        *["--image", tmp_path / "largest.png"] * images,
-    ]
+    command = [*GLIMMER, "chat", "-m", small, "--vram-budget", f"{least}B"]
+    command += ["--image", tmp_path / "largest.png"] * images
     finished, peak = measured(command, line * 590_000)
     assert finished.returncode == 3
     assert f"about {about}" in finished.stderr
@@ -77,9 +77,9 @@ def test_a_prompt_far_beyond_the_context_is_refused_within_the_budget(small, tmp
 
 def test_a_pil_image_that_was_only_opened_is_not_left_decoded(small, photo):
     with load(small) as model, Image.open(photo) as image:
-        assert (
-            model.chat(ask("?", image), max_tokens=2).token_ids == model.chat(ask("?", photo), max_tokens=2).token_ids
-        )
+        from_image = model.chat(ask("?", image), max_tokens=2)
+        from_path = model.chat(ask("?", photo), max_tokens=2)
+        assert from_image.token_ids == from_path.token_ids
         assert image.tile
 
 
@@ -94,8 +94,10 @@ def test_an_image_leaves_memory_as_it_was(real_shapes, photo):
 def test_a_longer_prompt_adds_little_more_than_its_cache(tmp_path):
     """Both are past one run of keys, where attention's workspace stops growing."""
     model = long_context.write_model(tmp_path)
-    runs = [long_context.fill(model, context) for context in (1500, 6000, 20_000)]  # the first compiles
-    (_, short_plan, short_peak), (reply, plan, peak) = runs[1:]
-    assert (reply["finish_reason"], len(reply["prompt_token_ids"] + reply["token_ids"])) == ("length", 20_000)
+    load(model, device="cpu", text_only=True).close()  # so that neither run has to compile
+    _, short_plan, short_peak = long_context.fill(model, 6000)
+    reply, plan, peak = long_context.fill(model, 16_000)
+    assert reply["finish_reason"] == "length"
+    assert len(reply["prompt_token_ids"] + reply["token_ids"]) == 16_000
     assert peak <= plan["peak_bytes"]
     assert peak - short_peak < plan["resident_bytes"]["kv_cache"] - short_plan["resident_bytes"]["kv_cache"] + 48 * MIB

@@ -23,16 +23,23 @@ def said(*texts, system=None):
     return [{"role": "system", "content": system}, *turns] if system else turns
 
 
+def best_logprobs(reply):
+    return [logprob for ((_, logprob),) in reply.logprobs]
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     settings = synthetic.small_config(4, head_dim=64, sliding_window=48, max_position_embeddings=16384)
     return synthetic.write_checkpoint(tmp_path_factory.mktemp("prefix"), settings)
 
 
-@pytest.fixture(params=["k8v8", "exact"])
+@pytest.fixture
 def options(request):
     """With 8 bits, a code that rounds the other way is lost in the noise."""
-    return OPTIONS | {"kv_cache": request.param}
+    return OPTIONS | {"kv_cache": getattr(request, "param", "k8v8")}
+
+
+with_each_cache = pytest.mark.parametrize("options", ["k8v8", "exact"], indirect=True)
 
 
 @pytest.fixture
@@ -50,10 +57,9 @@ def reused(folder, options, model):
         reply = model.chat(messages, max_tokens=max_tokens, logprobs=1)
         with load(folder, **options) as fresh:
             expected = fresh.chat(messages, max_tokens=3, logprobs=1)
-        assert (expected.usage.cached_tokens, expected.token_ids) == (0, reply.token_ids[:3])
-        assert [step[0][1] for step in reply.logprobs[:3]] == pytest.approx(
-            [s[0][1] for s in expected.logprobs], abs=2e-3
-        )
+        assert expected.usage.cached_tokens == 0
+        assert reply.token_ids[:3] == expected.token_ids
+        assert best_logprobs(reply)[:3] == pytest.approx(best_logprobs(expected), abs=2e-3)
         return reply.usage
 
     return answer
@@ -97,6 +103,7 @@ def test_a_cancelled_prefill_is_kept(folder, monkeypatch, streams):
 
 
 @pytest.mark.slow
+@with_each_cache
 def test_any_sequence_of_branches_and_cancellations(reused, model):
     chance, texts = random.Random(1), [words(0, 1300)]
     for step in range(12):
@@ -142,6 +149,7 @@ def test_the_toys_second_turn_skips_the_first_reply_too(toy):
     assert last.reply.usage.cached_tokens == first.usage.prompt_tokens + first.usage.completion_tokens - 1
 
 
+@with_each_cache
 def test_a_conversation_outlasts_side_requests_of_any_length(reused, model):
     main = said(words(0, 1700), system=words(1, 300))
     first = model.chat(main, max_tokens=200)

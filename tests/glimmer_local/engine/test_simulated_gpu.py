@@ -1,6 +1,7 @@
 """The whole GPU path with no GPU: run in simulation, and compiled at the 30B's shapes."""
 
 import json
+import os
 
 import pytest
 
@@ -16,7 +17,9 @@ MOST_ERROR = 0.06  # the mean error of a log probability. Rounding to bfloat16 g
 
 
 def simulated(*arguments):
-    return json.loads(script("tests.support.gpu.simulated_runs", *arguments, TRITON_INTERPRET=1, OMP_NUM_THREADS=1))
+    """Each run reports its own warnings, which some tests expect."""
+    environment = {"TRITON_INTERPRET": 1, "OMP_NUM_THREADS": 1, "PYTHONWARNINGS": ""}
+    return json.loads(script("tests.support.gpu.simulated_runs", *arguments, **environment))
 
 
 def ask_about_the_image(toy, *flags, broken=""):
@@ -57,6 +60,7 @@ def windowed_and_packed(tmp_path_factory):
     return synthetic.write_checkpoint(tmp_path_factory.mktemp("windowed-and-packed"), settings)
 
 
+@pytest.mark.slow
 def test_long_chunks_and_steps_match_exact_arithmetic_as_tiles_are_sealed(windowed_and_packed):
     found = simulated("long", windowed_and_packed, "", "")
     assert found["positions"][0] < 1281 < found["positions"][1]
@@ -76,8 +80,9 @@ def test_a_broken_seal_and_a_wrong_replay_are_caught_at_load(windowed_and_packed
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES if os.environ.get("GLIMMER_ALL_BUILDS") else [86, 90, 120])
 def test_every_triton_kernel_that_it_launches_builds_with_no_spills(full_size, full_size_drafter, architecture):
+    """sm_89 has the limits of sm_86, and so is built only with GLIMMER_ALL_BUILDS=1."""
     with on_meta_gpu(full_size, architecture, vram_budget="22GB", draft=full_size_drafter) as loaded:
         variants = loaded.at_load
     assert {"over_records", "seal_tiles", "write_keys", "expand", "rotate_pairs"} < {one.name for one in variants}

@@ -49,9 +49,8 @@ def foresight(reply, right=15):
     return propose
 
 
-@pytest.mark.parametrize("streams", [False, True], ids=["resident", "streamed"])
 @pytest.mark.parametrize(("model", "drafter"), PAIRS)
-def test_the_toy_says_the_same_in_fewer_passes(toy, monkeypatch, model, drafter, streams):
+def test_the_toy_says_the_same_in_fewer_passes_resident_and_streamed(toy, monkeypatch, model, drafter):
     def replies(**options):
         with load(toy / model, dtype="float32", **options) as loaded:
             count = loaded.chat(ask("Count to 30."), temperature=0)
@@ -61,15 +60,16 @@ def test_the_toy_says_the_same_in_fewer_passes(toy, monkeypatch, model, drafter,
             return count, image, second
 
     plain = replies()
-    if streams:
-        force_streaming(monkeypatch, [0, 1, 3])
-    drafted = replies(draft=toy / drafter, draft_depth=15)
-    count, image, second = drafted
-    assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
-    assert tokens_a_pass(count) >= 10
-    assert tokens_a_pass(image) >= 5
-    assert second.draft.accepted > 0
-    assert second.usage.cached_tokens == plain[2].usage.cached_tokens  # so the stop token cut the cache too
+    resident = replies(draft=toy / drafter, draft_depth=15)
+    force_streaming(monkeypatch, [0, 1, 3])
+    streamed = replies(draft=toy / drafter, draft_depth=15)
+    for drafted in (resident, streamed):
+        count, image, second = drafted
+        assert [reply.token_ids for reply in drafted] == [reply.token_ids for reply in plain]
+        assert tokens_a_pass(count) >= 10
+        assert tokens_a_pass(image) >= 5
+        assert second.draft.accepted > 0
+        assert second.usage.cached_tokens == plain[2].usage.cached_tokens  # so the stop token cut the cache too
 
 
 def test_the_tuned_path_packs_the_drafter_and_reports_it(toy):
@@ -220,7 +220,7 @@ def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, mo
 
 
 @pytest.mark.parametrize("drafter", ["assistant", "dflash"])
-def test_the_30b_with_vision_a_drafter_and_128k_fits_in_18_gib(releases, drafter):
+def test_the_release_with_vision_a_drafter_and_128k_fits_in_18_gib(releases, drafter):
     flags = "-m", releases["nvfp4"], "--draft", releases[drafter], "--device", "cuda", "--vram-budget", "18GiB"
     found = json.loads(glimmer("plan", "--json", *flags, "--context", "128K").stdout)
     assert found["blocks"] == {"decoder": {"resident": 52, "streamed": 0}, "vision": {"resident": 0, "streamed": 50}}

@@ -10,6 +10,8 @@ from quantized.kernels.cpu import floats, fused
 from quantized.kernels.verify import KernelWarning
 from tests.support.commands import ask
 
+pytestmark = pytest.mark.usefixtures("two_threads")  # so that attention is split
+
 
 def every_logprob(folder, text, count, **options):
     with load(folder, text_only=True, **options) as model:

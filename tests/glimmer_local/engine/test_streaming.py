@@ -27,23 +27,26 @@ def conversation(folder, photo, **options):
         return [model.chat(turn, max_tokens=5, logprobs=512).logprobs for turn in turns], model.plan
 
 
-@pytest.fixture(params=["nvfp4", "bf16", "quantized at load"])
+@pytest.fixture(scope="module", params=["nvfp4", "bf16", "quantized at load"])
 def run(request, small, small_bf16, photo):
     folder = small if request.param == "nvfp4" else small_bf16
     quantize = "nvfp4" if request.param == "quantized at load" else "none"
-    return lambda **options: conversation(folder, photo, quantize=quantize, **options)[0]
+    return lambda: conversation(folder, photo, quantize=quantize)[0]
+
+
+@pytest.fixture(scope="module")
+def resident(run):
+    return run()
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
-def test_from_disk(run, monkeypatch, placement):
-    resident = run()
+def test_blocks_streamed_from_disk_give_the_resident_logits(run, resident, monkeypatch, placement):
     force_streaming(monkeypatch, *placement)
     assert run() == resident
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS, ids=str)
-def test_from_pinned_banks_into_poisoned_slots(run, monkeypatch, placement):
-    resident = run()
+def test_blocks_from_pinned_banks_in_poisoned_slots_give_the_resident_logits(run, resident, monkeypatch, placement):
     force_streaming(monkeypatch, *placement)
     cuda = FakeCuda(eager=True).install(monkeypatch)
     assert run() == resident

@@ -15,7 +15,8 @@ from glimmer_local import load
 from glimmer_local.checkpoint.folder import read_image_settings
 from glimmer_local.checkpoint.locate import ALIASES
 from glimmer_local.media.glimmer_images import GlimmerImages
-from glimmer_local.media.picture import UPRIGHT, Picture
+from glimmer_local.media.orientation import TRANSPOSES
+from glimmer_local.media.picture import Picture
 from glimmer_local.media.pixels import FILTERS
 from glimmer_local.media.tiled_images import TiledImages
 from tests.support.commands import ask, chat_json, refusal
@@ -172,7 +173,7 @@ def test_each_way_of_saving_a_picture_gives_the_toy_the_same_answer(toy, tmp_pat
     import pillow_heif
 
     clean = Image.open(toy / "red-blue.png").convert("RGB")
-    turned = {n: clean.transpose(UPRIGHT[{6: 8, 8: 6}.get(n, n)]) if n > 1 else clean for n in range(1, 9)}
+    turned = {n: clean.transpose(TRANSPOSES[{6: 8, 8: 6}.get(n, n)]) if n > 1 else clean for n in range(1, 9)}
     files = {f"orientation {n}": saved(image, "JPEG", exif=_orientation(n)) for n, image in turned.items()}
     files |= {kind: saved(clean, kind) for kind in ("WEBP", "AVIF", "BMP", "TIFF")}
     files |= {"CMYK": saved(clean.convert("CMYK"), "JPEG"), "palette": saved(clean.quantize())}

@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from benchmarks.process import GLIMMER, measured
+from glimmer_local import load
 from glimmer_local.media.video import Video
 from tests.support import oracle
 from tests.support.commands import chat_json, glimmer, refusal
@@ -96,24 +97,17 @@ def test_a_gguf_says_what_it_does_instead(toy, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's peak")
 @pytest.mark.slow
 def test_a_clip_ten_times_as_long_takes_no_more_memory(toy, tmp_path):
-    """Beyond 1,152 tokens in both, so that they run the same kernels. The first run compiles those."""
-    clips = [write_clip(tmp_path / f"{seconds}.mp4", 2 * seconds, (640, 360), fps=2) for seconds in (10, 100)]
-    command = [
-        *GLIMMER,
-        "chat",
-        "?",
-        "-m",
-        toy / "bf16",
-        "--max-tokens",
-        2,
-        "--context",
-        "8K",
-        "--vram-budget",
-        "1300MB",
-    ]
-    _, short, long = runs = [measured([*command, "--video", clip]) for clip in (clips[0], *clips)]
-    assert [finished.returncode for finished, _ in runs] == [0] * 3
-    assert long[1] < 1.03 * short[1]
+    """Both are beyond 1,152 tokens, so that they run the same kernels."""
+
+    def peak_bytes(seconds):
+        clip = write_clip(tmp_path / f"{seconds}.mp4", 2 * seconds, (640, 360), fps=2)
+        flags = "--max-tokens", 2, "--context", "8K", "--vram-budget", "1300MB"
+        finished, peak = measured([*GLIMMER, "chat", "?", "-m", toy / "bf16", "--video", clip, *flags])
+        assert finished.returncode == 0, finished.stderr
+        return peak
+
+    load(toy / "bf16").close()  # so that neither run has to compile
+    assert peak_bytes(100) < 1.03 * peak_bytes(10)
 
 
 def test_a_bad_video_is_named(toy, small, tmp_path, monkeypatch):

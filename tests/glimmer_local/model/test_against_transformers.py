@@ -9,7 +9,9 @@ from tests.support import oracle
 from tests.support.commands import chat_json
 from tests.support.placement import least_budget_streams
 
-EXACT, TUNED = 2e-3, 0.3
+# The largest errors in a log probability.
+EXACT = 2e-3
+TUNED = 0.3
 TEXT = "A prompt that is a good deal longer than any of the sliding windows: żółć, 猫."
 SHAPES = {
     "small": synthetic.small_config(),
@@ -60,7 +62,7 @@ def errors(reference, model, text, images, *flags, **options):
 
 
 @pytest.mark.parametrize("sizes", IMAGES.values(), ids=IMAGES)
-def test_random_glimmer(checkpoint, sizes, tmp_path):
+def test_a_random_glimmer_matches_transformers(checkpoint, sizes, tmp_path):
     folder, reference = checkpoint
     assert len(list(folder.glob("*.safetensors"))) > 1
     images = [oracle.noise_image(tmp_path / f"{number}.png", *size) for number, size in enumerate(sizes)]
@@ -73,7 +75,7 @@ def test_random_glimmer(checkpoint, sizes, tmp_path):
     ("format", "shape"), [("int4", "wide"), ("modelopt", "wide"), ("nf4", "wide"), ("fp4", "wide"), ("nf4", "odd")]
 )
 @pytest.mark.slow
-def test_other_formats_as_their_own_libraries_pack_them(tmp_path, monkeypatch, format, shape):
+def test_formats_packed_by_their_own_libraries_match_transformers(tmp_path, monkeypatch, format, shape):
     """In the odd shape, bitsandbytes' blocks run on from one row into the next, in the tower too."""
     reference = oracle.write_random_glimmer(tmp_path, SHAPES[shape], format)
     exact, tuned = errors(reference, tmp_path, TEXT, [oracle.noise_image(tmp_path / "a.png", 112, 56)])
@@ -82,7 +84,7 @@ def test_other_formats_as_their_own_libraries_pack_them(tmp_path, monkeypatch, f
     least_budget_streams(monkeypatch, tmp_path)
 
 
-def test_image_token_cap_and_attention_in_several_runs(tmp_path, photo, monkeypatch):
+def test_a_capped_image_and_attention_in_several_runs_match_transformers(tmp_path, photo, monkeypatch):
     monkeypatch.setattr("glimmer_local.model.attention.RUN_KEYS", 32)
     reference = oracle.write_random_glimmer(tmp_path, SHAPES["small"])
     flags = ("--image-max-tokens", 30, "--prefill-chunk", 7)
@@ -93,15 +95,17 @@ def test_image_token_cap_and_attention_in_several_runs(tmp_path, photo, monkeypa
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_smolvlm_with_image_splitting(photo, tmp_path):
-    Image.open(photo).crop((0, 70, 451, 180)).save(eyes := tmp_path / "eyes.png")  # four tiles and the overview
-    exact, tuned = errors(oracle.pretrained(ALIASES["smol"], vision=True), "smol", "What animal is this?", [eyes])
+def test_smolvlm_matches_transformers_on_a_split_image(photo, tmp_path):
+    Image.open(photo).crop((0, 70, 451, 180)).save(eyes := tmp_path / "eyes.png")
+    reference = oracle.pretrained(ALIASES["smol"], vision=True)
+    reference.processor.image_processor.size = {"longest_edge": 1024}  # as with that cap: two tiles and the overview
+    exact, tuned = errors(reference, "smol", "What animal is this?", [eyes], "--image-max-tokens", 320)
     assert exact < EXACT
     assert tuned < TUNED
 
 
 @pytest.mark.hub
-def test_smollm2():
+def test_smollm2_matches_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     exact, tuned = errors(oracle.pretrained(name, vision=False), name, "What is the capital of France?", [])
     assert exact < EXACT

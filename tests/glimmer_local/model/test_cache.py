@@ -57,12 +57,12 @@ def draft(cache, start, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 16, 127, 128, 1000, LENGTH])
-def test_any_chunk_size(cache, expected, monkeypatch, rows):
+def test_attention_is_the_same_at_any_chunk_size(cache, expected, monkeypatch, rows):
     monkeypatch.setattr("glimmer_local.model.attention.RUN_KEYS", 300)
     feed(cache, expected, 0, LENGTH, lambda: rows)
 
 
-def test_uneven_chunks(cache, expected):
+def test_attention_is_the_same_with_uneven_chunks(cache, expected):
     chance = random.Random(0)
     feed(cache, expected, 0, LENGTH, lambda: chance.choice([1, 2, 15, 17, 130, 400]))
 

@@ -29,13 +29,16 @@ def assert_trace_is_within_the_plan(found):
         assert_close_above(planned, found.transient_bytes[phase], phase)
 
 
+@pytest.mark.slow
 def test_live_bytes_stay_within_the_plan_of_an_8_gb_card(full_size, monkeypatch):
     options = ON_GPU | {"draft": "none", "head": "nvfp4", "prefill_chunk": 4096}
     assert_trace_is_within_the_plan(trace(monkeypatch, full_size, 7 * GIB, **options))
 
 
 def test_live_bytes_stay_within_the_plan_on_a_cpu_and_in_its_fused_step(full_size, full_size_drafter, monkeypatch):
-    found = trace(monkeypatch, full_size, 32 * GIB, **ON_CPU, prefill_chunk=2048, draft=full_size_drafter)
+    found = trace(
+        monkeypatch, full_size, 32 * GIB, **ON_CPU, prefill_chunk=2048, image_max_tokens=1024, draft=full_size_drafter
+    )
     assert_trace_is_within_the_plan(found)
     assert found.step_buffer_bytes == pytest.approx(found.planned_step_buffer_bytes, abs=MIB)
     assert 0 < found.step_transient_bytes <= found.plan.transient_bytes["decode"]
@@ -78,7 +81,7 @@ def test_the_fused_kernels_hold_7_gib_with_a_drafter(full_size, full_size_drafte
 
 @pytest.mark.slow
 def test_the_fused_kernels_hold_11_gib_before_ampere(full_size):
-    assert_budget_holds_while_blocks_stream(full_size, 75, vram_budget="11GiB", draft="none")
+    assert_budget_holds_while_blocks_stream(full_size, 75, vram_budget="11GiB", draft="none", image_max_tokens=512)
 
 
 @pytest.mark.slow

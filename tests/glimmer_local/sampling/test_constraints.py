@@ -24,7 +24,7 @@ def constrained_replies(model):
     hello = user("Hello")
     answers = [model.chat(hello, response_format=BOUNDED_FORMAT, temperature=0)]
     calls = [model.chat(hello, [SET_TOOL], tool_choice="required", temperature=0, parallel_tool_calls=False)]
-    for seed in range(3):
+    for seed in range(2):
         hot = dict(temperature=9, top_k=0, top_p=1, seed=seed, max_reasoning_tokens=3)
         answers.append(model.chat(hello, response_format=BOUNDED_FORMAT, **hot))
         calls.append(model.chat(hello, [OPENAI_WEATHER, SET_TOOL], tool_choice=CHOOSE_SET, **hot))

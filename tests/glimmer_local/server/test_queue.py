@@ -144,7 +144,8 @@ def test_clients_that_leave_are_cancelled_and_a_retry_reuses_the_prefill_so_far(
     assert after["finished"] == before["finished"] + 1
     assert after["cancelled"] == before["cancelled"] + 1  # the one that never began is not counted
     usage = server.replies[-1].usage
-    assert prefilled <= usage.cached_tokens < usage.prompt_tokens - 1
+    lost_chunk = 64  # The chunk that was under way is read again.
+    assert prefilled - lost_chunk <= usage.cached_tokens < usage.prompt_tokens - 1
 
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES])

@@ -5,6 +5,7 @@ import torch
 
 from glimmer_local import load
 from quantized.formats.fp8 import FP8
+from quantized.formats.ggml import Q4_K
 from quantized.formats.matrix import random_matrix
 from quantized.formats.nvfp4 import NVFP4
 from quantized.kernels.cpu import kvarn, packed, vectors
@@ -23,20 +24,27 @@ AVX2 = "avx2", "fma", "f16c"
 INSTRUCTION_SETS = {"portable": (), "avx2": AVX2, "avx512": (*AVX2, "avx512f", "avx512bw", "avx512vl")}
 
 
-def precisions(formats, digits):
-    """Beyond the default precision, only NVFP4 is compiled in the quick run."""
-    slow = [pytest.mark.slow]
-    return [pytest.param(f, d, marks=slow * (d != 1 and f != NVFP4())) for f in formats for d in digits]
+pytestmark = pytest.mark.usefixtures("two_threads")
+
+
+def precisions(formats, digit_counts):
+    """Beyond the default precision of one digit, only NVFP4 is compiled in the quick run."""
+    cases = []
+    for format in formats:
+        for digits in digit_counts:
+            is_quick = digits == 1 or format == NVFP4()
+            cases.append(pytest.param(format, digits, marks=() if is_quick else pytest.mark.slow))
+    return cases
 
 
 @pytest.mark.parametrize(("format", "digits"), precisions(FORMATS, (0, 1, 2)) + precisions(VARIANTS, (1,)), ids=str)
-def test_each_format_matches_its_twin(format, digits):
+def test_the_kernel_for_few_tokens_matches_the_reference(format, digits):
     torch.manual_seed(0)
     check_cpu(format, digits)
 
 
-@pytest.mark.parametrize(("format", "digits"), [(NVFP4(), 1), (FORMATS[7], 1), *precisions(FORMATS, (2,))], ids=str)
-def test_so_does_the_kernel_for_many_tokens(format, digits):
+@pytest.mark.parametrize(("format", "digits"), [(NVFP4(), 1), (Q4_K(), 1), *precisions(FORMATS, (2,))], ids=str)
+def test_the_kernel_for_many_tokens_matches_the_reference(format, digits):
     torch.manual_seed(0)
     check_cpu_blocked(format, digits)
 
@@ -48,10 +56,14 @@ def test_every_finite_fp8_code_is_read_exactly():
     torch.testing.assert_close(packed.product(FP8(), 1)(torch.eye(16), matrix).T, matrix.expand(), rtol=1e-6, atol=0)
 
 
-def test_so_do_dense_weights_and_tile_attention():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_kernel_for_dense_weights_matches_the_reference(dtype):
     torch.manual_seed(0)
-    check_cpu_dense(torch.bfloat16)
-    check_cpu_dense(torch.float16)
+    check_cpu_dense(dtype)
+
+
+def test_attention_over_records_matches_the_reference():
+    torch.manual_seed(0)
     check_tile_attention(kvarn.attend, "cpu", torch.float32, 2e-5)
 
 
@@ -71,7 +83,9 @@ def test_the_number_of_threads_stays_the_users(small):
 
 
 def test_a_token_gets_the_same_result_alone_as_in_a_batch():
-    x, matrix, matmul = torch.randn(7, 576), random_matrix(NVFP4(), (50, 576)), packed.product(NVFP4(), 1)
+    x = torch.randn(7, 576)
+    matrix = random_matrix(NVFP4(), (50, 576))
+    matmul = packed.product(NVFP4(), 1)
     assert torch.equal(matmul(x, matrix), torch.cat([matmul(row[None], matrix) for row in x]))
 
 
@@ -85,7 +99,7 @@ def test_zeros_stay_zero_and_a_nan_is_not_rounded_away(tokens):
 
 
 @pytest.mark.parametrize("broken", [lambda *_, **__: 1 / 0, lambda x, matrix, **_: x.new_ones(len(x), matrix.shape[0])])
-def test_a_broken_kernel_is_replaced_by_its_twin_with_one_warning(small, monkeypatch, broken):
+def test_a_broken_kernel_is_replaced_by_its_reference_with_one_warning(small, monkeypatch, broken):
     def first_logprobs(**options):
         with load(small, head="exact", **options) as model:
             return model.chat(ask("Hello"), max_tokens=1, logprobs=1).logprobs[0][0]

@@ -39,11 +39,12 @@ def assert_all_fit(architecture, format, **options):
         variant.assert_fits(architecture)
 
 
-def test_tritons_products_match_the_reference_in_the_interpreter():
-    assert script("tests.support.kernel_checks", "interpreter", TRITON_INTERPRET=1).strip() == "matched"
+@pytest.mark.parametrize("formats", ["nvfp4", pytest.param("others", marks=pytest.mark.slow)])
+def test_tritons_products_match_the_reference_in_the_interpreter(formats):
+    assert script("tests.support.kernel_checks", "interpreter", formats, TRITON_INTERPRET=1).strip() == "matched"
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [86, *(pytest.param(a, marks=pytest.mark.slow) for a in ARCHITECTURES[1:])])
 def test_nvfp4_builds_without_spills_within_consumer_shared_memory(architecture):
     assert_all_fit(architecture, NVFP4())
 

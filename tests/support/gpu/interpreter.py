@@ -4,14 +4,19 @@ The interpreter keeps a bfloat16 as an integer, which it then multiplies as one 
 only load, store, convert and `dot` that type, so those are what is mended.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
-_cast, _dot, _convert = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, InterpreterBuilder.create_fp_to_fp
-_patch_lang, _run = interpreter._patch_lang, GridExecutor.__call__
+_cast = InterpreterBuilder.cast_impl
+_dot = InterpreterBuilder.create_dot
+_convert = InterpreterBuilder.create_fp_to_fp
+_patch_lang = interpreter._patch_lang
+_run = GridExecutor.__call__
 _patched = {}  # by module, during one launch
 
 
@@ -56,3 +61,5 @@ InterpreterBuilder.create_dot = lambda builder, a, b, *rest: _dot(builder, _wide
 InterpreterBuilder.get_bf16 = lambda builder, value: _cast_rightly(builder, builder.get_fp32(value), tl.bfloat16)
 interpreter._patch_lang = _patch_lang_once
 GridExecutor.__call__ = _run_quietly
+# Looking for overflows takes a quarter of the time, and what it finds is reported only in debug mode.
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)

@@ -81,9 +81,12 @@ def _e2m1(read: CudaReader, words: list[str]) -> Pairs:
     values = []
     for word in words:
         if source := read.nibble_sources.get(word):  # which saves the shift
-            word, mask, copies = source, "0x00F000F0u", "0x104u"
+            word = source
+            mask = "0x00F000F0u"
+            copies = "0x104u"
         else:
-            mask, copies = "0x000F000Fu", "0x1040u"
+            mask = "0x000F000Fu"
+            copies = "0x1040u"
         values += [f"((u32){word} >> {shift} & {mask}) * {copies} & 0x81C081C0u" for shift in (0, 8)]
     places = tuple(4 * word + byte for word in range(4) for byte in (0, 2, 1, 3))
     return Pairs(values, E2M1_SHORTFALL, places=places)
