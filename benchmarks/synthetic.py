@@ -122,9 +122,9 @@ def small_config(blocks=5, **text):
     return config(blocks, vision_blocks=3, text=text, vision=SMALL_VISION, adapter_width=48)
 
 
-def full_size_config():
-    """The 30B release's shapes, block counts and vocabulary."""
-    return config(blocks=52, vision_blocks=50, text={"vocab_size": FULL_SIZE_VOCABULARY})
+def full_size_config(blocks=None):
+    """The 30B release's shapes and vocabulary. Each stack has its real number of blocks, or else `blocks`."""
+    return config(blocks=blocks or 52, vision_blocks=blocks or 50, text={"vocab_size": FULL_SIZE_VOCABULARY})
 
 
 def write_checkpoint(folder, settings, nvfp4=True, sparse=False):

@@ -18,6 +18,7 @@ SHARED = ROOT.parent / "shared"
 GPU_TEST_SECONDS = 300  # A first load compiles for a minute or two.
 
 os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/glimmer-test-kernels"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many subprocesses would compile all of our source
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # A worker has one core. The `two_threads` fixture is for tests that need more.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Threads that spin while they wait would starve the other workers.
@@ -125,6 +126,23 @@ def full_size_drafter(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("full-size-drafter")
     return synthetic.write_drafter(folder, synthetic.full_size_config(), **synthetic.FULL_SIZE_DRAFTER, sparse=True)
+
+
+@pytest.fixture(scope="session")
+def full_width(tmp_path_factory):
+    """`full_size` with only four blocks in each stack, which is one of each kind. It loads many times as quickly."""
+    from benchmarks import synthetic
+
+    return synthetic.write_checkpoint(tmp_path_factory.mktemp("full-width"), synthetic.full_size_config(4), sparse=True)
+
+
+@pytest.fixture(scope="session")
+def full_width_drafter(tmp_path_factory):
+    """A drafter of one block for `full_width`. It has the published drafter's five taps."""
+    from benchmarks import synthetic
+
+    folder = tmp_path_factory.mktemp("full-width-drafter")
+    return synthetic.write_drafter(folder, synthetic.full_size_config(4), layers=1, taps=[0, 1, 1, 2, 3], sparse=True)
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,7 @@ from quantized.kernels.cpu import attention, fused, kvarn
 from quantized.kernels.splits import MAX_ROWS
 from tests.support.gpu.meta_gpu import first_tiles
 
+AMPLE_BYTES = 64 << 30
 RUN_BLOCKS = 4  # Blocks repeat in fours, so the plain blocks after these are skipped to save time.
 
 
@@ -110,13 +111,14 @@ class Trace:
     step_transient_bytes: int | None = None
 
 
-def trace(monkeypatch, folder, budget_bytes, **keywords):
+def trace(monkeypatch, folder, streams=False, **keywords):
     """Loads a model, prefills the largest image at the end of the context, and decodes one pass."""
     options = LoadOptions(**keywords)
     target = Target.choose(options)
     checkpoint = open_checkpoint(folder, options)
-    budgets = Budgets(budget_bytes, 0, False)
-    planner = Planner(checkpoint, read_model_spec(checkpoint, options), options, target, budgets).drafting("")
+    budgets = Budgets(AMPLE_BYTES, 0, False)
+    spec = read_model_spec(checkpoint, options)
+    planner = Planner(checkpoint, spec, options, target, budgets, streams_all=streams).drafting("")
     spec = planner.spec
     plan = planner.plan()
     position = spec.context - MAX_ROWS
@@ -126,8 +128,9 @@ def trace(monkeypatch, folder, budget_bytes, **keywords):
     kernels = select.Kernels(torch.device("meta") if target.is_cuda else target.where, target.dtype, target.exact)
 
     with FakeTensorMode(), LiveBytes() as count:
-        kernels.reserve_scratch(matrices_of(spec.bank_specs))
-        scratch_bytes = count.live  # which the plan counts as a part of the runtime
+        # The plan counts the products' scratch as a part of the runtime.
+        scratch_bytes = select.scratch_bytes(target.where, target.dtype, matrices_of(spec.bank_specs))
+        kernels._scratch.reserve(scratch_bytes, torch.device("cpu"))
         runner, cache = _load(spec, plan.placement, target, kernels, count)
         loaded_bytes = count.live
         _prefill(monkeypatch, runner, target, position)

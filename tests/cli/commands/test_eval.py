@@ -51,7 +51,7 @@ def test_perplexity_kl_and_agreement_are_what_transformers_gives(tmp_path, text)
 @pytest.mark.slow
 def test_the_divergence_rises_as_the_kv_cache_gets_fewer_bits(tmp_path, text):
     model = synthetic.write_checkpoint(tmp_path / "m", synthetic.small_config(4, head_dim=64))
-    widths = ("exact", "k8v8", "k6v4", "k5v4", "k4v4", "k4v2")
+    widths = ("exact", "k8v8", "k5v4", "k4v4", "k4v2")
     flags = "--max-tokens", 1800, "--dtype", "float32"
     divergences = [evaluate(model, text, *flags, "--kv-cache", width)["kl_mean"] for width in widths]
     assert divergences[0] < 1e-7

@@ -52,6 +52,7 @@ def test_the_f16_toy_matches_the_bf16_one(toy, files, tmp_path):
     assert (logprobs(files[0], image) - logprobs(toy / "bf16", image)).abs().max() < 0.02
 
 
+@pytest.mark.slow
 def test_types_mix_freely_and_stream(files, tmp_path, monkeypatch):
     """Against the same file with each tensor as the gguf package dequantizes it. It can pack only some types."""
     kinds, chosen = cycle([*map(Type, ggml.FORMATS), Type.BF16, Type.F32, Type.F16]), {}

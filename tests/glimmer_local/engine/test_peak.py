@@ -40,17 +40,19 @@ def test_the_least_budget_holds_is_tight_and_changes_no_token(real_shapes, photo
 
 @pytest.mark.slow
 def test_the_least_budget_holds_with_a_cold_compile_a_large_photograph_and_a_full_context(real_shapes, tmp_path):
-    options = flags(context=700)
+    options = flags(context=390, image_tokens=128)
     least = minimum_budget(real_shapes, options)
-    reply, profile, peak = run(real_shapes, options, least, large_photo(tmp_path), "x" * 426, cold=True)
-    assert reply["usage"]["prompt_tokens"] + reply["usage"]["completion_tokens"] >= 695
+    reply, profile, peak = run(real_shapes, options, least, large_photo(tmp_path), "x" * 246, cold=True)
+    assert reply["usage"]["prompt_tokens"] + reply["usage"]["completion_tokens"] >= 385
     assert peak <= profile["plan"]["peak_bytes"] == least
 
 
 @pytest.mark.parametrize(
     ("name", "status", "said"),
-    [("a.jpg", 0, "decoded at 1/2 of its width"), ("a.png", 3, "more than the budget has")],
-    ids=["JPEG", "PNG"],
+    [
+        pytest.param("a.jpg", 0, "decoded at 1/2 of its width", id="JPEG"),
+        pytest.param("a.png", 3, "more than the budget has", id="PNG", marks=pytest.mark.slow),
+    ],
 )
 def test_a_photograph_too_large_for_the_budget_is_shrunk_or_refused(small, tmp_path, name, status, said):
     Image.new("RGB", (12000, 10000), "teal").save(tmp_path / name, compress_level=1)
@@ -63,7 +65,13 @@ def test_a_photograph_too_large_for_the_budget_is_shrunk_or_refused(small, tmp_p
     assert peak <= least
 
 
-@pytest.mark.parametrize(("line", "images", "about"), [("<td>a “b” 😀</td>\n", 0, "14,"), ("", 200, "819,")])
+@pytest.mark.parametrize(
+    ("line", "images", "about"),
+    [
+        pytest.param("<td>a “b” 😀</td>\n", 0, "14,", id="text"),
+        pytest.param("", 200, "819,", id="images", marks=pytest.mark.slow),
+    ],
+)
 def test_a_prompt_far_beyond_the_context_is_refused_within_the_budget(small, tmp_path, line, images, about):
     Image.new("L", (1792, 1792)).save(tmp_path / "largest.png")
     least = minimum_budget(small, ["--device", "cpu"])

@@ -39,9 +39,6 @@ def options(request):
     return OPTIONS | {"kv_cache": getattr(request, "param", "k8v8")}
 
 
-with_each_cache = pytest.mark.parametrize("options", ["k8v8", "exact"], indirect=True)
-
-
 @pytest.fixture
 def model(folder, options, monkeypatch):
     monkeypatch.setattr("glimmer_local.engine.load.checkpoint_count", lambda *_: 4)  # the fewest
@@ -76,7 +73,9 @@ def test_the_next_turn_a_retry_and_edits(reused):
     assert reused(said(*texts[:2], "Or that?")).cached_tokens >= len(texts[0])
 
 
-@pytest.mark.parametrize("first", [20, 900], ids=["short question", "long question"])
+@pytest.mark.parametrize(
+    "first", [20, pytest.param(900, marks=pytest.mark.slow)], ids=["short question", "long question"]
+)
 def test_a_new_conversation_keeps_a_long_system_prompt(reused, model, first):
     system, history = words(0, 1500), [words(1, first)]
     model.chat(said("Hello", system="Be brief."), max_tokens=1)  # which shares a few tokens of the template
@@ -103,7 +102,6 @@ def test_a_cancelled_prefill_is_kept(folder, monkeypatch, streams):
 
 
 @pytest.mark.slow
-@with_each_cache
 def test_any_sequence_of_branches_and_cancellations(reused, model):
     chance, texts = random.Random(1), [words(0, 1300)]
     for step in range(12):
@@ -149,7 +147,7 @@ def test_the_toys_second_turn_skips_the_first_reply_too(toy):
     assert last.reply.usage.cached_tokens == first.usage.prompt_tokens + first.usage.completion_tokens - 1
 
 
-@with_each_cache
+@pytest.mark.parametrize("options", ["k8v8", "exact"], indirect=True)
 def test_a_conversation_outlasts_side_requests_of_any_length(reused, model):
     main = said(words(0, 1700), system=words(1, 300))
     first = model.chat(main, max_tokens=200)

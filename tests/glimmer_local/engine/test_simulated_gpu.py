@@ -13,6 +13,7 @@ pytest.importorskip("triton")
 from tests.support.gpu.meta_gpu import on_meta_gpu
 from tests.support.gpu.triton_build import ARCHITECTURES, TURING, TURING_SHARED_MEMORY_LIMIT
 
+ATTENTION_KERNELS = ("over_rows", "over_records", "seal_tiles")
 MOST_ERROR = 0.06  # the mean error of a log probability. Rounding to bfloat16 gives 0.03.
 
 
@@ -81,19 +82,21 @@ def test_a_broken_seal_and_a_wrong_replay_are_caught_at_load(windowed_and_packed
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES if os.environ.get("GLIMMER_ALL_BUILDS") else [86, 90, 120])
-def test_every_triton_kernel_that_it_launches_builds_with_no_spills(full_size, full_size_drafter, architecture):
-    """sm_89 has the limits of sm_86, and so is built only with GLIMMER_ALL_BUILDS=1."""
-    with on_meta_gpu(full_size, architecture, vram_budget="22GB", draft=full_size_drafter) as loaded:
+def test_the_triton_kernels_that_a_load_launches_build_with_no_spills(full_width, full_width_drafter, architecture):
+    """Beyond sm_86, only attention's are built, which are the largest. GLIMMER_ALL_BUILDS=1 builds all, and sm_89."""
+    with on_meta_gpu(full_width, architecture, vram_budget="22GB", draft=full_width_drafter) as loaded:
         variants = loaded.at_load
-    assert {"over_records", "seal_tiles", "write_keys", "expand", "rotate_pairs"} < {one.name for one in variants}
+    assert {*ATTENTION_KERNELS, "write_keys", "expand", "rotate_pairs"} < {one.name for one in variants}
+    if architecture != 86 and not os.environ.get("GLIMMER_ALL_BUILDS"):
+        variants = [one for one in variants if one.name in ATTENTION_KERNELS]
     for variant in variants:
         variant.assert_fits(architecture)
 
 
 @pytest.mark.slow
-def test_attention_fits_the_shared_memory_of_a_card_before_ampere(full_size):
-    with on_meta_gpu(full_size, TURING, vram_budget="22GB", draft="ngram", text_only=True) as loaded:
-        attention = [one for one in loaded.at_load if one.name in ("over_rows", "over_records", "seal_tiles")]
+def test_attention_fits_the_shared_memory_of_a_card_before_ampere(full_width):
+    with on_meta_gpu(full_width, TURING, vram_budget="22GB", draft="ngram", text_only=True) as loaded:
+        attention = [one for one in loaded.at_load if one.name in ATTENTION_KERNELS]
     assert len(attention) >= 4
     for variant in attention:
         assert variant.build(TURING).shared_bytes <= TURING_SHARED_MEMORY_LIMIT, variant

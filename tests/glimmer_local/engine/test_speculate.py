@@ -18,7 +18,11 @@ from glimmer_local.sampling.sample import Sampler
 from tests.support.commands import ask, glimmer, refusal
 from tests.support.placement import force_streaming
 
-PAIRS = [("bf16", "assistant"), ("nvfp4", "assistant"), ("gguf/toy-Q4_K_M.gguf", "gguf/dflash-toy-Q8_0.gguf")]
+PAIRS = [
+    ("bf16", "assistant"),
+    ("nvfp4", "assistant"),
+    pytest.param("gguf/toy-Q4_K_M.gguf", "gguf/dflash-toy-Q8_0.gguf", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +149,7 @@ def accept_generously(monkeypatch):
     monkeypatch.setattr(Sampler, "choose_each", generous)
 
 
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("biased", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_sampling_keeps_the_targets_distribution(tmp_path, monkeypatch, biased):
     """The first two tokens' joint distribution, which transformers' filters give, against 500 seeds by chi-squared."""
     import transformers
@@ -188,7 +192,7 @@ def test_sampling_keeps_the_targets_distribution(tmp_path, monkeypatch, biased):
 @pytest.mark.parametrize(("row_cost", "right", "best"), [(0.01, 15, 15), (0.15, 3, 3), (0.01, 0, 0)])
 def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, monkeypatch, row_cost, right, best):
     """On a clock that charges 1 for a pass, more for each row, and 0.15 for a draft. The first 60 drafts are wrong."""
-    with load(endless, dtype="float32") as model:
+    with load(endless) as model:
         expected = model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1)
     assert len(expected.token_ids) == 300
     clock = SimpleNamespace(now=0.0, stalls=0)
@@ -211,7 +215,7 @@ def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, mo
     monkeypatch.setattr(Runner, "step", timed_step)
     monkeypatch.setattr(speculate, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     script_drafts(monkeypatch, propose)
-    with load(endless, dtype="float32", draft="ngram") as model:
+    with load(endless, draft="ngram") as model:
         assert model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1).token_ids == expected.token_ids
         assert model.drafter_is_parked == (best == 0)
     assert {depths[at] for at in range(25, 60)} == {0}

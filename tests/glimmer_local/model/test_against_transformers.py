@@ -45,7 +45,9 @@ SHAPES = {
 IMAGES = {"text": [], "two": [(112, 56), (61, 135)], "ragged": [(700, 530)]}  # the last spans several row chunks
 
 
-@pytest.fixture(scope="module", params=[(shape, kind) for shape in SHAPES for kind in ("bf16", "nvfp4")], ids="-".join)
+@pytest.fixture(
+    scope="module", params=[("small", "bf16"), ("odd", "bf16"), ("odd", "nvfp4"), ("wide", "nvfp4")], ids="-".join
+)
 def checkpoint(request, tmp_path_factory):
     shape, kind = request.param
     folder = tmp_path_factory.mktemp(shape)

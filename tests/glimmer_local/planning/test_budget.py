@@ -69,15 +69,15 @@ def test_the_allocator_is_capped_below_the_budget_by_what_lies_outside_it(small,
 
 
 @pytest.mark.filterwarnings("error::glimmer_local.GlimmerWarning")
-def test_plan_and_chat_agree_on_an_h100(full_size, full_size_drafter, monkeypatch):
+def test_plan_and_chat_agree_on_an_h100(full_width, full_width_drafter, monkeypatch):
     """Its context and libraries were measured at 820 MiB."""
     from tests.support.gpu.meta_gpu import MetaGpu
 
     with MetaGpu(90).install(monkeypatch) as gpu:
         gpu.cuda.sms, gpu.cuda.sm_threads, gpu.cuda.outside = 132, 2048, 820 * MIB
-        options = dict(vram_budget="15GiB", context="128K", draft=full_size_drafter)
-        planned = plan(full_size, **options)
-        with load(full_size, **options) as model:
+        options = dict(vram_budget="15GiB", context="128K", draft=full_width_drafter)
+        planned = plan(full_width, **options)
+        with load(full_width, **options) as model:
             assert model.plan.to_json() == planned.to_json()
 
 

@@ -1,9 +1,9 @@
-"""The planner's formulas against a count of live bytes, at the 30B's full size."""
+"""The planner's formulas against a count of live bytes, at the 30B's shapes."""
 
 import pytest
 
 from benchmarks import synthetic
-from glimmer_local.units import GIB, MIB
+from glimmer_local.units import MIB
 from tests.support.commands import ask
 
 pytest.importorskip("triton")
@@ -30,14 +30,14 @@ def assert_trace_is_within_the_plan(found):
 
 
 @pytest.mark.slow
-def test_live_bytes_stay_within_the_plan_of_an_8_gb_card(full_size, monkeypatch):
+def test_live_bytes_stay_within_the_plan_of_a_gpu_that_streams(full_width, monkeypatch):
     options = ON_GPU | {"draft": "none", "head": "nvfp4", "prefill_chunk": 4096}
-    assert_trace_is_within_the_plan(trace(monkeypatch, full_size, 7 * GIB, **options))
+    assert_trace_is_within_the_plan(trace(monkeypatch, full_width, streams=True, **options))
 
 
-def test_live_bytes_stay_within_the_plan_on_a_cpu_and_in_its_fused_step(full_size, full_size_drafter, monkeypatch):
+def test_live_bytes_stay_within_the_plan_on_a_cpu_and_in_its_fused_step(full_width, full_width_drafter, monkeypatch):
     found = trace(
-        monkeypatch, full_size, 32 * GIB, **ON_CPU, prefill_chunk=2048, image_max_tokens=1024, draft=full_size_drafter
+        monkeypatch, full_width, **ON_CPU, prefill_chunk=2048, image_max_tokens=1024, draft=full_width_drafter
     )
     assert_trace_is_within_the_plan(found)
     assert found.step_buffer_bytes == pytest.approx(found.planned_step_buffer_bytes, abs=MIB)
@@ -45,24 +45,24 @@ def test_live_bytes_stay_within_the_plan_on_a_cpu_and_in_its_fused_step(full_siz
 
 
 @pytest.mark.slow
-def test_live_bytes_stay_within_the_plan_of_a_24_gb_card(full_size, full_size_drafter, monkeypatch):
-    assert_trace_is_within_the_plan(trace(monkeypatch, full_size, 22 * 10**9, **ON_GPU, draft=full_size_drafter))
+def test_live_bytes_stay_within_the_plan_of_a_gpu_with_a_drafter(full_width, full_width_drafter, monkeypatch):
+    assert_trace_is_within_the_plan(trace(monkeypatch, full_width, **ON_GPU, draft=full_width_drafter))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("budget", "options"),
-    [(11 * GIB, ON_GPU | {"quantize": "nvfp4", "kv_cache": "exact"}), (64 * GIB, ON_CPU | {"image_max_tokens": 256})],
+    "options",
+    [ON_GPU | {"quantize": "nvfp4", "kv_cache": "exact", "streams": True}, ON_CPU | {"image_max_tokens": 256}],
     ids=["quantized at load", "on a CPU"],
 )
-def test_live_bytes_stay_within_the_plan_for_bf16_weights(tmp_path, monkeypatch, budget, options):
-    folder = synthetic.write_checkpoint(tmp_path, synthetic.full_size_config(), nvfp4=False, sparse=True)
-    assert_trace_is_within_the_plan(trace(monkeypatch, folder, budget, draft="none", **options))
+def test_live_bytes_stay_within_the_plan_for_bf16_weights(tmp_path, monkeypatch, options):
+    folder = synthetic.write_checkpoint(tmp_path, synthetic.full_size_config(4), nvfp4=False, sparse=True)
+    assert_trace_is_within_the_plan(trace(monkeypatch, folder, draft="none", **options))
 
 
 @pytest.mark.slow
 def test_live_bytes_stay_within_the_plan_for_the_released_gguf(releases, monkeypatch):
-    found = trace(monkeypatch, releases["gguf"], 15 * GIB, **ON_GPU, prefill_chunk=2048, draft=releases["dflash"])
+    found = trace(monkeypatch, releases["gguf"], streams=True, **ON_GPU, prefill_chunk=2048, draft=releases["dflash"])
     assert_trace_is_within_the_plan(found)
 
 

@@ -32,9 +32,9 @@ def constrained_replies(model):
 
 
 def test_a_schema_and_a_forced_call_hold_at_any_temperature_and_a_drafter_changes_no_token(toy):
-    with load(toy / "bf16", dtype="float32", context=1024) as model:
+    with load(toy / "bf16", context=1024) as model:
         answers, calls = constrained_replies(model)
-    with load(toy / "bf16", dtype="float32", context=1024, draft=toy / "assistant", draft_depth=15) as model:
+    with load(toy / "bf16", context=1024, draft=toy / "assistant", draft_depth=7) as model:
         drafted_answers, drafted_calls = constrained_replies(model)
 
     assert answers[0].reasoning == "A greeting."

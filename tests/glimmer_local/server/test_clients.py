@@ -4,8 +4,6 @@ import json
 import math
 import signal
 
-import anthropic
-import openai
 import pydantic
 import pytest
 
@@ -46,6 +44,8 @@ def server(toy):
 
 def ask_openai(server, stream, **request):
     """Each chunk and whole reply is also held to the client's own types, which it does not check by itself."""
+    import openai
+
     completions = server.openai.chat.completions
     if not stream:
         raw = completions.with_raw_response.create(**OPENAI_GREEDY, **request)
@@ -58,6 +58,8 @@ def ask_openai(server, stream, **request):
 
 
 def ask_anthropic(server, stream, **request):
+    import anthropic
+
     request = ANTHROPIC_GREEDY | request
     if not stream:
         return anthropic.types.Message.model_validate(server.anthropic.messages.create(**request).to_dict())
@@ -196,6 +198,9 @@ def test_the_clients_own_parsers_get_an_answer_in_their_schema(server):
 
 @streamed_or_not
 def test_a_prompt_past_the_context_is_a_400_in_each_dialects_words(server, stream):
+    import anthropic
+    import openai
+
     long = user("Hello " * 1000)
     count = count_tokens(server, long)
     assert count > CONTEXT
@@ -256,7 +261,10 @@ def test_only_a_known_key_host_and_origin_are_let_in(server, path, headers, stat
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_smolvlm_is_served_with_images_and_schemas_but_without_tools_or_reasoning(photo):
+    import openai
+
     city = {"type": "string", "maxLength": 9}
     schema = {"type": "object", "properties": {"city": city}, "required": ["city"], "additionalProperties": False}
     response_format = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}

@@ -27,6 +27,12 @@ INSTRUCTION_SETS = {"portable": (), "avx2": AVX2, "avx512": (*AVX2, "avx512f", "
 pytestmark = pytest.mark.usefixtures("two_threads")
 
 
+def lesser_instruction_sets():
+    """Those that this CPU can run, but for its own, which all the other tests use."""
+    runnable = [name for name, features in INSTRUCTION_SETS.items() if set(features) <= vectors.target_features()]
+    return [name for name in runnable if name != vectors.instruction_set().name]
+
+
 def precisions(formats, digit_counts):
     """Beyond the default precision of one digit, only NVFP4 is compiled in the quick run."""
     cases = []
@@ -68,11 +74,9 @@ def test_attention_over_records_matches_the_reference():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("chosen", "features"), INSTRUCTION_SETS.items(), ids=INSTRUCTION_SETS)
-def test_a_lesser_cpu_gets_a_kernel_that_it_can_run(features, chosen):
-    if not set(features) <= vectors.target_features():
-        pytest.skip(f"needs {chosen}")
-    features = ",".join(f"+{feature}" for feature in features)
+@pytest.mark.parametrize("chosen", lesser_instruction_sets())
+def test_a_lesser_cpu_gets_a_kernel_that_it_can_run(chosen):
+    features = ",".join(f"+{feature}" for feature in INSTRUCTION_SETS[chosen])
     output = script("tests.support.kernel_checks", "cpu", NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)
     assert output.strip() == chosen
 

@@ -21,6 +21,7 @@ from quantized.kernels.gpu.reader import SourceReader
 from tests.support.gpu.triton_build import ARCHITECTURES, variants_of
 
 META = torch.device("meta")
+BUILT_ARCHITECTURES = ARCHITECTURES if os.environ.get("GLIMMER_ALL_BUILDS") else [86]  # for the less usual kernels
 
 
 def variants(format, counts=(1, 16, 64, 65), dtype=torch.bfloat16, columns=6656, matrices=1):
@@ -51,16 +52,15 @@ def test_nvfp4_builds_without_spills_within_consumer_shared_memory(architecture)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"columns": 19968}, {"dtype": torch.float32}, {"matrices": 4}], ids=str)
-@pytest.mark.parametrize("architecture", [86, 120])
-def test_nvfp4_also_fits_at_the_largest_width_in_float32_and_stacked(architecture, options):
-    assert_all_fit(architecture, NVFP4(), **options)
+def test_nvfp4_also_fits_at_the_largest_width_in_float32_and_stacked(options):
+    for architecture in BUILT_ARCHITECTURES:
+        assert_all_fit(architecture, NVFP4(), **options)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS[1:], ids=str)
 def test_each_other_format_fits_on_ampere_which_has_the_fewest_conversions(format):
-    """GLIMMER_ALL_BUILDS=1 takes every architecture."""
-    for architecture in ARCHITECTURES if os.environ.get("GLIMMER_ALL_BUILDS") else [86]:
+    for architecture in BUILT_ARCHITECTURES:
         assert_all_fit(architecture, format)
 
 

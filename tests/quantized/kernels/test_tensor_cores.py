@@ -69,15 +69,21 @@ def test_each_format_matches_its_reference_ragged_and_stacked(fake, format):
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", CUDA_FORMATS, ids=str)
-@pytest.mark.parametrize("architecture", [86, *(pytest.param(a, marks=pytest.mark.slow) for a in ARCHITECTURES[1:])])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_format_builds_with_no_spills(format, architecture):
-    for tiling in forms(format):
+    """Beyond sm_86, only the default tilings are built. GLIMMER_ALL_BUILDS=1 builds them all."""
+    built = forms(format)
+    if architecture != 86 and not os.environ.get("GLIMMER_ALL_BUILDS"):
+        built = [tilings(format, tokens)[0] for tokens in (1, 16, 256)]
+    for tiling in built:
         assert stack_bytes(compiler.build(source(format, tiling), architecture)) == 0, tiling
 
 
-def test_a_kernel_starved_of_registers_is_seen_to_spill():
+def test_a_kernel_spills_only_when_it_is_starved_of_registers():
     whole = source(NVFP4(), tilings(NVFP4(), 256)[0])
+    assert stack_bytes(compiler.build(whole, 86)) == 0
     headers = tuple((name, text.replace("RESIDENT_BLOCKS = 1", "RESIDENT_BLOCKS = 4")) for name, text in whole.headers)
     assert stack_bytes(compiler.build(replace(whole, headers=headers), 86)) > 0
 
