@@ -107,7 +107,7 @@ class Grid:
     def _unpack(self, records: Tensor, plane: Plane) -> Tensor:
         """The plane's share of each code: uint8 [..., rows, columns]."""
         stored = records[..., self._span(plane)].unflatten(-1, (self.rows, 1, -1))
-        fields = (stored >> plane.field_shifts(records.device)).bitwise_and_(plane.mask)
+        fields: Tensor = (stored >> plane.field_shifts(records.device)).bitwise_and_(plane.mask)
         return fields.flatten(-2).bitwise_left_shift_(plane.shift)
 
     def _span(self, plane: Plane) -> slice:
