@@ -15,7 +15,7 @@ from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.safetensors import header
 from glimmer_local.model.config import read_config, read_drafter_config
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.model.drafter import drafter_units
+from glimmer_local.model.drafting.drafter import drafter_units
 from glimmer_local.model.towers.glimmer import GlimmerTower
 from quantized.formats.dense import Dense
 from quantized.formats.matrix import Stored

@@ -16,8 +16,8 @@ from glimmer_local.model.attention import Attention, checked_attention
 from glimmer_local.model.cache import SINK, SLACK, TAIL, Cache, CacheLayout, PackedLayer, Ring, Seal
 from glimmer_local.model.config import GlimmerVisionConfig, Layer
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.model.drafter import Drafter
-from glimmer_local.model.fused_drafter import DrafterLayout, DrafterStep
+from glimmer_local.model.drafting.drafter import Drafter
+from glimmer_local.model.drafting.fused_drafter import DrafterLayout, DrafterStep
 from glimmer_local.model.layers import Rotation
 from glimmer_local.model.prefill import FusedSegment, PlainSegment, Prefill
 from glimmer_local.model.step import Step, StepLayout

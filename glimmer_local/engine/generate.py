@@ -24,7 +24,7 @@ from glimmer_local.prompt.tokenizer import encoding_bytes
 from glimmer_local.prompt.tools import Tool, read_tools
 from glimmer_local.reply.splitter import ReplySplitter
 from glimmer_local.sampling.constraints import ConstrainedDecoder, Constraints
-from glimmer_local.sampling.draft_depth import DraftDepth
+from glimmer_local.sampling.draft_size import DraftDepth
 from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.sampling.sample import Sampler, check_finite, top_logprobs
 

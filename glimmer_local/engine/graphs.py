@@ -12,7 +12,7 @@ from torch import Tensor
 
 from glimmer_local.engine.placement import PlacedWeights
 from glimmer_local.model.cache import Cache
-from glimmer_local.model.fused_drafter import FusedDrafter
+from glimmer_local.model.drafting.fused_drafter import FusedDrafter
 from glimmer_local.model.step import Step
 from offload.disk import ReadError
 from quantized.kernels.fused import Launch, in_turn

@@ -26,8 +26,8 @@ from glimmer_local.engine.warm_up import warm_kernels
 from glimmer_local.errors import CheckpointError, GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.model.cache import Cache
-from glimmer_local.model.drafter import Drafter
-from glimmer_local.model.fused_drafter import FusedDrafter
+from glimmer_local.model.drafting.drafter import Drafter
+from glimmer_local.model.drafting.fused_drafter import FusedDrafter
 from glimmer_local.model.step import Step
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import resolve_budgets
@@ -38,7 +38,7 @@ from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
-from glimmer_local.sampling.draft_depth import DraftDepth
+from glimmer_local.sampling.draft_size import DraftDepth
 from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.units import format_bytes
 from offload.bank import HostBank

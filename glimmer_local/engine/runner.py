@@ -21,8 +21,8 @@ from glimmer_local.media.glimmer_videos import Clip
 from glimmer_local.media.picture import Picture
 from glimmer_local.model.cache import SLACK, LayerCache
 from glimmer_local.model.config import GlimmerVisionConfig
-from glimmer_local.model.drafter import OBSERVED_ROWS, Drafter
-from glimmer_local.model.fused_drafter import FusedDrafter
+from glimmer_local.model.drafting.drafter import OBSERVED_ROWS, Drafter
+from glimmer_local.model.drafting.fused_drafter import FusedDrafter
 from glimmer_local.model.layers import chunks
 from glimmer_local.model.prefill import PlainSegment, Prefill
 from glimmer_local.model.towers.vit import Advance

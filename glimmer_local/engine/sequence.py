@@ -8,7 +8,7 @@ from torch import Tensor
 
 from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.sampling.constraints import ConstrainedDecoder
-from glimmer_local.sampling.draft_depth import DraftDepth
+from glimmer_local.sampling.draft_size import DraftDepth
 from glimmer_local.sampling.sample import Sampler
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sequence import Sequence
-from glimmer_local.model.drafter import DRAFT_DEPTHS
+from glimmer_local.model.drafting.drafter import DRAFT_DEPTHS
 
 Propose = Callable[["array[int]"], list[int]]  # from all the tokens so far, those that may come next
 

@@ -11,8 +11,8 @@ import torch
 from glimmer_local.media.picture import ORDINARY_DECODE_BYTES
 from glimmer_local.model.attention import tile_kernel_bytes
 from glimmer_local.model.cache import CacheLayout
-from glimmer_local.model.drafter import drafting_bytes, taps_bytes
-from glimmer_local.model.fused_drafter import DrafterLayout
+from glimmer_local.model.drafting.drafter import drafting_bytes, taps_bytes
+from glimmer_local.model.drafting.fused_drafter import DrafterLayout
 from glimmer_local.model.layers import FLOAT32_BYTES, Rotation
 from glimmer_local.model.plain_block import plain_block_bytes
 from glimmer_local.model.prefill import fused_chunk_bytes

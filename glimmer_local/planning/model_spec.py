@@ -23,7 +23,7 @@ from glimmer_local.model.config import (
     read_drafter_config,
 )
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.model.drafter import drafter_units
+from glimmer_local.model.drafting.drafter import drafter_units
 from glimmer_local.model.towers.glimmer import GlimmerTower
 from glimmer_local.model.towers.siglip import SiglipTower
 from glimmer_local.model.towers.vit import Tower

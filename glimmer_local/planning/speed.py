@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from glimmer_local.model.drafter import DRAFT_DEPTHS
+from glimmer_local.model.drafting.drafter import DRAFT_DEPTHS
 from glimmer_local.planning.bank_spec import BankSpec, bank_sizes
 from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.target import Target

@@ -23,7 +23,7 @@ from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.engine.runner import Runner
 from glimmer_local.model.attention import Attention, fused_run
 from glimmer_local.model.decoder import Decoder
-from glimmer_local.model.drafter import Drafter
+from glimmer_local.model.drafting.drafter import Drafter
 from glimmer_local.model.step import Step
 from glimmer_local.model.towers.vit import Block
 from glimmer_local.options import LoadOptions

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from glimmer_local.model.buffers import ActivationLayout, Shapes, allocate_together, size_of
 from glimmer_local.model.config import DrafterConfig
-from glimmer_local.model.drafter import ENCODER, Drafter
+from glimmer_local.model.drafting.drafter import ENCODER, Drafter
 from glimmer_local.model.fused_block import FusedBlock, Rows
 from glimmer_local.model.step import Inputs
 from quantized.formats.matrix import Stored

@@ -8,7 +8,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from glimmer_local.model.drafter import DRAFT_DEPTHS
+from glimmer_local.model.drafting.drafter import DRAFT_DEPTHS
 
 KEPT_PROPOSALS = 16
 KEPT_TIMINGS = 6

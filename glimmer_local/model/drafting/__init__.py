@@ -1,0 +1,1 @@
+"""The drafters, DFlash and DFlash 2."""
