@@ -21,7 +21,7 @@ from benchmarks.report import print_header, print_row
 from benchmarks.synthetic_gguf import write_gguf
 from glimmer_local import load
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.speed import Bandwidths
+from glimmer_local.planning.bandwidths import Bandwidths
 from glimmer_local.planning.target import Target
 from offload.bank import HostBank
 

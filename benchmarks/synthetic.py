@@ -12,9 +12,11 @@ import tokenizers
 import torch
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
+from glimmer_local.checkpoint.drafters import RENAMED
 from glimmer_local.checkpoint.safetensors import header
-from glimmer_local.model.config import read_config, read_drafter_config
+from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.drafting.config_reader import read_drafter_config
 from glimmer_local.model.drafting.drafter import drafter_units
 from glimmer_local.model.towers.glimmer import GlimmerTower
 from quantized.formats.dense import Dense
@@ -48,7 +50,15 @@ TEMPLATE = (
 SMALL_TEXT = dict(hidden_size=64, intermediate_size=96, num_attention_heads=4, head_dim=16, sliding_window=8)
 SMALL_VISION = dict(hidden_size=32, intermediate_size=48, num_attention_heads=2, pos_emb_height=4, pos_emb_width=4)
 FULL_SIZE_VOCABULARY = 202_048
-FULL_SIZE_DRAFTER = dict(layers=5, taps=[1, 13, 25, 37, 49])  # These are the published drafter's.
+FULL_SIZE_DRAFTER = dict(layers=5, taps=[1, 13, 25, 37, 49])  # These are the published drafters'.
+DFLASH2_SETTINGS = dict(
+    conv_kernel_size=2,
+    conv_group_size=16,
+    selector_rank=256,
+    selector_top_k=16,
+    output_multiplier=0.19611613513818404,
+    final_logit_softcapping=20.0,
+)
 KEYS_SHARED_WITH_DRAFTER = (
     "hidden_size",
     "intermediate_size",
@@ -149,8 +159,8 @@ def _stored_tensors(unit, matrix_format):
     return tensors
 
 
-def write_drafter(folder, settings, layers, taps, sparse=False, **changes):
-    """Writes a random DFlash drafter for a model of these settings. Its drafts are almost always wrong."""
+def write_drafter(folder, settings, layers, taps, sparse=False, dflash2=False, **changes):
+    """Writes a random drafter for a model of these settings. Its drafts are almost always wrong."""
     drafter = {key: settings["text_config"][key] for key in KEYS_SHARED_WITH_DRAFTER}
     drafter |= dict(
         model_type="muse_glimmer_assistant",
@@ -160,6 +170,10 @@ def write_drafter(folder, settings, layers, taps, sparse=False, **changes):
         num_key_value_heads=drafter["num_attention_heads"] // 4,
         mask_token_id=MASK_TOKEN_ID,
     )
+    if dflash2:
+        own_settings = {key: drafter.pop(key) for key in ("target_layer_ids", "block_size", "mask_token_id")}
+        drafter |= dict(architectures=["DFlash2DraftModel"], model_type="qwen3", is_causal=False)
+        drafter["dflash_config"] = own_settings | DFLASH2_SETTINGS
     drafter |= changes
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(drafter))
@@ -168,6 +182,9 @@ def write_drafter(folder, settings, layers, taps, sparse=False, **changes):
     units = drafter_units(read_drafter_config(ConfigReader(drafter, "drafter config"), target))
     shapes = {unit.prefix + name: shape for unit in units for name, shape in unit.tensors.items()}
     shapes |= {f"{unit.prefix}{name}.weight": shape for unit in units for name, shape in unit.matrices.items()}
+    if dflash2:
+        codebook = target.vocabulary, DFLASH2_SETTINGS["selector_rank"]
+        shapes = {authors: shapes.pop(ours, codebook) for authors, ours in RENAMED.items()} | shapes
     tensors = {name: Stored(torch.bfloat16, shape) for name, shape in shapes.items()}
     write_safetensors(folder / "model.safetensors", tensors, sparse)
     return folder

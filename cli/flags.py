@@ -62,10 +62,15 @@ Head = Annotated[
 ]
 Draft = Annotated[
     str | None,
-    _loading("--draft", metavar="DRAFTER", help="none, ngram or a DFlash model. auto is the publisher's for Glimmer."),
+    _loading("--draft", metavar="DRAFTER", help="none, ngram or a DFlash model. auto takes the best published one."),
 ]
 DraftDepth = Annotated[
-    str | None, _loading("--draft-depth", metavar="TOKENS", help="Drafts checked in a pass, 1 to 15. auto adapts.")
+    str | None,
+    _loading("--draft-depth", metavar="TOKENS", help="How far ahead to draft, 1 to 15. Alone, it makes a chain."),
+]
+DraftNodes = Annotated[
+    str | None,
+    _loading("--draft-nodes", metavar="DRAFTS", help="Drafts checked in a pass, as a tree of up to 255. auto adapts."),
 ]
 PrefillChunk = Annotated[
     int | None,
@@ -102,6 +107,7 @@ def _loading_flags(
     head: Head = None,
     draft: Draft = None,
     draft_depth: DraftDepth = None,
+    draft_nodes: DraftNodes = None,
     prefill_chunk: PrefillChunk = None,
     image_max_tokens: ImageMaxTokens = None,
     text_only: TextOnly = False,

@@ -148,14 +148,15 @@ def load(
 def plan(
     model: str | PathLike[str] | None = None,
     *,
+    gpu: str | None = None,
     device_bandwidth: float | None = None,
     link_bandwidth: float | None = None,
     **options: Unpack[LoadKeywords],
 ) -> "MemoryPlan":
     """Work out from headers alone where `load` would put every byte. Given a budget, it needs no GPU to plan for one.
 
-    It takes the same model and options as `load`, and raises the same errors. The bandwidths, in GB/s, are for its
-    estimate of speed.
+    It takes the same model and options as `load`, and raises the same errors. `gpu` names a common card, such as
+    "RTX 3060", to plan for in place of this machine's. The bandwidths, in GB/s, are for the estimate of speed.
     """
     for bandwidth in (device_bandwidth, link_bandwidth):
         if bandwidth is not None and not 0 < bandwidth < _MAX_BANDWIDTH_GB_S:
@@ -165,7 +166,8 @@ def plan(
     from glimmer_local.checkpoint.locate import open_headers
     from glimmer_local.planning.planner import plan_from_headers
 
-    return plan_from_headers(name, open_headers(name, load_options), load_options, device_bandwidth, link_bandwidth)
+    checkpoint = open_headers(name, load_options)
+    return plan_from_headers(name, checkpoint, load_options, gpu, device_bandwidth, link_bandwidth)
 
 
 def evaluate(

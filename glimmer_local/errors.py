@@ -17,6 +17,10 @@ class CheckpointError(InputError):
     """A model that cannot be found, fetched or understood."""
 
 
+class DeclinedError(CheckpointError):
+    """A download that the user did not agree to."""
+
+
 class DoesNotFitError(GlimmerError):
     """More is needed than the memory budget or the context allows."""
 

@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import date
 from typing import Any, Literal, Self, TypedDict, get_args
 
@@ -30,6 +30,7 @@ ALIASES = {
 }
 
 MAX_DRAFT_DEPTH = 15  # A DFlash block has 16 rows, and the first is the token that was last accepted.
+MAX_DRAFT_NODES = 255  # With that token they are 256 rows, the most that a GPU's products take inside a graph.
 MAX_LOGPROBS = 1 << 20  # more than any vocabulary
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
@@ -80,6 +81,7 @@ class LoadKeywords(TypedDict, total=False):
     head: Head | None
     draft: str | os.PathLike[str] | None
     draft_depth: str | int | None
+    draft_nodes: str | int | None
     prefill_chunk: int | None
     image_max_tokens: int | None
     text_only: bool | None
@@ -98,6 +100,7 @@ class LoadOptions(_Options):
     head: Head = "auto"
     draft: str = "auto"
     draft_depth: str | int = "auto"
+    draft_nodes: str | int = "auto"
     prefill_chunk: int | None = None
     image_max_tokens: int | None = None
     text_only: bool = False
@@ -128,16 +131,18 @@ class LoadOptions(_Options):
         if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", str(self.device)):
             raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
 
+    def without_drafts(self) -> Self:
+        return replace(self, draft="none", draft_depth="auto", draft_nodes="auto")
+
     def _check_drafting(self) -> None:
         if isinstance(self.draft, os.PathLike):
             object.__setattr__(self, "draft", os.fspath(self.draft))
         if not isinstance(self.draft, str) or not self.draft:
             raise InputError(f"--draft must be auto, none, ngram or a DFlash model, not {self.draft!r}.")
-        depths = [str(depth) for depth in range(1, MAX_DRAFT_DEPTH + 1)]
-        if str(self.draft_depth) not in ("auto", *depths):
-            raise InputError(
-                f"--draft-depth must be auto or a whole number from 1 to {MAX_DRAFT_DEPTH}, not {self.draft_depth!r}."
-            )
+        for name, most in (("draft_depth", MAX_DRAFT_DEPTH), ("draft_nodes", MAX_DRAFT_NODES)):
+            value = getattr(self, name)
+            if str(value) not in ("auto", *map(str, range(1, most + 1))):
+                raise InputError(f"{_flag(name)} must be auto or a whole number from 1 to {most}, not {value!r}.")
 
 
 class RequestKeywords(TypedDict, total=False):

@@ -94,7 +94,7 @@ class Plan:
         """
         kept = {}
         spare_bytes = self.host_budget_bytes
-        for key, nbytes in self._streamed_banks().items():
+        for key, nbytes in self.streamed_banks.items():
             if nbytes <= spare_bytes:
                 kept[key] = nbytes
                 spare_bytes -= nbytes
@@ -109,14 +109,16 @@ class Plan:
     @property
     def host_bytes(self) -> dict[str, int]:
         banks_on_host = sum(self.on_host.values())
-        banks_on_disk = sum(self._streamed_banks().values()) - banks_on_host
+        banks_on_disk = sum(self.streamed_banks.values()) - banks_on_host
         disk = banks_on_disk + self.footprint.table_bytes
         checkpoints = self.footprint.pageable_bytes
         if self.pins_checkpoints:
             return {"pinned": banks_on_host + checkpoints, "pageable": 0, "disk": disk}
         return {"pinned": banks_on_host, "pageable": checkpoints, "disk": disk}
 
-    def _streamed_banks(self) -> dict[tuple[str, int], int]:
+    @property
+    def streamed_banks(self) -> dict[tuple[str, int], int]:
+        """The size of each, by its stack and its number there."""
         decoder = {("decoder", block): self.footprint.decoder_banks[block] for block in self.streamed}
         vision = {("vision", unit): nbytes for unit, nbytes in enumerate(self.footprint.vision_banks)}
         return decoder | vision

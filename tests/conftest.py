@@ -107,6 +107,16 @@ def small_bf16(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """A random model with no stop token. Its heads are large enough for a quantized cache."""
+    from benchmarks import synthetic
+
+    folder = synthetic.write_checkpoint(tmp_path_factory.mktemp("endless"), synthetic.small_config(4, head_dim=64))
+    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
+    return folder
+
+
+@pytest.fixture(scope="session")
 def full_size(tmp_path_factory):
     """An NVFP4 checkpoint with the 30B's shapes and sampling defaults. Its weights are a hole that takes no disk."""
     from benchmarks import synthetic
@@ -121,11 +131,12 @@ def full_size(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def full_size_drafter(tmp_path_factory):
-    """A drafter for `full_size` with the published drafter's shapes. Its weights are a hole too."""
+    """A DFlash 2 drafter for `full_size` with the published one's shapes. Its weights are a hole too."""
     from benchmarks import synthetic
 
     folder = tmp_path_factory.mktemp("full-size-drafter")
-    return synthetic.write_drafter(folder, synthetic.full_size_config(), **synthetic.FULL_SIZE_DRAFTER, sparse=True)
+    settings = synthetic.full_size_config()
+    return synthetic.write_drafter(folder, settings, **synthetic.FULL_SIZE_DRAFTER, sparse=True, dflash2=True)
 
 
 @pytest.fixture(scope="session")
@@ -138,11 +149,12 @@ def full_width(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def full_width_drafter(tmp_path_factory):
-    """A drafter of one block for `full_width`. It has the published drafter's five taps."""
+    """A DFlash 2 drafter of one block for `full_width`. It has the published drafter's five taps."""
     from benchmarks import synthetic
 
     folder = tmp_path_factory.mktemp("full-width-drafter")
-    return synthetic.write_drafter(folder, synthetic.full_size_config(4), layers=1, taps=[0, 1, 1, 2, 3], sparse=True)
+    settings = synthetic.full_size_config(4)
+    return synthetic.write_drafter(folder, settings, layers=1, taps=[0, 1, 1, 2, 3], sparse=True, dflash2=True)
 
 
 @pytest.fixture(scope="session")

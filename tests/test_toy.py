@@ -93,7 +93,7 @@ def test_the_template_renders_the_same_prompts_as_the_releases(shared):
 
 def test_the_unpacked_toy_matches_the_files_that_it_was_made_from(toy, shared):
     originals = shared / "toy"
-    for pattern in ("*/*.safetensors*", "*/config.json", "*/tokenizer.json", "expected.json", "red-blue.png"):
+    for pattern in ("*/*.safetensors*", "*/config.json", "*/tokenizer.json", "**/expected.json", "red-blue.png"):
         for name in (path.relative_to(toy) for path in toy.glob(pattern)):
             assert (toy / name).read_bytes() == (originals / name).read_bytes(), name
     for path in (toy / "gguf").iterdir():

@@ -1,4 +1,4 @@
-"""`glimmer plan`: where every byte will go."""
+"""`glimmer plan`: where every byte will go, and what the user will wait for."""
 
 import json
 from collections.abc import Iterator
@@ -21,21 +21,24 @@ PART_NAMES = {"kv_cache": "KV cache"}
 HOST_TIERS = {"pinned": "pinned", "pageable": "pageable", "disk": "read from disk"}
 
 
-def _bandwidth(help: str) -> Any:
-    return typer.Option(metavar="GB/S", help=help, rich_help_panel="For the estimate of speed", show_default=False)
+def _machine(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="The machine to plan for", show_default=False)
 
 
 @flags.with_loading_flags
 def plan(
-    device_bandwidth: Annotated[float | None, _bandwidth("Of the device's memory. Default: measured.")] = None,
-    link_bandwidth: Annotated[float | None, _bandwidth("Of PCIe, or on a CPU, of the disk.")] = None,
+    gpu: Annotated[str | None, _machine("NAME", 'A common card, such as "RTX 3060". It need not be here.')] = None,
+    device_bandwidth: Annotated[float | None, _machine("GB/S", "Of the device's memory. Default: measured.")] = None,
+    link_bandwidth: Annotated[float | None, _machine("GB/S", "Of PCIe, or on a CPU, of the disk.")] = None,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
     **loading: Any,
 ) -> None:
-    """Show where every byte will go, from headers alone. With --device cuda and a budget it needs no GPU."""
+    """Show where every byte will go and how fast it should be, from headers alone. With --gpu it needs no GPU."""
     with command(debug):
-        memory_plan = glimmer_local.plan(device_bandwidth=device_bandwidth, link_bandwidth=link_bandwidth, **loading)
+        memory_plan = glimmer_local.plan(
+            gpu=gpu, device_bandwidth=device_bandwidth, link_bandwidth=link_bandwidth, **loading
+        )
         if as_json:
             print(json.dumps(memory_plan.to_json()))
         else:
@@ -45,12 +48,17 @@ def plan(
 def _sections(plan: "MemoryPlan") -> Iterator[RenderableType]:
     peak = format_bytes(plan.peak_bytes)
     budget = format_bytes(plan.budget_bytes)
-    yield Text(f"Peak {peak} of a budget of {budget} on {plan.settings['device']} (calculated)", "bold")
+    device = plan.settings.get("gpu", plan.settings["device"])
+    yield Text(f"Peak {peak} of a budget of {budget} on {device} (calculated)", "bold")
     parts = plan.resident_bytes | {"transient": max(plan.transient_bytes.values())}
     yield bar(parts, plan.budget_bytes)
     yield _parts_table(plan, parts)
     yield _facts_table(plan)
-    advice = [("Note", note) for note in plan.notes] + [("Hint", hint) for hint in plan.hints]
+    yield _speed_table(plan)
+    if plan.alternatives:
+        yield _alternatives_table(plan)
+    hints = [hint for hint in plan.hints if "would stream" not in hint]  # The alternatives say that and more.
+    advice = [("Note", note) for note in plan.notes] + [("Hint", hint) for hint in hints]
     if advice:
         yield table(None, [[Text(kind, "yellow"), printable(text)] for kind, text in advice])
 
@@ -92,20 +100,47 @@ def _facts_table(plan: "MemoryPlan") -> RenderableType:
         "Set": ", ".join(setting for name, setting in settings.items() if name not in plan.automatic),
         "On the host": ", ".join(on_host),
         "Least budget": as_budget(plan.minimum_budget_bytes),
-        "Decode speed": _describe_speed(plan),
     }
+    return _labelled(facts)
+
+
+def _labelled(facts: dict[str, str]) -> RenderableType:
     return table(None, [[Text(name, "bold"), printable(fact)] for name, fact in facts.items() if fact])
 
 
-def _describe_speed(plan: "MemoryPlan") -> str:
+def _speed_table(plan: "MemoryPlan") -> RenderableType:
     speed = plan.speed
-    if not speed:
-        return ""
-    estimate = f"{speed.without_drafter:,.1f} tok/s"
-    if speed.with_drafter:
-        estimate += f" without the drafter, {speed.with_drafter:,.1f} with it"
-    bandwidths = ", ".join(
+    assert speed
+    facts = {"Decode": f"{speed.without_drafter:,.1f} tok/s" + (" without the drafter" if speed.with_drafter else "")}
+    if chain := speed.chain:
+        facts["With a chain"] = (
+            f"{chain.tokens_s:,.1f} tok/s with {chain.nodes} drafts, "
+            f"at {chain.tokens_a_pass:.2f} tokens a pass from the published acceptance"
+        )
+    if tree := speed.tree:
+        facts["With a tree"] = (
+            f"{tree.tokens_s:,.1f} tok/s with {tree.nodes} drafts, "
+            f"assuming that a tree adds {tree.assumed_gain:.0%} to the tokens a pass"
+        )
+    facts["A prompt"] = f"{speed.prompt_s:,.1f} s for {speed.prompt_tokens:,} tokens"
+    if speed.image_s:
+        facts["An image"] = f"{speed.image_s:,.1f} s for the largest, which is {speed.image_tokens:,} tokens"
+    facts["Calculated for"] = ", ".join(
         f"{name} {bandwidth.bytes_a_second / 1e9:,.0f} GB/s {bandwidth.source}"
         for name, bandwidth in (("memory", speed.rates.device), ("link", speed.rates.link))
     )
-    return f"{estimate} (calculated: {bandwidths})"
+    return _labelled(facts)
+
+
+def _alternatives_table(plan: "MemoryPlan") -> RenderableType:
+    """The fastest with each count of flags, and the fastest that streams nothing."""
+    assert plan.speed
+    tokens_s = plan.speed.with_drafter or plan.speed.without_drafter  # at the measured rates, if there are any
+    fastest_first = plan.alternatives
+    by_count = {sum(flag.startswith("--") for flag in one.flags): one for one in reversed(fastest_first)}
+    resident = [one for one in fastest_first if not one.streamed_blocks][:1]
+    shown = [one for one in fastest_first if one in (*by_count.values(), *resident)]
+    rows = [
+        [" ".join(one.flags), f"{one.speedup * tokens_s:,.1f}", str(one.streamed_blocks), one.gives_up] for one in shown
+    ]
+    return table(["With these flags", ">tok/s", ">Streamed", "What they give up"], rows)

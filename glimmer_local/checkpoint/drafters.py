@@ -16,10 +16,18 @@ from glimmer_local.errors import CheckpointError
 from glimmer_local.events import Progress
 from glimmer_local.options import ALIASES
 
-# The drafter that is published for each model, which `--draft auto` uses.
+# The drafters that are published for each model, which `--draft auto` uses: DFlash 2, and then DFlash.
 PUBLISHERS = {
-    ALIASES["glimmer"]: "meta-models/Muse-Glimmer-30B-assistant",
-    ALIASES["glimmer-gguf"]: ALIASES["glimmer-gguf"],  # The same repository holds a dflash file.
+    ALIASES["glimmer"]: ("z-lab/Muse-Glimmer-30B-DFlash2", "meta-models/Muse-Glimmer-30B-assistant"),
+    # The model's own repository holds a dflash file.
+    ALIASES["glimmer-gguf"]: ("z-lab/Muse-Glimmer-30B-DFlash2-GGUF:Q4_K_M", ALIASES["glimmer-gguf"]),
+}
+# From the names that DFlash 2's authors give these tensors to the ones that Meta's drafter has, or would have.
+RENAMED = {
+    "fc.weight": "encoder.fc.weight",
+    "hidden_norm.weight": "encoder.output_norm_enc.weight",
+    "candidate_selector.predecessor_codebook": "candidate_selector.predecessor_codebook.weight",
+    "candidate_selector.successor_codebook": "candidate_selector.successor_codebook.weight",
 }
 
 
@@ -32,13 +40,25 @@ class DrafterCheckpoint:
     fetch: Callable[[Callable[[Progress], None], Callable[[str, int], bool]], "DrafterCheckpoint"] | None = None
 
 
-def drafter_name(model: str, draft: str) -> str | None:
-    """The path or hub id that `--draft` stands for, or None if it needs no checkpoint."""
+def drafter_names(model: str, draft: str) -> list[str]:
+    """The paths or hub ids that `--draft` may stand for, best first. There are none if it needs no checkpoint."""
     if draft == "auto":
-        return PUBLISHERS.get(ALIASES.get(model, model))
+        return list(PUBLISHERS.get(ALIASES.get(model, model), ()))
     if draft in ("none", "ngram"):
-        return None
-    return draft
+        return []
+    return [draft]
+
+
+def needs_download(name: str) -> bool:
+    """Whether a drafter's weights are not yet on this machine. It does not use the network."""
+    from glimmer_local.checkpoint.hub import gguf_files, safetensors_files
+
+    location = resolve_model(name)
+    if isinstance(location, Path):
+        return False
+    if location.quant:
+        return gguf_files.find_cached_drafter(location.repository, location.quant) is None
+    return safetensors_files.find_cached_weights(location.repository) is None
 
 
 def open_drafter_headers(name: str) -> DrafterCheckpoint:
@@ -92,6 +112,7 @@ def _open_hub_folder(name: str, repository: str) -> DrafterCheckpoint:
 def _open(name: str, path: Path, files: Files) -> DrafterCheckpoint:
     if path.is_dir():
         checkpoint = open_folder(path, files)
-        return DrafterCheckpoint(name, checkpoint.config, checkpoint.index)
+        renamed = {RENAMED.get(key, key): tensor for key, tensor in checkpoint.index.items()}
+        return DrafterCheckpoint(name, checkpoint.config, renamed)
     config, index = open_drafter(path, files)
     return DrafterCheckpoint(name, config, index)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from glimmer_local.model.attention import Attention, checked_attention
-from glimmer_local.model.cache import SINK, SLACK, TAIL, Cache, CacheLayout, PackedLayer, Ring, Seal
+from glimmer_local.model.cache import SINK, SLACK, TAIL, Cache, PackedLayer, Ring
+from glimmer_local.model.cache_layout import CacheLayout, Seal
 from glimmer_local.model.config import GlimmerVisionConfig, Layer
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.drafting.drafter import Drafter
@@ -23,6 +24,7 @@ from glimmer_local.model.prefill import FusedSegment, PlainSegment, Prefill
 from glimmer_local.model.step import Step, StepLayout
 from glimmer_local.model.towers.fused_vit import FusedVitBlock
 from glimmer_local.model.towers.vit import Advance
+from glimmer_local.model.tree import PATH_ROWS, Tree
 from glimmer_local.model.weights import Linear, Weights
 from glimmer_local.planning.bank_spec import BankSpec
 from glimmer_local.planning.model_spec import Drafting, ModelSpec, Vision
@@ -41,6 +43,7 @@ SAMPLE_QUERY_SCALE = 1.25  # the model's own makes a sharper softmax, which woul
 SAMPLE_SEALED_TILES = 2
 SAMPLE_PATCH_SPANS = (slice(0, 24), slice(24, 48), slice(48, 64))  # windows of two lengths
 SAMPLE_START = SINK + TAIL + SAMPLE_SEALED_TILES * TILE - 3  # a few rows more will need another tile
+SAMPLE_STEP_ROWS = (1, PATH_ROWS, 40)  # a token, a chain, and a tree with branches. A GPU tiles each differently.
 SAMPLE_CHUNK_ROWS = SLACK + 32  # more than a ring has room for
 
 
@@ -66,7 +69,7 @@ def checked_fast_paths(spec: ModelSpec, target: Target, layout: StepLayout) -> F
     if not (on_gpu and paths.step):
         return paths
     if spec.drafter and spec.drafter.config.head_size in GPU_HEAD_SIZES:
-        paths = replace(paths, drafter=checks.drafter(spec.drafter, layout.rows))
+        paths = replace(paths, drafter=checks.drafter(spec.drafter))
     if target.dtype != torch.bfloat16:  # before Ampere, Triton has no tensor cores, and torch's attention is faster
         return paths
     if checks.codec:
@@ -93,15 +96,33 @@ class _Checks:
         weights = self._weights(self._spec.blocks[0])
 
         def fused(x: Tensor, layer: int) -> tuple[Tensor, ...]:
-            step = Step(replace(layout, config=replace(decoder.config, vocabulary=1)), self._kernels(), self._device)
+            config = replace(decoder.config, vocabulary=1)
+            step = Step(replace(layout, config=config, rows=len(x)), self._kernels(), self._device)
             cache = self._fresh_cache()
-            step.inputs.send(SAMPLE_START, len(x), x)
-            cache.seal_ahead(SAMPLE_START, SAMPLE_START + len(x))
+            cache.seal_ahead(SAMPLE_START, SAMPLE_START + min(len(x), PATH_ROWS))
+            if len(x) == 1:
+                inputs = step.token_inputs
+                inputs.send(SAMPLE_START, 1, x)
+                written = cache.layers[layer].keys.rows
+            else:
+                inputs = step.tree_inputs
+                inputs.send_tree(SAMPLE_START, Tree.sample(len(x)), x)
+                written = step.tree_keys[layer]
             in_turn(step.block(weights, layer, cache.layers[layer], len(x)))
-            return step.inputs.first(len(x)).x.cpu() - x, cache.layers[layer].keys.rows.clone()
+            return inputs.x.cpu() - x, written.clone()
 
-        plain = partial(self._run_block, PlainSegment, torch.float32, weights)
-        if _agree("fused step", fused, plain, self._block_samples({1, layout.rows})):
+        def plain(x: Tensor, layer: int) -> tuple[Tensor, ...]:
+            if len(x) == 1:
+                return self._run_block(PlainSegment, torch.float32, weights, x, layer)
+            state = x.to(self._device, copy=True)
+            cache = self._fresh_cache()
+            cache.seal_ahead(SAMPLE_START, SAMPLE_START + PATH_ROWS)
+            own_rows = cache.layers[layer].keys.rows[:, :, : len(x)].clone()
+            decoder.tree_block(weights, layer, state, Tree.sample(len(x)), SAMPLE_START, cache.layers[layer], own_rows)
+            return state.cpu() - x, own_rows
+
+        row_counts = {min(rows, layout.rows) for rows in SAMPLE_STEP_ROWS}
+        if _agree("fused step", fused, plain, self._block_samples(row_counts)):
             return Step(layout, self._kernels(), self._device)
         return None
 
@@ -131,10 +152,10 @@ class _Checks:
         plain = partial(losses, partial(codec.seal, rotated[0], rotated[1]))
         return seal if _agree("sealing", fused, plain, [()]) else None
 
-    def drafter(self, drafting: Drafting, rows: int) -> DrafterStep | None:
+    def drafter(self, drafting: Drafting) -> DrafterStep | None:
         config = replace(drafting.config, layers=1, window=min(drafting.config.window, SAMPLE_WINDOW))
         units = [self._weights(bank_spec) for bank_spec in drafting.bank_specs[:2]]
-        step = DrafterStep(DrafterLayout(config, rows, self._target.dtype), self._kernels(), self._device)
+        step = DrafterStep(DrafterLayout(config, self._target.dtype), self._kernels(), self._device)
         prompt_rows = config.window + SLACK - 5  # so that the ring wraps
 
         def new_drafter() -> Drafter:
@@ -146,9 +167,9 @@ class _Checks:
             drafter = new_drafter()
             taps = taps.to(self._device, self._target.dtype)
             step.observe(drafter, taps[:prompt_rows], 0)
-            step.inputs.send(prompt_rows, rows)
-            in_turn(step.intake(drafter, taps[prompt_rows:].chunk(len(config.taps), 1)))
-            step.inputs.send(len(taps), len(x), x)
+            step.inputs.send(prompt_rows, PATH_ROWS, picked=range(prompt_rows, len(taps)))
+            in_turn(step.intake(drafter, [tap.contiguous() for tap in taps.chunk(len(config.taps), 1)]))
+            step.inputs.send(len(taps), config.block, x)
             in_turn(step.block(drafter))
             return step.states[1:]
 
@@ -157,10 +178,7 @@ class _Checks:
             drafter.observe(taps.to(self._device), 0)
             return drafter(x.to(self._device), len(taps))
 
-        sample = (
-            self._noise(prompt_rows + rows, len(config.taps) * config.width),
-            self._noise(config.block, config.width),
-        )
+        sample = self._noise(prompt_rows + PATH_ROWS, len(config.taps) * config.width), self._noise(2, config.width)
         return step if _agree("fused drafter", fused, plain, [sample]) else None
 
     def tower(self, vision: Vision) -> Advance | None:

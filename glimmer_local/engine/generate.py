@@ -13,7 +13,7 @@ from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.engine.memory_guard import MemoryGuard
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sequence import Sequence
-from glimmer_local.engine.speculate import Propose, decode
+from glimmer_local.engine.speculate import Speculator, decode
 from glimmer_local.engine.timing.throughput import Benchmark, measure
 from glimmer_local.errors import CheckpointError, ContextError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Token, Usage
@@ -24,7 +24,6 @@ from glimmer_local.prompt.tokenizer import encoding_bytes
 from glimmer_local.prompt.tools import Tool, read_tools
 from glimmer_local.reply.splitter import ReplySplitter
 from glimmer_local.sampling.constraints import ConstrainedDecoder, Constraints
-from glimmer_local.sampling.draft_size import DraftDepth
 from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.sampling.sample import Sampler, check_finite, top_logprobs
 
@@ -50,8 +49,7 @@ class Prepared:
 @dataclass(frozen=True)
 class Engine:
     runner: Runner
-    propose: Propose | None
-    draft_depth: DraftDepth
+    speculator: Speculator | None
     prompts: PromptBuilder
     grammar_masks: GrammarMasks
     defaults: ConfigReader  # generation_config.json
@@ -77,7 +75,7 @@ class Engine:
 
     @property
     def drafter_is_parked(self) -> bool:
-        return self.draft_depth.parked
+        return self.speculator is not None and self.speculator.size.parked
 
     def prepare(
         self, messages: object, tools: object, options: RequestOptions, alone: bool = True, spare_bytes: float = 0
@@ -139,7 +137,7 @@ class Engine:
         self.memory.enter("decode")
         first_token_at = None  # not now, since the host has yet to wait for a GPU's prefill
         logprobs = []
-        for token, logits in decode(sequence, prefilled.logits, self.runner, self.propose):
+        for token, logits in decode(sequence, prefilled.logits, self.runner, self.speculator):
             last_token_at = time.perf_counter()
             first_token_at = first_token_at or last_token_at
             ended = token in self.stop_ids
@@ -155,8 +153,8 @@ class Engine:
             del logits  # or it would keep all of its pass's rows through the next
             yield from pieces
             if ended or splitter.stops.found:
-                break
-            if sequence.constraints:
+                sequence.stop()
+            elif sequence.constraints:
                 sequence.constraints.drawn(token)
         yield from splitter.finish(whole=ended)
 
@@ -186,7 +184,6 @@ class Engine:
             cache=self.runner.prefix,
             sampler=Sampler.for_request(request.options, self.defaults),
             constraints=self._constrained_decoder(request.constraints) if request.constraints else None,
-            draft_depth=self.draft_depth,
         )
 
     def _constrained_decoder(self, constraints: Constraints) -> ConstrainedDecoder:

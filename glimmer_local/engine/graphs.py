@@ -13,16 +13,18 @@ from torch import Tensor
 from glimmer_local.engine.placement import PlacedWeights
 from glimmer_local.model.cache import Cache
 from glimmer_local.model.drafting.fused_drafter import FusedDrafter
-from glimmer_local.model.step import Step
+from glimmer_local.model.step import HEAD_ROWS, Step
+from glimmer_local.model.tree import PATH_ROWS, Tree
 from offload.disk import ReadError
 from quantized.kernels.fused import Launch, in_turn
 from quantized.kernels.verify import KernelWarning, reason_of
 
-Program = dict[int, Launch]  # what to run as each block's turn comes. The head's number is the one after the last.
+Program = dict[int, Launch]  # what to run as each block's turn comes. A token's head follows the last block.
 Record = Callable[[Launch], Launch]  # makes a graph of some launches
 Embed = Callable[[Sequence[int]], Tensor]  # gives tokens' inputs, on the host
 
 REPLAY_TOLERANCE = 1e-3  # cuBLAS may choose another algorithm while it is captured
+COMPARED_LOGITS = 1024  # of each row. They are kept for every width at once.
 
 
 class StepRunner:
@@ -31,41 +33,61 @@ class StepRunner:
         step: Step,
         placed: PlacedWeights,
         cache: Cache,
-        pads: bool,
+        widths: Sequence[int] = (),
         before_step: Callable[[], object] = lambda: None,
     ) -> None:
-        """With `pads`, any step of several tokens runs as the widest, which on tensor cores costs little more."""
+        """A tree is padded to the next of `widths`, if there are any. On tensor cores that costs little."""
         self._step = step
         self._placed = placed
         self._cache = cache
-        self._pads = pads
+        self._widths = widths
         self._before_step = before_step
         self._programs: dict[int, Program] = {}  # by rows
-        self.most_rows = len(step.logits)
+        self._tree_heads: dict[int, Launch] = {}  # likewise
+        self.most_rows = max(widths, default=step.most_rows)
+        self.tree_keys = step.tree_keys
         self.graph_count = 0
 
-    def __call__(self, x: Tensor, start: int) -> Tensor:
-        """The logits for inputs [tokens, width] on the host. They are overwritten by the next step."""
-        rows = self.most_rows if self._pads and len(x) > 1 else len(x)
-        if rows not in self._programs:
-            self._programs[rows] = self._program(rows)
-        self._before_step()
-        return self._run(self._programs[rows], x, start)
+    def token(self, x: Tensor, position: int) -> Tensor:
+        """The logits [1, vocabulary] for one token's input, which is on the host. The next step overwrites them."""
+        self._step.token_inputs.send(position, 1, x)
+        self._cache.seal_ahead(position, position + 1)
+        self._run(1)
+        return self._step.logits[:1]
 
-    def taps(self, layers: Sequence[int], count: int) -> Tensor:
-        return torch.cat([self._step.taps[layer][:count] for layer in layers], 1)
+    def tree(self, tree: Tree, x: Tensor, position: int) -> None:
+        """Take a tree through the blocks. Its inputs are on the host, and the tiles that it reads are sealed."""
+        self._step.tree_inputs.send_tree(position, tree, x)
+        self._run(next((width for width in self._widths if width >= len(tree)), len(tree)))
+
+    def tree_logits(self, rows: list[int]) -> Tensor:
+        """The logits of up to HEAD_ROWS rows of the last tree. The next call overwrites them."""
+        count = HEAD_ROWS if self._widths else len(rows)
+        if count not in self._tree_heads:
+            self._tree_heads[count] = partial(in_turn, self._step.tree_head(self._placed.head, count))
+        self._step.tree_inputs.pick(rows)
+        self._tree_heads[count]()
+        return self._step.logits[: len(rows)]
+
+    def taps(self, layers: Sequence[int]) -> list[Tensor]:
+        return [self._step.taps[layer] for layer in layers]
 
     def capture(self, record: Record, embed: Embed, context: int) -> bool:
-        """Keep the graphs only if a replay gives what the launches do, for other tokens at another position.
+        """Keep the graphs only if each replay gives what its launches do. Return whether the launches run at all.
 
-        It writes within the cache's `context` positions, and returns whether the launches run at all.
+        Another step, at another position, comes between the two. It all writes within the cache's `context` positions.
         """
         inputs = _random_inputs(embed, self._step.logits.shape[1])
-        counts = {rows: max(1, min(rows, context // 2)) for rows in (1, self.most_rows)}
+        first_token = inputs(1)
+        samples = [inputs(rows) for rows in (1, *self._widths)]
+        position = min(1, context - 1)
+
+        def run_samples() -> Tensor:
+            self.token(first_token, 0)
+            return torch.cat([self._sample_logits(x, position) for x in samples])
+
         try:
-            for rows, count in counts.items():  # which compiles and loads each kernel, as a capture may not
-                self._programs[rows] = self._program(rows)
-                self._run(self._programs[rows], inputs(count), 0)
+            expected = run_samples()  # which compiles and loads each kernel, as a capture may not
         except ReadError:
             raise
         except Exception as failure:  # compilers and drivers raise all kinds
@@ -73,31 +95,30 @@ class StepRunner:
             return False
         if context < 2 or not all(w.capturable for w in (*self._placed.blocks.units, self._placed.head)):
             return True
+        eager = self._programs, self._tree_heads
         try:
-            graphs = {rows: _record_each(program, record) for rows, program in self._programs.items()}
-            for rows, count in counts.items():
-                x = inputs(max(1, count - 1))
-                replayed = self._run(graphs[rows], x, count).clone()
-                _require_same(replayed, self._run(self._programs[rows], x, count))
+            self._programs = {rows: _record_each(program, record) for rows, program in self._programs.items()}
+            self._tree_heads = _record_each(self._tree_heads, record)
+            _require_same(run_samples(), expected)
         except Exception as failure:
+            self._programs, self._tree_heads = eager
             _warn(f"CUDA graphs failed their check ({reason_of(failure)}). Decoding without them, which is slower.")
         else:
-            self._programs = graphs
-            self.graph_count = sum(map(len, graphs.values()))
+            self.graph_count = sum(map(len, self._programs.values())) + len(self._tree_heads)
         return True
 
     def capture_drafter(self, eager: FusedDrafter, record: Record, embed: Embed, context: int) -> FusedDrafter | None:
         """Likewise, after `capture`, whose last step's taps it takes in. None if the launches do not run at all."""
         inputs = _random_inputs(embed, self._step.logits.shape[1])
-        count = max(1, min(self.most_rows, context // 2))
+        count = max(1, min(PATH_ROWS, context // 2))
 
-        def turn(drafter: FusedDrafter, x: Tensor, start: int, observed: int) -> Tensor:
-            drafter.observe_step(start, observed)
-            drafter.draft(x, start + observed)
-            return drafter.scores.clone()
+        def turn(drafter: FusedDrafter, anchor_and_mask: Tensor, start: int, observed: int) -> Tensor:
+            drafter.observe_step(start, range(observed))
+            shortlist = drafter.draft(anchor_and_mask, start + observed)
+            return torch.cat([shortlist.logits, shortlist.projected], 1)
 
         try:
-            turn(eager, inputs(len(eager.scores)), 0, count)
+            turn(eager, inputs(2), 0, count)
         except ReadError:
             raise
         except Exception as failure:
@@ -107,7 +128,7 @@ class StepRunner:
             return eager
         try:
             graphed = replace(eager, intake=record(eager.intake), drafting=record(eager.drafting))
-            x = inputs(len(eager.scores))
+            x = inputs(2)
             fewer = max(1, count - 1)
             _require_same(turn(graphed, x, count, fewer), turn(eager, x, count, fewer))
         except Exception as failure:
@@ -116,6 +137,15 @@ class StepRunner:
         self.graph_count += 2
         return graphed
 
+    def _sample_logits(self, x: Tensor, position: int) -> Tensor:
+        """Of a token, or of the last rows of a tree."""
+        if len(x) == 1:
+            logits = self.token(x, position)
+        else:
+            self.tree(Tree.sample(len(x)), x, position)
+            logits = self.tree_logits(list(range(len(x)))[-HEAD_ROWS:])
+        return logits[:, :COMPARED_LOGITS].clone()
+
     def _program(self, rows: int) -> Program:
         """A streamed block has a wait before it and a release after it, so it runs alone. The others run together."""
         blocks = self._placed.blocks
@@ -123,25 +153,27 @@ class StepRunner:
             self._step.block(weights, layer, self._cache.layers[layer], rows)
             for layer, weights in enumerate(blocks.units)
         ]
-        parts.append(self._step.head(self._placed.head, rows))
+        if rows == 1:
+            parts.append(self._step.token_head(self._placed.head))
         cuts = {0, len(parts)}
         for streamed_block in blocks.streamer.buffers:
             cuts |= {streamed_block, streamed_block + 1}
         return {first: partial(in_turn, list(chain(*parts[first:stop]))) for first, stop in pairwise(sorted(cuts))}
 
-    def _run(self, program: Program, x: Tensor, start: int) -> Tensor:
-        self._step.inputs.send(start, len(x), x)
-        self._cache.seal_ahead(start, start + len(x))
+    def _run(self, rows: int) -> None:
+        program = self._programs.get(rows) or self._program(rows)
+        if rows <= PATH_ROWS or rows in (*self._widths, self.most_rows):  # Other sizes are too many to keep them all.
+            self._programs[rows] = program
+        self._before_step()
         for block in self._placed.blocks.streamer:
             if block in program:
                 program[block]()
         if head := program.get(len(self._cache.layers)):
             head()
-        return self._step.logits[: len(x)]
 
 
-def _record_each(program: Program, record: Record) -> Program:
-    return {first_block: record(launches) for first_block, launches in program.items()}
+def _record_each(launches: dict[int, Launch], record: Record) -> dict[int, Launch]:
+    return {key: record(launch) for key, launch in launches.items()}
 
 
 def _random_inputs(embed: Embed, vocabulary: int) -> Callable[[int], Tensor]:

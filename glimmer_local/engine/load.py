@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import takewhile
@@ -21,16 +21,15 @@ from glimmer_local.engine.model import Model
 from glimmer_local.engine.placement import PlacedWeights, place
 from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.engine.runner import Runner
-from glimmer_local.engine.speculate import Propose, propose_ngram
+from glimmer_local.engine.speculate import Speculator, propose_ngram
 from glimmer_local.engine.warm_up import warm_kernels
-from glimmer_local.errors import CheckpointError, GlimmerWarning
+from glimmer_local.errors import CheckpointError, DeclinedError, GlimmerWarning
 from glimmer_local.events import Progress
-from glimmer_local.model.cache import Cache
 from glimmer_local.model.drafting.drafter import Drafter
 from glimmer_local.model.drafting.fused_drafter import FusedDrafter
-from glimmer_local.model.step import Step
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import resolve_budgets
+from glimmer_local.planning.draft_sizes import draft_depth, draft_sizes, tree_widths
 from glimmer_local.planning.footprint import GROWTH_BYTES, checkpoint_count, step_layout
 from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
 from glimmer_local.planning.planner import MemoryPlan, Planner
@@ -38,7 +37,7 @@ from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
-from glimmer_local.sampling.draft_size import DraftDepth
+from glimmer_local.sampling.draft_size import DraftSize
 from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.units import format_bytes
 from offload.bank import HostBank
@@ -69,7 +68,7 @@ def load_path(
             planner = Planner(checkpoint, spec, options, target, budgets, streams_all=streams_all).drafting(model)
             plan = planner.plan()  # if none holds, the drafter is not downloaded
             memory.enforce(plan)
-            if planner.drafter and planner.drafter.fetch:
+            while planner.drafter and planner.drafter.fetch:
                 planner = _fetch_drafter(planner, on_progress, confirm)
                 plan = planner.plan()
                 memory.enforce(plan)
@@ -91,13 +90,14 @@ def load_path(
                 plan = _replan_if_over_allowance(plan, planner, memory.runtime_bytes)
                 memory.enforce(plan)
                 placed = place(spec, plan.placement, device, kernels, on_progress)
+                sizes = draft_sizes(spec, target, options, streams=bool(plan.placement.streamed))
                 runner = _build_runner(spec, target, plan.placement, placed, device, paths, memory, resources)
+                runner = _with_step(runner, paths, device, tree_widths(sizes))
                 memory.trim()
                 memory.enforce(plan)  # again, since graphs take memory outside the allocator
         engine = Engine(
             runner=runner,
-            propose=_proposer(runner, options),
-            draft_depth=DraftDepth(None if options.draft_depth == "auto" else int(options.draft_depth)),
+            speculator=_speculator(runner, sizes, options),
             prompts=prompts,
             grammar_masks=GrammarMasks(prompts.tokenizer, spec.vocabulary),
             defaults=defaults,
@@ -119,8 +119,10 @@ def _fetch_drafter(
     assert planner.drafter.fetch
     try:
         return planner.with_drafter(planner.drafter.fetch(on_progress, confirm))
-    except CheckpointError as error:
+    except DeclinedError as error:  # Whoever declines one drafter's download is not asked about the next.
         return planner.without_drafter(error)
+    except CheckpointError as error:
+        return planner.with_next_drafter(error)
 
 
 def _prompt_builder(checkpoint: Checkpoint, spec: ModelSpec) -> PromptBuilder:
@@ -159,7 +161,7 @@ def _build_runner(
     memory: MemoryGuard,
     resources: ExitStack,
 ) -> Runner:
-    """Allocate the caches beside the weights, and bind the fused kernels to both."""
+    """Allocate the caches beside the weights."""
     resources.callback(placed.staging.hand_to, None)  # it breaks a cycle, which would keep the weights after `close`
     resources.enter_context(memory.watching(placed.staging))
     layout = spec.cache_layout(target.cache_dtype)
@@ -172,10 +174,10 @@ def _build_runner(
     if spec.drafter:
         drafter = Drafter(spec.drafter.config, placed.drafter, cache.drafter_rings, paths.attention)
     device.synchronize()
-    runner = Runner(
+    return Runner(
         spec=spec,
         placed=placed,
-        cache=cache.layers,
+        cache=cache,
         prefix=PrefixCache(cache, [bank.bytes.zero_() for bank in snapshot_banks], device.synchronize),
         schedule=plan.schedule,
         like=torch.empty(0, dtype=target.dtype, device=device.where),
@@ -185,24 +187,25 @@ def _build_runner(
         new_segment=paths.prefill,
         vision_block=paths.tower,
     )
-    if not paths.step:
-        return runner
-    if select.family(device.where) == "gpu":
-        return _with_graphs(runner, paths.step, paths, cache, device)
-    from quantized.kernels.cpu.jit.launching import share_threads  # which imports Numba
-
-    return replace(runner, step_runner=StepRunner(paths.step, placed, cache, pads=False, before_step=share_threads))
 
 
-def _with_graphs(runner: Runner, step: Step, paths: FastPaths, cache: Cache, device: Device) -> Runner:
+def _with_step(runner: Runner, paths: FastPaths, device: Device, widths: Sequence[int]) -> Runner:
+    """Bind the fused kernels to the weights and the caches. On a GPU, capture a token and a tree of each width."""
     spec = runner.spec
-    step_runner = StepRunner(step, runner.placed, cache, pads=True)
+    step = paths.step
+    if not step:
+        return runner
+    if select.family(device.where) == "cpu":
+        from quantized.kernels.cpu.jit.launching import share_threads  # which imports Numba
+
+        return replace(runner, step_runner=StepRunner(step, runner.placed, runner.cache, before_step=share_threads))
+    step_runner = StepRunner(step, runner.placed, runner.cache, widths)
     if not step_runner.capture(device.capture, runner.host_inputs, spec.context):
         return runner
     if not runner.drafter or not paths.drafter:
         return replace(runner, step_runner=step_runner)
     head = runner.placed.head
-    taps = [step.taps[layer] for layer in runner.drafter.config.taps]
+    taps = step_runner.taps(runner.drafter.config.taps)
     eager_drafter = FusedDrafter.bound(
         runner.drafter, paths.drafter, taps, step.scores, lambda x, out: head.bind(x, {spec.decoder.head_module: out})
     )
@@ -210,7 +213,7 @@ def _with_graphs(runner: Runner, step: Step, paths: FastPaths, cache: Cache, dev
     return replace(runner, step_runner=step_runner, fused_drafter=fused_drafter)
 
 
-def _proposer(runner: Runner, options: LoadOptions) -> Propose | None:
-    if runner.drafter:
-        return runner.draft
-    return propose_ngram if options.draft == "ngram" else None
+def _speculator(runner: Runner, sizes: Sequence[int], options: LoadOptions) -> Speculator | None:
+    if not sizes:
+        return None
+    return Speculator(runner.draft if runner.drafter else None, propose_ngram, draft_depth(options), DraftSize(sizes))

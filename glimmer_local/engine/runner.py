@@ -1,10 +1,10 @@
-"""Forward passes: an image through the tower, a prompt through the decoder, and then a token with its drafts."""
+"""Forward passes: an image through the tower, a prompt through the decoder, and then a token or a tree of drafts."""
 
 import time
 import warnings
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,13 +19,15 @@ from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Progress
 from glimmer_local.media.glimmer_videos import Clip
 from glimmer_local.media.picture import Picture
-from glimmer_local.model.cache import SLACK, LayerCache
+from glimmer_local.model.cache import SLACK, Cache
 from glimmer_local.model.config import GlimmerVisionConfig
+from glimmer_local.model.drafting.candidates import Candidates, Shortlist
 from glimmer_local.model.drafting.drafter import OBSERVED_ROWS, Drafter
 from glimmer_local.model.drafting.fused_drafter import FusedDrafter
 from glimmer_local.model.layers import chunks
 from glimmer_local.model.prefill import PlainSegment, Prefill
 from glimmer_local.model.towers.vit import Advance
+from glimmer_local.model.tree import Tree
 from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.prompt.builder import Prompt
 from offload.plan import PrefillSchedule
@@ -42,10 +44,20 @@ class Prefilled:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """What a pass over a tree has left on the device. It is valid until the next pass."""
+
+    position: int  # of the root
+    logits: Callable[[list[int]], Tensor]  # applies the head to a few rows. Each call may overwrite the last's result.
+    keys: Tensor  # [layers, 2 (keys, values), kv heads, rows, size]
+    taps: list[Tensor]  # each [rows, width]
+
+
+@dataclass(frozen=True)
 class Runner:
     spec: ModelSpec
     placed: PlacedWeights
-    cache: list[LayerCache]
+    cache: Cache
     prefix: PrefixCache
     schedule: PrefillSchedule
     like: Tensor  # an empty tensor that has the activations' dtype and device
@@ -72,43 +84,58 @@ class Runner:
 
     def step(self, tokens: list[int], position: int) -> Tensor:
         """The logits [tokens, vocabulary] after each, on the device. The caller tells `prefix` which tokens stay."""
-        logits = self.target_pass(tokens, position)
-        self.observe_pass(len(tokens), position)
+        self.prefix.will_write(position + len(tokens))
+        if not self.step_runner or len(tokens) > 1:
+            x = self._embed(tokens)
+            deque(self._advance(x, position, position + len(tokens), len(tokens)), maxlen=0)
+            return self._logits(x)
+        logits = self.step_runner.token(self.host_inputs(tokens), position)
+        self.observe(self.step_runner.taps(self._tapped_layers), [0], position)
         return logits
 
-    def target_pass(self, tokens: list[int], position: int) -> Tensor:
-        self.prefix.will_write(position + len(tokens))
-        if self.step_runner and len(tokens) <= self.step_runner.most_rows:
-            return self.step_runner(self.host_inputs(tokens), position)
-        x = self._embed(tokens)
-        deque(self._advance(x, position, position + len(tokens), len(tokens)), maxlen=0)
-        return self._logits(x)
+    def check(self, tree: Tree, position: int) -> Checked:
+        """Take a tree through the blocks. Only `keep` changes what the cache holds."""
+        self.cache.seal_ahead(position, position + max(tree.depths) + 1)
+        if step_runner := self.step_runner:
+            step_runner.tree(tree, self.host_inputs(tree.tokens), position)
+            taps = step_runner.taps(self._tapped_layers)
+            return Checked(position, step_runner.tree_logits, step_runner.tree_keys, taps)
+        x = self._embed(tree.tokens)
+        layer_keys = self.cache.layers[0].keys.rows
+        _, kv_heads, _, size = layer_keys.shape
+        keys = layer_keys.new_empty(len(self.cache.layers), 2, kv_heads, len(tree), size)
+        outputs = {}
+        for layer, weights in enumerate(self.placed.blocks):
+            self.spec.decoder.tree_block(weights, layer, x, tree, position, self.cache.layers[layer], keys[layer])
+            if layer in self._tapped_layers:
+                outputs[layer] = x.clone()
+        taps = [outputs[layer] for layer in self._tapped_layers]
+        return Checked(position, lambda rows: self._logits(x[rows]), keys, taps)
 
-    def observe_pass(self, rows: int, position: int) -> None:
-        """The drafter takes in the taps that a fused step has left. Any other pass has given it them already."""
-        if not self.step_runner or rows > self.step_runner.most_rows:
-            return
+    def keep(self, checked: Checked, path: list[int]) -> None:
+        """Put a path from the tree's root in the cache, and in the drafter's. The caller tells `prefix` its tokens."""
+        self.prefix.will_write(checked.position + len(path))
+        rows = torch.tensor(path).to(self.like.device, non_blocking=True)
+        self.cache.store(checked.keys.index_select(3, rows), checked.position)
+        self.observe(checked.taps, path, checked.position)
+
+    def observe(self, taps: list[Tensor], rows: list[int], position: int) -> None:
+        """The drafter takes in these rows of the last pass's taps."""
         if self.fused_drafter:
             self.fused_drafter.observe_step(position, rows)
         elif self.drafter:
-            self.drafter.observe(self.step_runner.taps(self.drafter.config.taps, rows), position)
+            self.drafter.observe(torch.cat([tap[rows] for tap in taps], 1), position)
 
     def host_inputs(self, tokens: Sequence[int]) -> Tensor:
         return self.spec.decoder.normalize_inputs(self.spec.embedding.rows(tokens).float())
 
-    def draft(self, tokens: Sequence[int]) -> list[int]:
-        position = len(tokens) - 1
-        if not self.fused_drafter:
-            return self.draft_logits(tokens[-1], position).argmax(-1).tolist()
-        x = self._draft_inputs(tokens[-1])
-        self.prefix.will_write(position + len(x))
-        return self.fused_drafter.draft(x, position)
-
-    def draft_logits(self, token: int, position: int) -> Tensor:
-        """For the tokens after this one. The drafter takes the head with no cap."""
-        assert self.drafter
-        states = self.drafter(self._draft_inputs(token).to(self.like), position)
-        return self.placed.head.linear(self.spec.decoder.head_module, states)
+    def draft(self, tokens: Sequence[int]) -> Candidates:
+        """The drafter's candidates for the positions after these tokens."""
+        assert self.spec.drafter
+        anchor = tokens[-1]
+        shortlist = self._shortlist(anchor, len(tokens) - 1)
+        selector = self.spec.drafter.selector
+        return selector.score(anchor, shortlist) if selector else Candidates.independent(shortlist)
 
     def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:
         """Each position's logits in turn, from an empty cache."""
@@ -145,11 +172,10 @@ class Runner:
 
         No logits will be asked for of the first `unwanted` rows, which spares them most of the last block.
         """
-        layer_count = len(self.cache)
-        tapped_layers: Sequence[int] = ()
+        layer_count = len(self.cache.layers)
+        tapped_layers = self._tapped_layers
         first_tapped_row = len(x)
         if self.drafter:
-            tapped_layers = self.drafter.config.taps
             first_tapped_row = max(0, len(x) - self.drafter.config.window - SLACK)  # its rings hold no more
         taps = x.new_empty(len(x) - first_tapped_row, len(tapped_layers), x.shape[1])
         segment = self.new_segment(self.spec.decoder, x, start, chunk_rows)
@@ -157,7 +183,7 @@ class Runner:
             output_is_needed = layer < layer_count - 1 or layer in tapped_layers
             spared = 0 if output_is_needed else unwanted
             for rows in chunks(0, len(x), chunk_rows):
-                segment.advance(weights, layer, self.cache[layer], rows, max(0, spared - rows.start))
+                segment.advance(weights, layer, self.cache.layers[layer], rows, max(0, spared - rows.start))
                 yield Progress("prefill", start + (layer * len(x) + rows.stop) // layer_count, total)
             for number, tapped_layer in enumerate(tapped_layers):
                 if tapped_layer == layer:
@@ -167,12 +193,20 @@ class Runner:
             for rows in chunks(0, len(taps), min(chunk_rows, OBSERVED_ROWS)):
                 drafter.observe(taps[rows].flatten(1), start + first_tapped_row + rows.start)
 
-    def _draft_inputs(self, token: int) -> Tensor:
-        """The embeddings of this token and of the masks after it, with no norm, on the host."""
+    @property
+    def _tapped_layers(self) -> Sequence[int]:
+        return self.drafter.config.taps if self.drafter else ()
+
+    def _shortlist(self, anchor: int, position: int) -> Shortlist:
+        """The drafter takes embeddings with no norm, and the head with no cap."""
         assert self.drafter
         config = self.drafter.config
-        pair = self.spec.embedding.rows([token, config.mask_id])
-        return torch.cat([pair[:1], pair[1:].expand(config.block - 1, -1)])
+        anchor_and_mask = self.spec.embedding.rows([anchor, config.mask_id])
+        if self.fused_drafter:
+            self.prefix.will_write(position + config.block)
+            return self.fused_drafter.draft(anchor_and_mask, position)
+        states = self.drafter(anchor_and_mask.to(self.like), position)
+        return self.drafter.shortlist(states, self.placed.head.linear(self.spec.decoder.head_module, states))
 
     def _logits(self, x: Tensor) -> Tensor:
         return self.spec.decoder.logits(self.placed.head, x)

@@ -1,37 +1,121 @@
-"""Speculative decoding: each pass takes the last token and some drafts of those that follow it.
+"""Speculative decoding: each pass takes the last token and a tree of drafts of what follows it.
 
-Every token is drawn from the target's own logits, with a draw that depends only on seed and position. A draft is
-accepted when it is that token. So a drafter decides how many passes a reply takes, and never what it says.
+Every token is drawn from the target's own logits, with a draw that depends only on seed and position. The walk goes on
+to a draft when it is that token. So a drafter decides how many passes a reply takes, and never what it says.
 """
 
 import time
 from array import array
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sequence import Sequence
-from glimmer_local.model.drafting.drafter import DRAFT_DEPTHS
-
-Propose = Callable[["array[int]"], list[int]]  # from all the tokens so far, those that may come next
+from glimmer_local.model.drafting.candidates import Candidates
+from glimmer_local.model.step import HEAD_ROWS
+from glimmer_local.model.tree import Path, Tree
+from glimmer_local.options import MAX_DRAFT_DEPTH
+from glimmer_local.sampling.calibration import Calibration
+from glimmer_local.sampling.draft_size import DraftSize
+from glimmer_local.sampling.draft_tree import propose
 
 NGRAM_LENGTHS = (6, 4, 3, 2)
-MOST_DRAFTS = DRAFT_DEPTHS[-1]
+
+Drawn = Iterator[tuple[int, Tensor]]  # tokens, each with the logits that it came from
 
 
-def decode(sequence: Sequence, logits: Tensor, runner: Runner, propose: Propose | None) -> Iterator[tuple[int, Tensor]]:
-    """Each next token and the logits that it came from, beginning with `logits`, for as long as they are asked for.
+@dataclass(frozen=True)
+class Speculator:
+    """Where drafts come from, and what all requests so far have shown of them."""
+
+    draft: Callable[["array[int]"], Candidates] | None  # Both of these take all the tokens so far.
+    look_up: Callable[["array[int]"], list[int]]
+    depth: int
+    size: DraftSize
+    calibration: Calibration = field(default_factory=Calibration)
+
+    def drafts(self, sequence: Sequence) -> dict[Path, float]:
+        """A parked drafter is still run now and then, to see whether it has begun to be right."""
+        size = self.size.choose()
+        depth = min(self.depth, sequence.tokens_left - 1)
+        if not depth or not (size or self.size.probe_is_due()):
+            return {}
+        started = time.perf_counter()
+        candidates = self.draft(sequence.tokens) if self.draft else None
+        lookup = self.look_up(sequence.tokens)
+        proposal = propose(candidates, lookup, self.calibration, depth, self.size.most)
+        self.calibration.watch(candidates, lookup)
+        self.size.record_proposal(proposal, time.perf_counter() - started)
+        return proposal.first(size)
+
+    def restart(self) -> None:
+        self.size.restart()
+        self.calibration.restart()
+
+    def record_token(self, token: int) -> None:
+        self.size.record_token(token)
+        self.calibration.record_token(token)
+
+
+def decode(sequence: Sequence, logits: Tensor, runner: Runner, speculator: Speculator | None) -> Drawn:
+    """Each next token and its logits, beginning with `logits`, until the sequence is stopped or is at its limit.
 
     The logits stay on the device, and are valid until the next token is asked for.
-    The cache claims a drafted token only once the one after it is asked for, so stopping anywhere cuts it there.
     """
-    sequence.tokens.append(next(sequence.sample(logits[None])))
+    sequence.tokens.append(sequence.chooser(logits[None], [0])(0))
     yield sequence.tokens[-1], logits
-    sequence.draft_depth.restart()
+    if speculator:
+        speculator.restart()
     while sequence.tokens_left > 0:
-        drafts = _draft(sequence, propose) if propose else []
-        yield from _verify(sequence, drafts[: sequence.tokens_left - 1], runner)
+        drafts = speculator.drafts(sequence) if speculator else {}
+        started = time.perf_counter()
+        drawn = _walk(sequence, Tree(sequence.tokens[-1], drafts), runner) if drafts else _step(sequence, runner)
+        sequence.passes += 1
+        for number, (token, logits) in enumerate(drawn):
+            if speculator:
+                if number == 0:  # Only now has the host waited for a GPU.
+                    speculator.size.record_pass(len(drafts), time.perf_counter() - started)
+                speculator.record_token(token)
+            yield token, logits
+            del logits  # or it would keep all of its piece's rows through the next pass
+
+
+def _step(sequence: Sequence, runner: Runner) -> Drawn:
+    logits = runner.step([sequence.tokens[-1]], len(sequence.tokens) - 1)
+    token = sequence.chooser(logits, [0])(0)
+    sequence.cache.wrote(sequence.tokens[-1:])
+    sequence.tokens.append(token)
+    yield token, logits[0]
+
+
+def _walk(sequence: Sequence, tree: Tree, runner: Runner) -> Drawn:
+    """One pass over a tree. It gives the drafts that are accepted, and then one token more.
+
+    The head is applied a piece at a time, to the row that the walk has reached and to its likeliest descendants.
+    Only at the end does the cache take the path, so a reply that is cancelled leaves nothing of this pass behind.
+    """
+    checked = runner.check(tree, len(sequence.tokens) - 1)
+    sequence.drafts_proposed += len(tree) - 1
+    path: list[int] = []
+    piece: list[int] = []
+    row: int | None = 0
+    while row is not None and sequence.tokens_left > 0:
+        if row not in piece:
+            piece = tree.likeliest(row, HEAD_ROWS)
+            logits = checked.logits(piece)
+            choose = sequence.chooser(logits, [tree.depths[other] - tree.depths[row] for other in piece])
+        number = piece.index(row)
+        token = choose(number)
+        path.append(row)
+        sequence.tokens.append(token)
+        row = tree.child(row, token)
+        if row is not None:
+            sequence.drafts_accepted += 1
+        yield token, logits[number]
+    runner.keep(checked, path)
+    sequence.cache.wrote([tree.tokens[row] for row in path])
 
 
 def propose_ngram(tokens: "array[int]") -> list[int]:
@@ -45,35 +129,7 @@ def propose_ngram(tokens: "array[int]") -> list[int]:
             offset = text.rfind(ending, 0, offset + len(ending) - 1)
         if offset >= 0:
             start = offset // token_bytes + length
-            following = tokens[start : start + MOST_DRAFTS].tolist()
-            return (following * MOST_DRAFTS)[:MOST_DRAFTS]  # if they run into the present, the text is in a loop
+            following = tokens[start : start + MAX_DRAFT_DEPTH].tolist()
+            # If they run into the present, the text is in a loop.
+            return (following * MAX_DRAFT_DEPTH)[:MAX_DRAFT_DEPTH]
     return []
-
-
-def _draft(sequence: Sequence, propose: Propose) -> list[int]:
-    """A parked drafter is still run now and then, to see whether it has begun to be right."""
-    depth = sequence.draft_depth.choose()
-    if not depth and not sequence.draft_depth.probe_is_due():
-        return []
-    started = time.perf_counter()
-    drafts = propose(sequence.tokens)
-    sequence.draft_depth.record_drafts(drafts, time.perf_counter() - started)
-    return drafts[:depth]
-
-
-def _verify(sequence: Sequence, drafts: list[int], runner: Runner) -> Iterator[tuple[int, Tensor]]:
-    """One pass. It gives the accepted drafts, and then one token more."""
-    started = time.perf_counter()
-    rows = runner.step([sequence.tokens[-1], *drafts], len(sequence.tokens) - 1)
-    sequence.passes += 1
-    sequence.drafts_proposed += len(drafts)
-    for row, token in enumerate(sequence.sample(rows)):
-        if row == 0:  # only now has the host waited for a GPU
-            sequence.draft_depth.record_pass(len(drafts), time.perf_counter() - started)
-        sequence.extend(token)
-        accepted = row < len(drafts) and token == drafts[row]
-        if accepted:
-            sequence.drafts_accepted += 1
-        yield token, rows[row]
-        if not accepted:
-            return

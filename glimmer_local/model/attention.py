@@ -1,9 +1,9 @@
 """Attention in bounded memory: a run of keys at a time, merged by log-sum-exp.
 
-Queries are [kv heads, group, rows, size], and always stand at the last positions of the keys.
+Queries are [kv heads, group, rows, size]. Unless it is said what each sees, they stand at the keys' last positions.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 
@@ -17,6 +17,7 @@ from quantized.kernels.verify import verified
 from quantized.kvarn import TILE, Codec
 
 RUN_KEYS = 4096  # the most keys that one call of a kernel attends to
+HIDDEN = -1e30  # what a mask adds to a score. It is finite, so a query that sees none of a run gets no weight from it.
 MASK_ALIGNMENT = 16  # CUDA's memory-efficient kernel wants each row of a mask to start at a multiple of this.
 
 # Attention over some of the keys: outputs shaped like the queries, and the float32 log-sum-exp of each one's scores.
@@ -24,8 +25,8 @@ Part = tuple[Tensor, Tensor]
 # Attends to one run. Takes queries, keys and values [kv heads, 1, keys, size], and an additive mask [rows, keys].
 Run = Callable[[Tensor, Tensor, Tensor, Tensor | None], Part]
 # Attends to packed keys without expanding them. Takes rotated queries, records [kv heads, tiles, bytes], how many of
-# their keys the last query sees, and their codec.
-TileKernel = Callable[[Tensor, Tensor, int, Codec], Part]
+# their first keys each row sees, and their codec.
+TileKernel = Callable[[Tensor, Tensor, Sequence[int], Codec], Part]
 # Gives the keys and values [kv heads, keys, size] of a range of positions.
 ReadKeys = Callable[[slice], tuple[Tensor, Tensor]]
 
@@ -55,12 +56,16 @@ class Attention:
     run: Run
     tile_kernel: TileKernel | None = None
 
-    def causal(self, q: Tensor, read: ReadKeys, keys: int) -> Part:
-        """Each query sees every one of `keys` keys up to its own."""
-        # The last run holds every query's own key, so no row of it is fully masked. Earlier runs need no mask.
-        rows = q.shape[2]
-        last_run = slice(max(0, keys - max(rows, RUN_KEYS)), keys)
-        part = self._attend(q, *read(last_run), _make_mask(q, keys - last_run.start) if rows > 1 else None)
+    def causal(self, q: Tensor, read: ReadKeys, seen: Sequence[int]) -> Part:
+        """`seen` says for each row how many of the first keys it sees."""
+        # The last run holds every key that some row does not see, so earlier runs need no mask.
+        keys = max(seen)
+        last_run = slice(max(0, min(keys - RUN_KEYS, min(seen) - 1)), keys)
+        mask = None
+        if min(seen) < keys:
+            limits = torch.tensor(seen).to(q.device, non_blocking=True)
+            mask = _additive(q, torch.arange(last_run.start, keys, device=q.device) < limits[:, None])
+        part = self._attend(q, *read(last_run), mask)
         for run in chunks(0, last_run.start, RUN_KEYS):
             part = merge_parts(part, self._attend(q, *read(run), None))
         return part
@@ -77,11 +82,15 @@ class Attention:
         mask = _make_mask(q, rows.shape[2], window=distance + 1, ahead=distance)
         return self._attend(q, rows[0], rows[1], mask)
 
-    def packed(self, q: Tensor, records: Tensor, keys: int, codec: Codec) -> Part:
-        """Causal attention to records. For many rows, or with no tile kernel, they are expanded a run at a time."""
+    def masked(self, q: Tensor, rows: Tensor, seen: Tensor) -> Part:
+        """Each query sees those of rows [2, kv heads, keys, size] that its row of the booleans `seen` marks."""
+        return self._attend(q, rows[0], rows[1], _additive(q, seen))
+
+    def packed(self, q: Tensor, records: Tensor, seen: Sequence[int], codec: Codec) -> Part:
+        """As `causal`, for records. For many rows, or with no tile kernel, they are expanded a run at a time."""
         if self.tile_kernel and q.shape[2] <= MAX_ROWS:
-            return self.tile_kernel(q, records, keys, codec)
-        return self.causal(q, lambda run: codec.expand(records, run, q.dtype), keys)
+            return self.tile_kernel(q, records, seen, codec)
+        return self.causal(q, lambda run: codec.expand(records, run, q.dtype), seen)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Part:
         k = k[:, None].to(q.dtype)
@@ -95,18 +104,26 @@ class Attention:
         return out.transpose(1, 2), lse.transpose(1, 2)
 
 
-def _make_mask(q: Tensor, keys: int, window: int | None = None, sink: int = 0, ahead: int = 0) -> Tensor:
-    """An additive mask [rows, keys], which is 0 where a query sees a key and minus infinity elsewhere."""
+def successive(rows: int, keys: int) -> range:
+    """How many keys each of some rows sees, if they stand at the last of so many positions."""
+    return range(keys - rows + 1, keys + 1)
+
+
+def _make_mask(q: Tensor, keys: int, window: int, sink: int = 0, ahead: int = 0) -> Tensor:
     rows = q.shape[2]
     first_position = keys - rows
-    padded_keys = ceil_div(keys, MASK_ALIGNMENT) * MASK_ALIGNMENT
-    seen = torch.ones(rows, padded_keys, dtype=torch.bool, device=q.device)
-    if window:
-        seen.triu_(first_position - window + 1)
-        seen[:, :sink] = True
+    seen = torch.ones(rows, keys, dtype=torch.bool, device=q.device)
+    seen.triu_(first_position - window + 1)
+    seen[:, :sink] = True
     seen.tril_(first_position + ahead)
-    mask = q.new_full((rows, padded_keys), -torch.inf)
-    return mask.masked_fill_(seen, 0)[:, :keys]
+    return _additive(q, seen)
+
+
+def _additive(q: Tensor, seen: Tensor) -> Tensor:
+    """A mask [rows, keys] to add to scores, which is 0 where a query sees a key."""
+    rows, keys = seen.shape
+    padded_keys = ceil_div(keys, MASK_ALIGNMENT) * MASK_ALIGNMENT
+    return q.new_full((rows, padded_keys), HIDDEN)[:, :keys].masked_fill_(seen, 0)
 
 
 def run_keys(rows: int) -> int:
@@ -188,7 +205,8 @@ def _choose_run(q: Tensor, rows: Tensor) -> Run:
         attention = Attention(run)
 
         def outputs(queries: Tensor) -> Tensor:
-            across_runs, _ = attention.causal(queries, lambda span: (rows[0, :, span], rows[1, :, span]), rows.shape[2])
+            seen = successive(queries.shape[2], rows.shape[2])
+            across_runs, _ = attention.causal(queries, lambda span: (rows[0, :, span], rows[1, :, span]), seen)
             in_window, _ = attention.windowed(queries, rows[:, :, :13], window=7, sink=2)
             return torch.cat([across_runs, in_window])
 
@@ -206,6 +224,6 @@ def _choose_tile_kernel(q: Tensor, rows: Tensor, codec: Codec, reference: TileKe
     records = torch.empty(len(q), tiles, codec.record_bytes, dtype=torch.uint8, device=q.device)
     keys, values = rows[:, :, : tiles * TILE].float()
     codec.seal(keys, values, records)
-    samples = [(q[:, :, :count], records, 2 * TILE + 3, codec) for count in (1, MAX_ROWS)]
+    samples = [(q[:, :, :count], records, successive(count, 2 * TILE + 3), codec) for count in (1, MAX_ROWS)]
     # Numba is imported inside the check, where a broken install gives a warning like any other failure.
     return verified("kvarn", lambda: import_module("quantized.kernels.cpu.kvarn").attend, reference, samples)

@@ -1,4 +1,4 @@
-"""All in which the blocks of Llama, Muse Glimmer and DFlash differ.
+"""All in which the blocks of Llama, Muse Glimmer, DFlash and DFlash 2 differ.
 
 The plain block and the fused one both follow a `BlockSpec`, so neither knows which family it is running.
 """
@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from glimmer_local.model.config import DrafterConfig, TextConfig
+from glimmer_local.model.config import DFlash2Config, DrafterConfig, TextConfig
 from glimmer_local.model.layers import rms_norm
 from glimmer_local.model.weights import Weights
 from quantized.kernels.fused import Norm
+
+ATTENTION_CONV = "attention_conv"
+MLP_CONV = "mlp_conv"
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class BlockSpec:
     query_scale: float = 1.0  # applied after `query_norm`
     gated: bool = False  # whether attention's output is multiplied by the sigmoid of a fourth projection
     ahead: int = 0  # how many of the rows after its own a query sees
+    dflash2: DFlash2Config | None = None  # with it, the input and the output of attention and the MLP are convolved
 
     @classmethod
     def of_decoder(cls, config: TextConfig, layer: int) -> "BlockSpec":
@@ -91,10 +95,11 @@ class BlockSpec:
             query_norm=NormSpec("self_attn.q_norm.weight", config.eps),
             key_norm=NormSpec("self_attn.k_norm.weight", config.eps),
             ahead=config.window,
+            dflash2=config.dflash2,
         )
 
     def matrix_shapes(self) -> dict[str, tuple[int, int]]:
-        """Each module's outputs and inputs, in the order of their use."""
+        """Each module's outputs and inputs."""
         config = self.config
         query_width = config.heads * config.head_size
         kv_width = config.kv_heads * config.head_size
@@ -105,6 +110,9 @@ class BlockSpec:
         }
         if self.gated:
             shapes["self_attn.gate_proj"] = (query_width, config.width)
+        if isinstance(config, DrafterConfig) and self.dflash2:
+            for conv in (ATTENTION_CONV, MLP_CONV):
+                shapes[f"{conv}.kernel_projection"] = (config.dynamic_width, config.width)
         return shapes | {
             "self_attn.o_proj": (config.width, query_width),
             "mlp.gate_proj": (config.mlp_width, config.width),
@@ -112,8 +120,8 @@ class BlockSpec:
             "mlp.down_proj": (config.width, config.mlp_width),
         }
 
-    def norm_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of each norm's weight, by its name."""
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight that is not a matrix, by its name."""
         shapes: dict[str, tuple[int, ...]] = {}
         for norm in (self.before_attention, self.after_attention, self.before_mlp, self.after_mlp):
             if norm and norm.weight_name:
@@ -121,7 +129,18 @@ class BlockSpec:
         for norm in (self.query_norm, self.key_norm):
             if norm and norm.weight_name:
                 shapes[norm.weight_name] = (self.config.head_size,)
+        if self.dflash2:
+            for conv in (ATTENTION_CONV, MLP_CONV):
+                shapes[f"{conv}.base_kernel"] = (2, self.dflash2.conv_taps, self.config.width)
         return shapes
+
+    def conv_kernels(self, weights: Weights, conv: str, projected: Tensor, side: int) -> tuple[Tensor, Tensor]:
+        """A convolution's base [taps, width] and its dynamic part [rows, taps, groups], from `kernel_projection`.
+
+        Side 0 comes before the sublayer, and side 1 after it.
+        """
+        base = weights.tensors[f"{conv}.base_kernel"][side]
+        return base, projected.view(len(projected), 2, len(base), -1)[:, side]
 
     @property
     def attention_stack(self) -> tuple[str, ...]:

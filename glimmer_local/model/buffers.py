@@ -44,6 +44,7 @@ class Activations:
 
     normed: Tensor  # the input of attention or of the MLP
     branch: Tensor  # the output of either, before it is added to the residual stream
+    dynamic: Tensor  # the part of DFlash 2's convolutions that depends on the row. Other blocks have no columns here.
     attended: Tensor
     q: Tensor
     k: Tensor
@@ -83,7 +84,8 @@ class ActivationLayout:
 
     def _common_shapes(self) -> Shapes:
         state = self._rows_of(self.config.width)
-        return {"normed": state, "branch": state}
+        dynamic_width = self.config.dynamic_width if isinstance(self.config, DrafterConfig) else 0
+        return {"normed": state, "branch": state, "dynamic": self._rows_of(dynamic_width)}
 
     def _attention_shapes(self) -> Shapes:
         config = self.config

@@ -5,51 +5,66 @@ A layer keeps its keys and values in one of three ways: all of them exactly (`Fu
 Quantizing a tile is called sealing it. Exact rows are always [2 (keys, values), kv heads, positions, size].
 
 Callers give positions, so taking tokens back is only a matter of where they write next, provided that the rings still
-hold what that position needs.
+hold what that position needs. A tree of drafts only reads the cache. The path that is accepted is stored afterwards.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from glimmer_local.model.attention import (
-    Attention,
-    flatten_heads,
-    group_heads,
-    mask_bytes,
-    merge_parts,
-    queries_bytes,
-    run_bytes,
-    run_keys,
-)
-from glimmer_local.model.config import DrafterConfig, Layer, TextConfig
-from glimmer_local.model.layers import FLOAT32_BYTES, ceil_div
+from glimmer_local.model.attention import RUN_KEYS, Attention, Part, flatten_heads, group_heads, merge_parts, successive
+from glimmer_local.model.layers import ceil_div, chunks
+from glimmer_local.model.tree import Tree
 from quantized.kernels.fused import Keys, Launch
-from quantized.kvarn import TILE, Codec, hadamard
+from quantized.kvarn import TILE, Codec
 
 SINK = 128  # A packed layer reads this many of the first tokens exactly,
 TAIL = 1024  # and this many of the newest.
 SLACK = 128  # A ring keeps this many rows more than a query reads, so that as many tokens can be taken back.
 
-# These two are allowances, which the tests hold against a count of live tensors.
-SEALING_COPIES = 7  # float32 tensors the size of the keys being sealed: keys, values and the codec's intermediates
-EXPANDING_BYTES_PER_VALUE = 2  # the codes that are unpacked from a record on their way to floats
 
-
-def _tiles_read(positions: int) -> int:
+def tiles_read(positions: int) -> int:
     """How many tiles the queries at the first `positions` positions read from records."""
     return max(0, ceil_div(positions - TAIL - SINK, TILE))
 
 
 def due_tiles(start: int, stop: int) -> range:
     """The tiles that the queries at these positions are the first to read."""
-    return range(_tiles_read(start), _tiles_read(stop))
+    return range(tiles_read(start), tiles_read(stop))
 
 
-class FullLayer:
+def _attend_tree_exactly(attention: Attention, keys: Keys, q: Tensor, own_rows: Tensor, tree: Tree, start: int) -> Part:
+    """Attention to a tree's own rows and to the exact rows before `start`, by the rule that `Keys` states."""
+    positions = start + torch.tensor(tree.depths, device=q.device)
+
+    def in_reach(at: Tensor) -> Tensor:
+        return (at > positions[:, None] - keys.window) | (at < keys.sink)
+
+    part = attention.masked(q, own_rows, tree.ancestry(q.device) & in_reach(positions))
+    oldest = max(0, start - keys.window + 1)
+    if sunk := min(keys.sink, oldest):
+        sink = keys.rows[:, :, :sunk]
+        part = merge_parts(part, attention.masked(q, sink, in_reach(torch.arange(sunk, device=q.device))))
+    for run in chunks(oldest, start, RUN_KEYS):
+        at = torch.arange(run.start, run.stop, device=q.device)
+        rows = keys.rows.index_select(2, keys.sink + at % keys.capacity)
+        part = merge_parts(part, attention.masked(q, rows, in_reach(at)))
+    return part
+
+
+class _ExactLayer:
+    keys: Keys
+    _attention: Attention
+
+    def attend_tree(self, q: Tensor, own_rows: Tensor, tree: Tree, start: int) -> Tensor:
+        """For a tree whose root is at `start`, and whose keys and values are own_rows [2, kv heads, rows, size]."""
+        q = group_heads(q, own_rows.shape[1])
+        return flatten_heads(_attend_tree_exactly(self._attention, self.keys, q, own_rows, tree, start), q.dtype)
+
+
+class FullLayer(_ExactLayer):
     """It has a row for every position. A layer with a window is one too, if a ring would be no smaller."""
 
     def __init__(self, rows: Tensor, attention: Attention, window: int | None) -> None:
@@ -69,7 +84,7 @@ class FullLayer:
             first_seen = max(0, start - self._window + 1)
             part = self._attention.windowed(q, self._rows[:, :, first_seen:stop], self._window)
         else:
-            part = self._attention.causal(q, lambda run: (keys[:, run], values[:, run]), stop)
+            part = self._attention.causal(q, lambda run: (keys[:, run], values[:, run]), successive(stop - start, stop))
         return flatten_heads(part, q.dtype)
 
     def history(self, stop: int) -> list[Tensor]:
@@ -116,7 +131,7 @@ class Ring:
         return views
 
 
-class SlidingLayer:
+class SlidingLayer(_ExactLayer):
     def __init__(self, rows: Tensor, attention: Attention, window: int) -> None:
         self._ring = Ring(rows)
         self._attention = attention
@@ -166,7 +181,17 @@ class PackedLayer:
             self._seal(due_tiles(start, stop), exact, first_position=stop - exact.shape[2])
             del exact
             late = slice(max(0, rows - packed_keys), None)  # the queries that reach any record
-            self._merge_records(q[:, :, late], packed_keys, out[:, :, late], lse[:, :, late])
+            seen = successive(rows, packed_keys)[late]
+            self._merge_records(q[:, :, late], seen, out[:, :, late], lse[:, :, late])
+        return flatten_heads((out, lse), q.dtype)
+
+    def attend_tree(self, q: Tensor, own_rows: Tensor, tree: Tree, start: int) -> Tensor:
+        """The tiles that it reads must have been sealed ahead."""
+        q = group_heads(q, own_rows.shape[1])
+        out, lse = _attend_tree_exactly(self._attention, self.keys, q, own_rows, tree, start)
+        seen = [start + depth + 1 - TAIL - SINK for depth in tree.depths]
+        if max(seen) > 0:
+            self._merge_records(q, seen, out, lse)
         return flatten_heads((out, lse), q.dtype)
 
     def seal_ahead(self, start: int, stop: int) -> None:
@@ -176,12 +201,12 @@ class PackedLayer:
             self._seal(tiles, tail, first_position=start - TAIL)
 
     def history(self, stop: int) -> list[Tensor]:
-        return list(self._records[:, : _tiles_read(stop)])
+        return list(self._records[:, : tiles_read(stop)])
 
-    def _merge_records(self, q: Tensor, packed_keys: int, out: Tensor, lse: Tensor) -> None:
+    def _merge_records(self, q: Tensor, seen: Sequence[int], out: Tensor, lse: Tensor) -> None:
         """Attend to the records, and merge the result into `out`, which is the attention to the exact rows."""
         rotated = (q.float() @ self._rotation).to(q.dtype)
-        packed_out, packed_lse = self._attention.packed(rotated, self._records, packed_keys, self._codec)
+        packed_out, packed_lse = self._attention.packed(rotated, self._records, seen, self._codec)
         merged, _ = merge_parts((out, lse), (packed_out.float() @ self._rotation, packed_lse))
         out.copy_(merged)
 
@@ -196,16 +221,39 @@ class PackedLayer:
 
 
 LayerCache = FullLayer | SlidingLayer | PackedLayer
-Seal = Callable[[Tensor, Tensor, int, Codec, range], Launch]  # the signature of `GpuKernels.seal`
+
+
+@dataclass(frozen=True)
+class LayerGroup:
+    """Layers of one kind. Their exact rows lie side by side, so that one copy writes them all."""
+
+    numbers: Tensor  # of the layers, on the device
+    rows: Tensor  # [layers, 2, kv heads, positions, size]
+    sink: int
+
+    def store(self, new_rows: Tensor, start: int) -> None:
+        """Write its own layers' part of new_rows [all layers, 2, kv heads, rows, size] at positions `start` on."""
+        rows = self.rows.flatten(0, 1)
+        new_rows = new_rows.index_select(0, self.numbers).flatten(0, 1)
+        Ring(rows[:, :, self.sink :]).store(new_rows, start)
+        if start < self.sink:
+            sunk = new_rows[:, :, : self.sink - start]
+            rows[:, :, start : start + sunk.shape[2]] = sunk
 
 
 @dataclass(frozen=True)
 class Cache:
     layers: list[LayerCache]
+    groups: list[LayerGroup]
     drafter_rings: list[Ring]
     rings: Tensor  # The bytes of all that later tokens overwrite. A checkpoint is a copy of them.
     shortest_ring: int
     seal_together: Callable[[range], Launch] | None  # a kernel that seals some tiles of every packed layer
+
+    def store(self, new_rows: Tensor, start: int) -> None:
+        """Write keys and values [layers, 2, kv heads, rows, size] at positions `start` on."""
+        for group in self.groups:
+            group.store(new_rows, start)
 
     def seal_ahead(self, start: int, stop: int) -> None:
         """Seal what the layers would seal as they attend at a few positions, before those are written."""
@@ -227,172 +275,3 @@ class Cache:
     def can_resume(self, position: int, reach: int) -> bool:
         """Whether the rings hold what `position` needs, after writes up to `reach`."""
         return position == 0 or reach <= max(position + SLACK, self.shortest_ring)
-
-
-class _Arena:
-    """Hands out consecutive pieces of some bytes."""
-
-    def __init__(self, memory: Tensor) -> None:
-        self._unused = memory
-
-    def take(self, nbytes: int, dtype: torch.dtype) -> Tensor:
-        piece = self._unused[:nbytes]
-        self._unused = self._unused[nbytes:]
-        return piece.view(dtype)
-
-
-@dataclass(frozen=True)
-class CacheLayout:
-    """The kind and the size of each layer's cache. All the rings lie first, so that a checkpoint is one copy."""
-
-    config: TextConfig
-    context: int
-    dtype: torch.dtype  # of exact rows
-    codec: Codec | None
-    drafter: DrafterConfig | None = None
-
-    @property
-    def packs(self) -> bool:
-        """Whether any layer is packed. None is if the context is so short that every key is read exactly."""
-        return any(self._tiles(layer) for layer in self.config.layers)
-
-    @property
-    def ring_bytes(self) -> int:
-        layers = sum(self._row_bytes(layer) for layer in self.config.layers if self._ring_rows(layer))
-        return layers + self.drafter_bytes
-
-    @property
-    def drafter_rows(self) -> int:
-        """The capacity of the drafter's rings. The fused drafter writes its block even past the context's end."""
-        if not self.drafter:
-            return 0
-        return min(self.drafter.window + SLACK, self.context + self.drafter.block)
-
-    @property
-    def drafter_bytes(self) -> int:
-        if not self.drafter:
-            return 0
-        return self.drafter.layers * self._kv_values(self.drafter, self.drafter_rows) * self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        layers = sum(self._row_bytes(layer) + self._record_bytes(layer) for layer in self.config.layers)
-        return layers + self.drafter_bytes + self._rotation_bytes
-
-    def attend_bytes(self, rows: int, dtype: torch.dtype, workspace_bytes: int) -> int:
-        """The most that any layer's `attend` allocates for `rows` rows of activations in `dtype`.
-
-        The products before and after it take `workspace_bytes` while the queries are alive, but not the keys.
-        """
-        config = self.config
-        keys = self._most_keys_at_once(rows)
-        query_values = rows * config.heads * config.head_size
-        kv_values = self._kv_values(config, keys)
-        queries = queries_bytes(query_values, dtype)
-        run = run_bytes(kv_values, dtype)
-        if self.packs:
-            # The queries are rotated, and their outputs come back in `dtype` and are rotated back in float32.
-            queries += query_values * (2 * dtype.itemsize + FLOAT32_BYTES)
-            expanding = run + kv_values * EXPANDING_BYTES_PER_VALUE
-            sealed_key_values = (rows + TILE) * config.kv_heads * config.head_size
-            run = max(expanding, SEALING_COPIES * sealed_key_values * FLOAT32_BYTES)
-        return queries + max(mask_bytes(rows, keys, dtype) + run, workspace_bytes)
-
-    def widened_ring_bytes(self, rows: int) -> int:
-        """The memory of the larger ring that a GPU attends in when a chunk is longer than a ring's slack."""
-        windows = [layer.window for layer in self.config.layers if layer.window]
-        longest_window = max([SINK + TAIL, *windows])
-        return self._kv_values(self.config, longest_window + rows) * self.dtype.itemsize
-
-    def allocate(self, device: torch.device | str, attention: Attention, seal: Seal | None = None) -> Cache:
-        # It is zeroed because a system hands out its pages only when they are touched, which might be an hour too late.
-        memory = torch.zeros(self.nbytes, dtype=torch.uint8, device=device)
-        ring_memory = memory[: self.ring_bytes]
-        rings = _Arena(ring_memory)
-        history = _Arena(memory[self.ring_bytes :])
-
-        packed_layers, seal_together = self._allocate_packed(rings, history, attention, seal)
-        layers: list[LayerCache] = []
-        for layer in self.config.layers:
-            if self._tiles(layer):
-                layers.append(packed_layers.pop(0))
-            elif layer.window and self._ring_rows(layer):
-                layers.append(SlidingLayer(self._take_rows(rings, layer), attention, layer.window))
-            else:
-                layers.append(FullLayer(self._take_rows(history, layer), attention, layer.window))
-
-        capacities = [self.drafter_rows, *map(self._ring_rows, self.config.layers)]
-        shortest_ring = min(capacity or self.context for capacity in capacities)
-        return Cache(layers, self._allocate_drafter(rings), ring_memory, shortest_ring, seal_together)
-
-    def _allocate_packed(
-        self, rings: _Arena, history: _Arena, attention: Attention, seal: Seal | None
-    ) -> tuple[list[PackedLayer], Callable[[range], Launch] | None]:
-        """The packed layers, and what seals them all. They lie side by side, so that one kernel can."""
-        config = self.config
-        packed = [layer for layer in config.layers if self._tiles(layer)]
-        if not (self.codec and packed):
-            return [], None
-        rotation = history.take(self._rotation_bytes, torch.float32).view(config.head_size, config.head_size)
-        rotation.copy_(hadamard(config.head_size, rotation.device))
-        rows = rings.take(sum(map(self._row_bytes, packed)), self.dtype)
-        rows = rows.view(len(packed), 2, config.kv_heads, -1, config.head_size)
-        records = history.take(sum(map(self._record_bytes, packed)), torch.uint8)
-        records = records.view(len(packed), config.kv_heads, -1, self.codec.record_bytes)
-        layers = [PackedLayer(rows[n], records[n], rotation, attention, self.codec) for n in range(len(packed))]
-        seal_together = partial(seal, rows, records, SINK, self.codec) if seal else None
-        return layers, seal_together
-
-    def _allocate_drafter(self, rings: _Arena) -> list[Ring]:
-        drafter = self.drafter
-        if not drafter:
-            return []
-        rows = rings.take(self.drafter_bytes, self.dtype)
-        rows = rows.view(drafter.layers, 2, drafter.kv_heads, self.drafter_rows, drafter.head_size)
-        return [Ring(layer_rows) for layer_rows in rows]
-
-    def _take_rows(self, arena: _Arena, layer: Layer) -> Tensor:
-        rows = arena.take(self._row_bytes(layer), self.dtype)
-        return rows.view(2, self.config.kv_heads, -1, self.config.head_size)
-
-    def _most_keys_at_once(self, rows: int) -> int:
-        """The most keys that any layer hands to an attention kernel, for `rows` queries."""
-        counts = [layer.window + rows if layer.window else run_keys(rows) for layer in self.config.layers]
-        if self.packs:
-            counts.append(SINK + TAIL + rows)
-        return min(self.context, max(counts))
-
-    def _tiles(self, layer: Layer) -> int:
-        """How many records each of a layer's heads has. It is 0 for a layer that is not packed."""
-        if layer.window or not self.codec:
-            return 0
-        return _tiles_read(self.context)
-
-    def _ring_rows(self, layer: Layer) -> int:
-        """The capacity of a layer's ring. It is 0 for a layer that keeps every position."""
-        if self._tiles(layer):
-            return TAIL + SLACK
-        if layer.window and layer.window + SLACK < self.context:
-            return layer.window + SLACK
-        return 0
-
-    def _row_bytes(self, layer: Layer) -> int:
-        """The memory of a layer's exact rows."""
-        rows = self._ring_rows(layer) or self.context
-        if self._tiles(layer):
-            rows += SINK
-        return self._kv_values(self.config, rows) * self.dtype.itemsize
-
-    def _record_bytes(self, layer: Layer) -> int:
-        if not self.codec:
-            return 0
-        return self.config.kv_heads * self._tiles(layer) * self.codec.record_bytes
-
-    @property
-    def _rotation_bytes(self) -> int:
-        return self.config.head_size**2 * FLOAT32_BYTES if self.packs else 0
-
-    @staticmethod
-    def _kv_values(config: TextConfig | DrafterConfig, rows: int) -> int:
-        """How many numbers the keys and values of `rows` positions have in one layer."""
-        return 2 * config.kv_heads * rows * config.head_size

@@ -7,7 +7,6 @@ from glimmer_local.checkpoint.config_reader import MAX_LAYERS, ConfigReader
 GELU_APPROXIMATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}  # from config.json's name to torch's `approximate`
 DEFAULT_ROPE_THETA = 10_000  # as in transformers
 FULL_ATTENTION_PERIOD = 4  # Unless config.json lists them, every fourth of Muse Glimmer's layers sees everything.
-MAX_DRAFT_BLOCK = 16  # the rows of the widest decode step
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,17 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class DFlash2Config:
+    """What DFlash 2 adds to DFlash: convolutions in each block, and a selector among each position's candidates."""
+
+    conv_taps: int
+    conv_group: int  # adjacent channels that share the dynamic part of a kernel
+    selector_rank: int
+    logit_scale: float
+    logit_cap: float  # 0 for none
+
+
+@dataclass(frozen=True)
 class DrafterConfig:
     width: int
     mlp_width: int
@@ -89,36 +99,15 @@ class DrafterConfig:
     block: int  # rows in a pass: the last token and the masks after it
     mask_id: int
     taps: tuple[int, ...]  # the target's layers whose outputs it reads
+    candidates: int  # the tokens that are considered at each position
+    dflash2: DFlash2Config | None
 
-
-def read_drafter_config(config: ConfigReader, target: TextConfig) -> DrafterConfig:
-    config.choice("architectures", [None, ["MuseGlimmerAssistantModel"]])
-    config.choice("model_type", ["muse_glimmer_assistant"])
-    config.choice("hidden_act", ["silu"], "silu")
-    count = config.integer("num_hidden_layers", most=MAX_LAYERS)
-    heads = config.integer("num_attention_heads")
-    taps = config.get("target_layer_ids")
-    config.items("layer_types", count, ["sliding_attention"] * count, ["sliding_attention"])
-    if config.integer("hidden_size") != target.width:
-        raise config.refuse("hidden_size", f"the model's {target.width}: this drafter is for another model")
-    if not isinstance(taps, list) or not taps or not all(tap in range(len(target.layers)) for tap in taps):
-        raise config.refuse("target_layer_ids", f"some of the model's {len(target.layers)} layers")
-    if heads % config.integer("num_key_value_heads"):
-        raise config.refuse("num_key_value_heads", f"a divisor of {heads}")
-    return DrafterConfig(
-        width=target.width,
-        mlp_width=config.integer("intermediate_size"),
-        heads=heads,
-        kv_heads=config.integer("num_key_value_heads"),
-        head_size=config.integer("head_dim"),
-        layers=count,
-        window=config.integer("sliding_window"),
-        rope_theta=_read_rope_theta(config, "default"),
-        eps=config.number("rms_norm_eps"),
-        block=config.integer("block_size", least=2, most=MAX_DRAFT_BLOCK),
-        mask_id=config.integer("mask_token_id", least=0, most=target.vocabulary - 1),
-        taps=tuple(map(int, taps)),
-    )
+    @property
+    def dynamic_width(self) -> int:
+        """The outputs of a convolution's `kernel_projection`: one for each side, tap and group."""
+        if not self.dflash2:
+            return 0
+        return 2 * self.dflash2.conv_taps * (self.width // self.dflash2.conv_group)
 
 
 def read_config(config: ConfigReader) -> ModelConfig:
@@ -167,7 +156,7 @@ def _read_text(config: ConfigReader, text: ConfigReader, prefix: str, glimmer: G
         kv_heads=kv_heads,
         head_size=head_size,
         layers=_read_glimmer_layers(text, count) if glimmer else (Layer(window=None, rotary=True),) * count,
-        rope_theta=_read_rope_theta(text, "default"),
+        rope_theta=read_rope_theta(text, "default"),
         eps=text.number("rms_norm_eps"),
         max_context=text.integer("max_position_embeddings"),
         glimmer=glimmer,
@@ -188,7 +177,7 @@ def _read_glimmer_layers(text: ConfigReader, count: int) -> tuple[Layer, ...]:
     return tuple(layers)
 
 
-def _read_rope_theta(section: ConfigReader, *types: str) -> float:
+def read_rope_theta(section: ConfigReader, *types: str) -> float:
     """Only unscaled rope of these types is accepted. The first is the default."""
     section.choice("rope_scaling", [None])
     rope = section.section("rope_parameters", required=False)
@@ -223,7 +212,7 @@ def _read_glimmer_vision(config: ConfigReader, text: ConfigReader, vision: Confi
         merge=vision.integer("merge_size"),
         out_width=text.integer("hidden_size"),
         time_slots=vision.integer("patch_temporal"),
-        rope_theta=_read_rope_theta(vision, "default", "axial"),
+        rope_theta=read_rope_theta(vision, "default", "axial"),
         adapter_width=config.integer("projector_hidden_size"),
         adapter_gelu=_read_gelu(config, "projector_hidden_act"),
     )

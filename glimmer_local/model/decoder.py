@@ -10,6 +10,7 @@ from glimmer_local.model.cache import LayerCache
 from glimmer_local.model.config import TextConfig
 from glimmer_local.model.layers import Rotation, rms_norm
 from glimmer_local.model.plain_block import PlainBlock
+from glimmer_local.model.tree import PATH_ROWS, Tree
 from glimmer_local.model.weights import Unit, Weights
 
 SMALL_MATRIX_VALUES = 1 << 23  # A model with a smaller MLP is quick anyway, and rounding costs it more.
@@ -32,7 +33,7 @@ class Decoder:
             matrices = spec.matrix_shapes()
             sensitive = frozenset(module for module in matrices if is_small or module.startswith("self_attn"))
             prefix = f"{self.config.prefix}layers.{layer}."
-            units.append(Unit(prefix, matrices, spec.norm_shapes(), sensitive, spec.stacks))
+            units.append(Unit(prefix, matrices, spec.tensor_shapes(), sensitive, spec.stacks))
         return units
 
     def head_unit(self) -> Unit:
@@ -62,6 +63,25 @@ class Decoder:
         """
         block = PlainBlock(self.block_specs[layer], weights)
         block.advance(x, rotation, partial(cache.attend, start=start), unwanted)
+
+    def tree_block(
+        self,
+        weights: Weights,
+        layer: int,
+        x: Tensor,
+        tree: Tree,
+        start: int,
+        cache: LayerCache,
+        own_rows: Tensor,
+    ) -> None:
+        """As `block`, for a tree whose root is at `start`. Its keys and values go to `own_rows`, not to the cache."""
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            own_rows.copy_(torch.stack([k, v]).transpose(1, 2))
+            return cache.attend_tree(q, own_rows, tree, start)
+
+        rotation = self.rotation(start, PATH_ROWS, x.device)[tree.depths]
+        PlainBlock(self.block_specs[layer], weights).advance(x, rotation, attend)
 
     def logits(self, head: Weights, x: Tensor) -> Tensor:
         """From x [rows, width] to float32 [rows, vocabulary]."""

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from glimmer_local.model.block_spec import BlockSpec, NormSpec
+from glimmer_local.model.block_spec import ATTENTION_CONV, MLP_CONV, BlockSpec, NormSpec
 from glimmer_local.model.buffers import Activations
 from glimmer_local.model.weights import Weights
-from quantized.kernels.fused import Attend, FusedKernels, Keys, Launch, Norm
+from quantized.kernels.fused import Attend, FusedKernels, GpuKernels, Keys, Launch, Norm, TreeRows
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Rows:
     x: Tensor  # [rows, width], which the block advances in place
     rotation: Tensor  # float32 [rows, 2 (cos, signed sin), head size]
     place: Tensor  # int32: the first row's position, and how many of the rows are in use
+    tree: TreeRows | None = None
 
     @classmethod
     def at(cls, x: Tensor, rotation: Tensor, start: int) -> "Rows":
@@ -60,12 +62,13 @@ class FusedBlock:
             query_scale=spec.query_scale,
             interleaved=self.weights.is_interleaved("self_attn.q_proj"),
             scratch=work.scratch,
+            tree=rows.tree,
             norm_weights=self._head_norm_weights(),
             ahead=spec.ahead,
         )
         return [
             self.kernels.add_norm(rows.x, None, None, self._bind(spec.before_attention), work.normed),
-            *self.weights.bind(work.normed, {module: outputs[module] for module in spec.attention_stack}),
+            *self._enter(ATTENTION_CONV, work, {module: outputs[module] for module in spec.attention_stack}),
             *attention(attend),
         ]
 
@@ -75,14 +78,35 @@ class FusedBlock:
         before_mlp = self._bind(self.spec.before_mlp)
         after_mlp = self._bind(self.spec.after_mlp)
         return [
-            *self.weights.bind(work.attended, {"self_attn.o_proj": work.branch}),
+            *self._leave(ATTENTION_CONV, work, "self_attn.o_proj", work.attended),
             self.kernels.add_norm(x, work.branch, after_attention, before_mlp, work.normed),
-            *self.weights.bind(work.normed, {"mlp.gate_proj": work.hidden, "mlp.up_proj": work.up}),
+            *self._enter(MLP_CONV, work, {"mlp.gate_proj": work.hidden, "mlp.up_proj": work.up}),
             self.kernels.swiglu(work.hidden, work.up),
-            *self.weights.bind(work.hidden, {"mlp.down_proj": work.branch}),
+            *self._leave(MLP_CONV, work, "mlp.down_proj", work.hidden),
             # This is not fused with the next block's first norm, since by then this block's slot may be filling again.
             self.kernels.add_norm(x, work.branch, after_mlp, None, tap),
         ]
+
+    def _enter(self, conv: str, work: Activations, outputs: dict[str, Tensor]) -> list[Launch]:
+        """A sublayer's first products, from `work.normed`. DFlash 2 convolves that first, into the idle `branch`."""
+        if not self.spec.dflash2:
+            return self.weights.bind(work.normed, outputs)
+        return [
+            *self.weights.bind(work.normed, {f"{conv}.kernel_projection": work.dynamic}),
+            self._convolve(conv, 0, work),
+            *self.weights.bind(work.branch, outputs),
+        ]
+
+    def _leave(self, conv: str, work: Activations, module: str, x: Tensor) -> list[Launch]:
+        """A sublayer's last product, into `work.branch`. DFlash 2 convolves it on the way."""
+        if not self.spec.dflash2:
+            return self.weights.bind(x, {module: work.branch})
+        return [*self.weights.bind(x, {module: work.normed}), self._convolve(conv, 1, work)]
+
+    def _convolve(self, conv: str, side: int, work: Activations) -> Launch:
+        """From `work.normed` to `work.branch`. Only a GPU fuses a drafter."""
+        base, dynamic = self.spec.conv_kernels(self.weights, conv, work.dynamic, side)
+        return cast(GpuKernels, self.kernels).convolve(work.normed, base, dynamic, work.branch)
 
     def _bind(self, norm: NormSpec | None) -> Norm | None:
         return norm.bind(self.weights) if norm else None

@@ -31,6 +31,19 @@ def rms_norm_bytes(rows: int, width: int) -> int:
     return copies * rows * width * FLOAT32_BYTES
 
 
+def convolve(x: Tensor, base: Tensor, dynamic: Tensor) -> Tensor:
+    """DFlash 2's causal convolution along the rows of x [rows, width], with zeros before the first.
+
+    A channel's weight at each tap is its own in base [taps, width], plus its group's in dynamic [rows, taps, groups].
+    """
+    out = torch.zeros_like(x, dtype=torch.float32)
+    group_size = x.shape[1] // dynamic.shape[2]
+    for tap in range(min(len(base), len(x))):
+        weights = base[tap].float() + dynamic[tap:, tap].repeat_interleave(group_size, 1)
+        out[tap:] += weights * x[: len(x) - tap]
+    return out.to(x.dtype)
+
+
 def frequencies(count: int, theta: float) -> Tensor:
     """They are rounded as transformers rounds them: at position 100,000, the last bit is a hundredth of a radian."""
     exponents = torch.arange(0, 2 * count, 2, dtype=torch.float32) / (2 * count)
@@ -67,7 +80,7 @@ class Rotation:
         """Both tables as one [rows, 2, size], which is how the fused kernels take them."""
         return torch.cat([self.cos, self.sin], 1)
 
-    def __getitem__(self, rows: slice) -> "Rotation":
+    def __getitem__(self, rows: slice | list[int]) -> "Rotation":
         return Rotation(self.cos[rows], self.sin[rows])
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from glimmer_local.model.block_spec import BlockSpec, NormSpec
-from glimmer_local.model.cache import CacheLayout
-from glimmer_local.model.layers import Rotation, rms_norm_bytes
+from glimmer_local.model.block_spec import ATTENTION_CONV, MLP_CONV, BlockSpec, NormSpec
+from glimmer_local.model.cache_layout import CacheLayout
+from glimmer_local.model.layers import Rotation, convolve, rms_norm_bytes
 from glimmer_local.model.weights import CPU_PRODUCT_BYTES_PER_VALUE, Weights
 
 # Takes q [rows, heads, size], and k and v [rows, kv heads, size]. Returns [rows, heads * size].
@@ -23,10 +24,12 @@ class PlainBlock:
 
     def advance(self, x: Tensor, rotation: Rotation, attend: AttendToCache, unwanted: int = 0) -> None:
         """Take x [rows, width] through the block, in place. The first `unwanted` rows skip the MLP."""
-        x += self._norm(self.spec.after_attention, self._attention(x, rotation, attend))
+        spec = self.spec
+        attention = partial(self._attention, rotation, attend)
+        x += self._norm(spec.after_attention, self._sublayer(attention, ATTENTION_CONV, spec.before_attention, x))
         wanted = x[unwanted:]
         if len(wanted):
-            wanted += self._norm(self.spec.after_mlp, self._mlp(wanted))
+            wanted += self._norm(spec.after_mlp, self._sublayer(self._mlp, MLP_CONV, spec.before_mlp, wanted))
 
     def keys_and_values(self, normed: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
         """Both are [rows, kv heads, size], and ready for the cache."""
@@ -41,8 +44,15 @@ class PlainBlock:
             q.mul_(self.spec.query_scale)
         return rotation(q) if self.spec.rotary else q
 
-    def _attention(self, x: Tensor, rotation: Rotation, attend: AttendToCache) -> Tensor:
-        normed = self._norm(self.spec.before_attention, x)
+    def _sublayer(self, run: Callable[[Tensor], Tensor], conv: str, norm: NormSpec, x: Tensor) -> Tensor:
+        normed = norm.apply(self.weights, x)
+        if not self.spec.dflash2:
+            return run(normed)
+        projected = self.weights.linear(f"{conv}.kernel_projection", normed)
+        before, after = (self.spec.conv_kernels(self.weights, conv, projected, side) for side in (0, 1))
+        return convolve(run(convolve(normed, *before)), *after)
+
+    def _attention(self, rotation: Rotation, attend: AttendToCache, normed: Tensor) -> Tensor:
         q = self._queries(normed, rotation)
         k, v = self.keys_and_values(normed, rotation)
         attended = attend(q, k, v)
@@ -50,8 +60,7 @@ class PlainBlock:
             attended *= self.weights.linear("self_attn.gate_proj", normed).sigmoid_()
         return self.weights.linear("self_attn.o_proj", attended)
 
-    def _mlp(self, x: Tensor) -> Tensor:
-        normed = self._norm(self.spec.before_mlp, x)
+    def _mlp(self, normed: Tensor) -> Tensor:
         hidden = F.silu(self.weights.linear("mlp.gate_proj", normed), inplace=True)
         hidden *= self.weights.linear("mlp.up_proj", normed)
         return self.weights.linear("mlp.down_proj", hidden)

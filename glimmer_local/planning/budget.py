@@ -28,6 +28,9 @@ def resolve_budgets(options: LoadOptions, target: Target, meter: Meter | None) -
     asked = None if options.vram_budget is None else parse_budget(options.vram_budget, "--vram-budget")
     if meter:
         device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", meter.capacity(), MARGIN_BYTES)
+    elif target.card:
+        capacity = target.card.memory_bytes, target.card.memory_bytes
+        device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", capacity, MARGIN_BYTES)
     elif isinstance(asked, int):
         device_bytes = asked
         all_that_is_free = False

@@ -10,16 +10,17 @@ import torch
 
 from glimmer_local.media.picture import ORDINARY_DECODE_BYTES
 from glimmer_local.model.attention import tile_kernel_bytes
-from glimmer_local.model.cache import CacheLayout
+from glimmer_local.model.cache_layout import CacheLayout
 from glimmer_local.model.drafting.drafter import drafting_bytes, taps_bytes
 from glimmer_local.model.drafting.fused_drafter import DrafterLayout
 from glimmer_local.model.layers import FLOAT32_BYTES, Rotation
 from glimmer_local.model.plain_block import plain_block_bytes
 from glimmer_local.model.prefill import fused_chunk_bytes
-from glimmer_local.model.step import StepLayout
+from glimmer_local.model.step import HEAD_ROWS, StepLayout
 from glimmer_local.model.towers.vit import COLOURS
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.bank_spec import BankSpec, bank_sizes, matrices_of
+from glimmer_local.planning.draft_sizes import draft_sizes, tree_widths
 from glimmer_local.planning.model_spec import ModelSpec, Vision
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt import tokenizer
@@ -29,7 +30,6 @@ from offload.heap import CAN_DISCARD
 from offload.plan import SLOTS, Footprint, PrefillSchedule
 from quantized.formats.matrix import PACK_WORKSPACE_BYTES
 from quantized.kernels import reference, select
-from quantized.kernels.splits import MAX_ROWS
 
 # The rows that a prefill chunk and a segment may have, fastest first. With more rows in a chunk, a GPU expands each
 # matrix once for more of them. The shortest segment still hides a transfer.
@@ -41,6 +41,7 @@ SEGMENTS = {"cuda": (8192, 2048), "cpu": (8192, 2048, 512)}
 CUDA_RUNTIME_BYTES = 768 * MIB  # the least that is allowed for any card
 CUDA_FIXED_BYTES = 448 * MIB
 CUDA_THREAD_BYTES = 2048
+GRAPH_BYTES = 6 * MIB  # for the 700 launches of each width of tree beyond the first. It is an allowance, not measured.
 
 CPU_RUNTIME_BYTES = 600 * MIB  # Python, torch, and Numba as it compiles
 CUDA_BUILD_BYTES = 280 * MIB  # Merely importing a CUDA build of torch takes this much more than a CPU build.
@@ -66,14 +67,18 @@ RESIZING_BYTES_PER_VALUE = 2  # While an image is normalized, two 8-bit copies a
 
 def step_layout(spec: ModelSpec, target: Target, options: LoadOptions) -> StepLayout:
     taps = spec.drafter.config.taps if spec.drafter else ()
-    rows = MAX_ROWS if _checks_drafts(spec, options) else 1
+    rows = max(_tree_widths(spec, target, options), default=1)
     on_gpu = select.family(target.where) == "gpu"
-    return StepLayout(spec.decoder.config, rows, taps, target.dtype, on_gpu)
+    return StepLayout(spec.decoder.config, rows, taps, target.dtype, target.cache_dtype, on_gpu)
 
 
 def runtime_allowance(spec: ModelSpec, target: Target, options: LoadOptions) -> int:
     """It depends on the card's model and on nothing that is measured, so that `plan` and `chat` agree to the byte."""
-    libraries = _cuda_runtime_bytes(target) if target.is_cuda else _cpu_runtime_bytes(spec)
+    if target.is_cuda:
+        wide_trees = _tree_widths(spec, target, options)[1:]
+        libraries = _cuda_runtime_bytes(target) + GRAPH_BYTES * len(wide_trees)
+    else:
+        libraries = _cpu_runtime_bytes(spec)
     return libraries + buffer_bytes(spec, target, options)
 
 
@@ -82,7 +87,7 @@ def buffer_bytes(spec: ModelSpec, target: Target, options: LoadOptions) -> int:
     step = step_layout(spec, target, options)
     nbytes = step.nbytes + select.scratch_bytes(target.where, target.dtype, matrices_of(spec.bank_specs))
     if spec.drafter and step.on_gpu:
-        nbytes += DrafterLayout(spec.drafter.config, step.rows, target.dtype).nbytes
+        nbytes += DrafterLayout(spec.drafter.config, target.dtype).nbytes
     return nbytes
 
 
@@ -109,7 +114,7 @@ def footprint(spec: ModelSpec, target: Target, runtime_bytes: int, options: Load
         drafter_bytes=cache.drafter_bytes + sum(bank_sizes(spec.drafter_bank_specs)),
         load_bytes=_load_bytes(spec, cache, target),
         vision_bytes=_vision_bytes(spec.vision, target, spec.context) if spec.vision else 0,
-        decode_bytes=_decode_bytes(cache, target, workspace, _checks_drafts(spec, options)),
+        decode_bytes=_decode_bytes(cache, target, workspace, step_layout(spec, target, options).rows),
         # With no block to fetch, a segment gains nothing by being longer than a chunk.
         resident_schedules=tuple(_schedule(cache, target, workspace, chunk, chunk) for chunk in chunk_choices),
         streaming_schedules=tuple(
@@ -123,8 +128,9 @@ def footprint(spec: ModelSpec, target: Target, runtime_bytes: int, options: Load
     )
 
 
-def _checks_drafts(spec: ModelSpec, options: LoadOptions) -> bool:
-    return spec.drafter is not None or options.draft == "ngram"
+def _tree_widths(spec: ModelSpec, target: Target, options: LoadOptions) -> list[int]:
+    """They are those for a plan that streams, since the buffers are allocated before the plan is final."""
+    return tree_widths(draft_sizes(spec, target, options, streams=True))
 
 
 def _cuda_runtime_bytes(target: Target) -> int:
@@ -177,20 +183,22 @@ def _schedule(
     return PrefillSchedule(chunk_rows, segment_rows, chunk_bytes, segment_bytes)
 
 
-def _decode_bytes(cache: CacheLayout, target: Target, workspace: int, checks_drafts: bool) -> int:
+def _decode_bytes(cache: CacheLayout, target: Target, workspace: int, rows: int) -> int:
     """For the plain blocks. A fused step works in buffers that `buffer_bytes` counts, and so needs less."""
-    workspace = min(workspace, reference.WORKSPACE_BYTES)  # For a few rows, only the reference product allocates.
-    if not checks_drafts:
+    workspace = min(workspace, reference.WORKSPACE_BYTES)  # For these rows, only the reference product allocates.
+    if rows == 1:
         return _plain_pass_bytes(cache, target, 1, workspace)
 
-    # Beside a pass over a token and its drafts, only one of these is alive at a time.
+    # Beside a pass over a tree, only one of these is alive at a time.
     config = cache.config
-    logits = MAX_ROWS * config.vocabulary * (target.dtype.itemsize + FLOAT32_BYTES)  # as made, and widened
+    # The head's product is widened while the logits of the piece before it are still there.
+    logits = HEAD_ROWS * config.vocabulary * (target.dtype.itemsize + 2 * FLOAT32_BYTES)
     splits = tile_kernel_bytes(config.heads, config.head_size) if cache.packs else 0
     drafting = drafting_bytes(cache.drafter, cache.drafter_rows, target.dtype) if cache.drafter else 0
 
-    target_pass = _plain_pass_bytes(cache, target, MAX_ROWS, workspace) + _taps_bytes(cache, target, MAX_ROWS)
-    return target_pass + max(logits, splits, drafting)
+    states = rows * config.width * target.dtype.itemsize
+    kept = states + cache.tree_bytes(rows) + _taps_bytes(cache, target, rows)
+    return _plain_pass_bytes(cache, target, rows, workspace) + kept + max(logits, splits, drafting)
 
 
 def _plain_pass_bytes(cache: CacheLayout, target: Target, rows: int, workspace: int) -> int:

@@ -14,15 +14,16 @@ from glimmer_local.errors import CheckpointError, InputError
 from glimmer_local.media.glimmer_images import GlimmerImages
 from glimmer_local.media.glimmer_videos import GlimmerVideos
 from glimmer_local.media.tiled_images import TiledImages
-from glimmer_local.model.cache import CacheLayout
+from glimmer_local.model.cache_layout import CacheLayout
 from glimmer_local.model.config import (
     DrafterConfig,
     GlimmerVisionConfig,
     VisionConfig,
     read_config,
-    read_drafter_config,
 )
 from glimmer_local.model.decoder import Decoder
+from glimmer_local.model.drafting.candidates import Selector
+from glimmer_local.model.drafting.config_reader import read_drafter_config
 from glimmer_local.model.drafting.drafter import drafter_units
 from glimmer_local.model.towers.glimmer import GlimmerTower
 from glimmer_local.model.towers.siglip import SiglipTower
@@ -41,13 +42,8 @@ from quantized.kvarn import HEAD_SIZES, Codec
 PACKED_AT_LOAD: dict[str, Format] = {"int8": Int8(), "nvfp4": NVFP4(), "nf4": NF4()}
 VISION_PREFIXES = ("model.vision_", "model.connector.")
 DEFAULT_KV_CACHE = "k5v4"
-# The drafter designs that are not plain DFlash, by a part of a tensor's name that gives each away.
-OTHER_DRAFTERS = {
-    "candidate_selector": "DFlash2",
-    "attention_conv": "DFlash2",
-    "markov_head": "DSpark",
-    "confidence_head": "DSpark",
-}
+DSPARK_PARTS = ("markov_head", "confidence_head")  # of tensors' names, which give that design of drafter away
+CODEBOOKS = ("candidate_selector.predecessor_codebook", "candidate_selector.successor_codebook")
 
 
 @dataclass(frozen=True)
@@ -82,6 +78,7 @@ class Drafting:
     name: str
     config: DrafterConfig
     bank_specs: list[BankSpec]
+    selector: Selector | None  # of DFlash 2. Its codebooks stay in their file, as the embedding table does.
 
 
 @dataclass(frozen=True)
@@ -132,9 +129,9 @@ def read_model_spec(checkpoint: Checkpoint, options: LoadOptions) -> ModelSpec:
     head = make_bank_spec(decoder.head_unit(), index, PACKED_AT_LOAD.get(head_format))
     spec = ModelSpec(
         context=context,
-        codec=_choose_codec(options.kv_cache, text.head_size),
+        codec=choose_codec(options.kv_cache, text.head_size),
         decoder=decoder,
-        embedding=_find_embedding(index, decoder),
+        embedding=_find_table(index, decoder.embedding_name, (text.vocabulary, text.width)),
         blocks=blocks,
         head=head,
         head_format=head_format if head.to_pack else "exact",  # One that is stored packed stays as it is.
@@ -148,31 +145,34 @@ def read_model_spec(checkpoint: Checkpoint, options: LoadOptions) -> ModelSpec:
 
 
 def with_drafter(spec: ModelSpec, checkpoint: DrafterCheckpoint, options: LoadOptions) -> ModelSpec:
-    for part, design in OTHER_DRAFTERS.items():
+    for part in DSPARK_PARTS:
         if any(part in name for name in checkpoint.index):
             raise CheckpointError(
-                f"{checkpoint.name} is a {design} drafter: it has a {part}. glimmer runs plain DFlash."
+                f"{checkpoint.name} is a DSpark drafter: it has a {part}. glimmer runs DFlash and DFlash 2."
             )
     config = read_drafter_config(checkpoint.config, spec.decoder.config)
     pack_as = NVFP4() if options.dtype == "auto" else None
     bank_specs = [make_bank_spec(unit, checkpoint.index, pack_as) for unit in drafter_units(config)]
-    _check_all_used(checkpoint.index, bank_specs)
-    return replace(spec, drafter=Drafting(checkpoint.name, config, bank_specs))
+    selector = None
+    if config.dflash2:
+        shape = spec.vocabulary, config.dflash2.selector_rank
+        predecessors, successors = (_find_table(checkpoint.index, f"{name}.weight", shape) for name in CODEBOOKS)
+        selector = Selector(config.dflash2, predecessors.rows, successors.rows)
+    _check_all_used(checkpoint.index, bank_specs, CODEBOOKS if selector else ())
+    return replace(spec, drafter=Drafting(checkpoint.name, config, bank_specs, selector))
 
 
-def _find_embedding(index: Index, decoder: Decoder) -> Embedding:
-    name = decoder.embedding_name
-    text = decoder.config
-    matrix = find_matrix(index, name.removesuffix(".weight"), (text.vocabulary, text.width))
+def _find_table(index: Index, name: str, shape: tuple[int, int]) -> Embedding:
+    matrix = find_matrix(index, name.removesuffix(".weight"), shape)
     table, *scales = matrix.tensors.values()
     if scales:
         raise CheckpointError(
             f"{name} in {table.file.path.name} is quantized. Get a release that leaves it in 16 bits."
         )
-    return Embedding(table, text.width)
+    return Embedding(table, shape[1])
 
 
-def _choose_codec(name: str | None, head_size: int) -> Codec | None:
+def choose_codec(name: str | None, head_size: int) -> Codec | None:
     """The codec that `--kv-cache` names, such as k5v4 for 5-bit keys and 4-bit values. An exact cache has none."""
     if name == "exact" or (name is None and head_size not in HEAD_SIZES):
         return None

@@ -1,32 +1,24 @@
 """From a model's headers and the budgets to a plan, or to a refusal that names a budget that works."""
 
-from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from glimmer_local.checkpoint.drafters import DrafterCheckpoint, drafter_name, open_drafter_headers
+from glimmer_local.checkpoint.drafters import DrafterCheckpoint, drafter_names, needs_download, open_drafter_headers
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.errors import CheckpointError, DoesNotFitError, InputError
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.alternatives import NO_DRAFTER, Alternative, Outcome, Setup, setups, worth_naming
+from glimmer_local.planning.bandwidths import Bandwidths
 from glimmer_local.planning.budget import Budgets, resolve_budgets
+from glimmer_local.planning.cards import find_card
+from glimmer_local.planning.draft_sizes import draft_depth, draft_sizes
 from glimmer_local.planning.footprint import footprint, runtime_allowance
-from glimmer_local.planning.model_spec import ModelSpec, read_model_spec, with_drafter
-from glimmer_local.planning.speed import Bandwidths, tokens_a_second
+from glimmer_local.planning.model_spec import Drafting, ModelSpec, read_model_spec, with_drafter
+from glimmer_local.planning.speed import Estimate, Speed
 from glimmer_local.planning.target import Target
-from glimmer_local.units import MIB, as_budget, format_bytes
+from glimmer_local.units import MIB, as_budget, format_bytes, parse_budget
 from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes
-
-SHORT_CONTEXT = 32 * 1024  # what a hint suggests as `--context 32K`
-
-
-@dataclass(frozen=True)
-class Speed:
-    """Decoding speed in tokens a second, as calculated from `rates`."""
-
-    without_drafter: float
-    with_drafter: float | None
-    rates: Bandwidths
 
 
 @dataclass(frozen=True)
@@ -49,11 +41,13 @@ class MemoryPlan:
     placement: Plan
     speed: Speed | None = None  # only from `plan`
     version: int = 1
+    alternatives: list[Alternative] = field(default_factory=list)  # fastest first, if any block streams
 
     def to_json(self) -> dict[str, Any]:
         """A measured speed is left out, so that the same options always give the same JSON."""
         values = {name: value for name, value in vars(self).items() if name not in ("placement", "speed")}
-        if self.speed and "given" in (self.speed.rates.device.source, self.speed.rates.link.source):
+        values["alternatives"] = [asdict(alternative) for alternative in self.alternatives]
+        if self.speed and {"given", "quoted"} & {self.speed.rates.device.source, self.speed.rates.link.source}:
             values["speed"] = asdict(self.speed)
         return {"version": self.version} | values
 
@@ -68,48 +62,51 @@ class Planner:
     drafter: DrafterCheckpoint | None = None
     notes: tuple[str, ...] = ()
     streams_all: bool = False  # The doctor sets this, to check streaming even where every block would fit.
+    rates: Bandwidths | None = None  # for the alternatives, if they are not the typical ones
+    # These three are for `--draft auto`.
+    other_drafters: tuple[str, ...] = ()  # that are yet to be tried
+    better_drafter: str | None = None  # that was passed over, since it is not downloaded
+    left_out: Drafting | None = None  # since it does not fit or pay. Under other flags it may.
 
     def drafting(self, model: str) -> "Planner":
         """Add the drafter that `--draft` asks for. `auto` goes without one that cannot be had or would not pay."""
-        name = drafter_name(model, self.options.draft)
-        if not name:
-            if self.options.draft != "ngram" and self.options.draft_depth != "auto":
-                raise InputError("--draft-depth needs a drafter. Add --draft, such as --draft ngram.")
+        names = drafter_names(model, self.options.draft)
+        if not names:
+            self._refuse_sizes_without_drafts()
             return self
-        try:
-            drafting = self.with_drafter(open_drafter_headers(name))
-        except CheckpointError as error:
-            return self.without_drafter(error)
-        if self.options.draft != "auto":
-            return drafting
-        # The bandwidths are typical ones, not measured ones, so that every run decides alike.
-        speed = drafting.speed(Bandwidths.typical(self.target))
-        if speed.with_drafter is None:
-            return self.without_drafter(CheckpointError("It does not fit the budget."))
-        if speed.with_drafter <= speed.without_drafter:
-            rates = f"{speed.with_drafter:.1f} tokens a second instead of {speed.without_drafter:.1f}"
-            return self.without_drafter(CheckpointError(f"By calculation it would give {rates}."))
-        return drafting
+        first, *others = sorted(names, key=needs_download) if len(names) > 1 else names
+        better = None if first == names[0] else names[0]
+        return replace(self, other_drafters=tuple(others), better_drafter=better)._with_named_drafter(first)
 
     def with_drafter(self, drafter: DrafterCheckpoint) -> "Planner":
         return replace(self, spec=with_drafter(self.spec, drafter, self.options), drafter=drafter)
+
+    def with_next_drafter(self, reason: CheckpointError) -> "Planner":
+        """Note why `auto` cannot have a drafter, and try the next that is published."""
+        if not self.other_drafters:
+            return self.without_drafter(reason)
+        name, *others = self.other_drafters
+        note = f"Trying the drafter {name} instead. {reason}"
+        planner = replace(self, other_drafters=tuple(others), better_drafter=None, notes=(*self.notes, note))
+        return planner._with_named_drafter(name)
 
     def without_drafter(self, reason: CheckpointError) -> "Planner":
         """Note why `auto` goes without a drafter. If the user asked for one, the reason is raised."""
         if self.options.draft != "auto":
             raise reason
         notes = (f"The drafter is left out. {reason}",)
-        return replace(self, spec=replace(self.spec, drafter=None), drafter=None, notes=notes)
+        return replace(self, spec=replace(self.spec, drafter=None), drafter=None, notes=notes, better_drafter=None)
 
-    def speed(self, rates: Bandwidths) -> Speed:
-        with_drafter = self._tokens_a_second(self.spec, rates) if self.spec.drafter else None
-        without_drafter = self._tokens_a_second(replace(self.spec, drafter=None), rates)
-        return Speed(without_drafter or 0.0, with_drafter, rates)
+    def speed(self, rates: Bandwidths) -> Speed | None:
+        """It is None if the model does not fit."""
+        estimate = self._estimate(rates)
+        undrafted = replace(self, spec=replace(self.spec, drafter=None))._estimate(rates)
+        return estimate.speed(undrafted.tokens_a_second()) if estimate and undrafted else None
 
     def plan(self, runtime_bytes: int = 0) -> MemoryPlan:
         """`runtime_bytes` takes the place of the allowance if it is larger."""
         spec = self.spec
-        needs = self._footprint(spec, runtime_bytes)
+        needs = self._footprint(runtime_bytes)
         placement = plan(needs, self.budgets.device_bytes, self.budgets.host_bytes)
         if placement is None:
             raise self._refusal(needs)
@@ -117,6 +114,7 @@ class Planner:
             placement = replace(placement, streamed=tuple(range(len(spec.blocks))))
         settings = self._settings(placement)
         streamed = len(placement.streamed)
+        outcomes = self._outcomes(needs) if streamed else []
         vision_blocks = len(spec.vision.config.windowed) if spec.vision else 0
         return MemoryPlan(
             device=self.target.where.type,
@@ -133,9 +131,10 @@ class Planner:
             },
             settings=settings,
             automatic=[name for name in settings if getattr(self.options, name, None) in (None, "auto")],
-            hints=self._hints(placement) if streamed else [],
+            hints=self._hints(needs, outcomes),
             notes=list(self.notes),
             placement=placement,
+            alternatives=worth_naming(outcomes) if outcomes else [],
         )
 
     def _settings(self, placement: Plan) -> dict[str, str | int]:
@@ -147,6 +146,7 @@ class Planner:
             draft = "ngram"
         else:
             draft = "none"
+        sizes = draft_sizes(spec, self.target, self.options, streams=bool(placement.streamed))
         return {
             "device": str(self.target.where),
             "dtype": str(self.target.dtype).removeprefix("torch."),
@@ -154,51 +154,83 @@ class Planner:
             "quantize": self.options.quantize if quantizes else "none",
             "kv_cache": f"k{spec.codec.key_bits}v{spec.codec.value_bits}" if spec.codec else "exact",
             "draft": draft,
+            **({"draft_nodes": sizes[-1]} if sizes else {}),
             "prefill_chunk": placement.schedule.chunk_rows,
             "prefill_segment": placement.schedule.segment_rows,
             "slots": placement.slots,
         }
 
-    def _tokens_a_second(self, spec: ModelSpec, rates: Bandwidths) -> float | None:
-        """It is None if the model does not fit."""
-        placement = plan(self._footprint(spec), self.budgets.device_bytes, self.budgets.host_bytes)
-        return tokens_a_second(spec, placement, self.target, rates) if placement else None
+    def _refuse_sizes_without_drafts(self) -> None:
+        for flag, value in (("--draft-depth", self.options.draft_depth), ("--draft-nodes", self.options.draft_nodes)):
+            if self.options.draft != "ngram" and value != "auto":
+                raise InputError(f"{flag} needs a drafter. Add --draft, such as --draft ngram.")
 
-    def _footprint(self, spec: ModelSpec, runtime_bytes: int = 0) -> Footprint:
-        runtime_bytes = max(runtime_bytes, runtime_allowance(spec, self.target, self.options))
-        return footprint(spec, self.target, runtime_bytes, self.options)
+    def _with_named_drafter(self, name: str) -> "Planner":
+        try:
+            drafting = self.with_drafter(open_drafter_headers(name))
+        except CheckpointError as error:
+            return self.with_next_drafter(error)
+        return drafting._if_drafter_pays()
 
-    def _alternatives(self, runtime_bytes: int) -> Iterator[tuple[str, Footprint]]:
-        """Each flag that can save memory, with what the model would need under it."""
-        options = self.options
-        options_by_flag = {
-            "--quantize nvfp4": replace(options, quantize="nvfp4"),
-            "--head int8": replace(options, head="int8"),
-            "--head nvfp4": replace(options, head="nvfp4"),
-        }
-        if options.kv_cache:
-            options_by_flag["--kv-cache k5v4"] = replace(options, kv_cache=None)
-        options_by_flag["--context 32K"] = replace(options, context=min(SHORT_CONTEXT, self.spec.context))
-        options_by_flag["--text-only"] = replace(options, text_only=True)
-        for flag, changed_options in options_by_flag.items():
-            try:
-                spec = read_model_spec(self.checkpoint, changed_options)
-            except CheckpointError:  # The format cannot hold one of the model's shapes.
-                continue
-            yield flag, self._footprint(replace(spec, drafter=self.spec.drafter), runtime_bytes)
+    def _if_drafter_pays(self) -> "Planner":
+        if self.options.draft != "auto" or not self.spec.drafter:
+            return self
+        # The bandwidths are typical ones, not measured ones, so that every run decides alike.
+        speed = self.speed(Bandwidths.typical(self.target))
+        if not speed or not speed.with_drafter:
+            reason = "It does not fit the budget."
+        elif speed.with_drafter <= speed.without_drafter:
+            rates = f"{speed.with_drafter:.1f} tokens a second instead of {speed.without_drafter:.1f}"
+            reason = f"By calculation it would give {rates}."
+        else:
+            return self
+        return replace(self.without_drafter(CheckpointError(reason)), left_out=self.spec.drafter)
 
-    def _hints(self, placement: Plan) -> list[str]:
-        """The flags that would stream fewer blocks, best first, and the budget at which none streams."""
-        needs = placement.footprint
-        streamed = len(placement.streamed)
-        savings = []
-        for flag, other_needs in self._alternatives(needs.runtime_bytes):
-            other_placement = plan(other_needs, self.budgets.device_bytes)
-            if other_placement and len(other_placement.streamed) < streamed:
-                savings.append((len(other_placement.streamed), flag))
-        hints = [_describe_saving(flag, streamed, fewer) for fewer, flag in sorted(savings)]
-        hints.append(f"No decoder block streams from --vram-budget {as_budget(resident_budget_bytes(needs))} up.")
-        return hints
+    def _footprint(self, runtime_bytes: int = 0) -> Footprint:
+        runtime_bytes = max(runtime_bytes, runtime_allowance(self.spec, self.target, self.options))
+        return footprint(self.spec, self.target, runtime_bytes, self.options)
+
+    def _estimate(self, rates: Bandwidths, excess_bytes: int = 0) -> Estimate | None:
+        """It is None if the model does not fit. `excess_bytes` is what the runtime takes beyond its allowance."""
+        placement = plan(self._footprint(), self.budgets.device_bytes - excess_bytes, self.budgets.host_bytes)
+        if placement is None:
+            return None
+        sizes = draft_sizes(self.spec, self.target, self.options, streams=bool(placement.streamed))
+        return Estimate(self.spec, placement, self.target, rates, sizes, draft_depth(self.options))
+
+    def _excess_bytes(self, needs: Footprint) -> int:
+        return needs.runtime_bytes - runtime_allowance(self.spec, self.target, self.options)
+
+    def _under(self, setup: Setup) -> "Planner":
+        return replace(self, spec=setup.spec, options=setup.options)
+
+    def _outcomes(self, needs: Footprint) -> list[Outcome]:
+        """What each combination of flags that fits would give. The first is the plan as it is."""
+        rates = self.rates or Bandwidths.typical(self.target)
+        excess_bytes = self._excess_bytes(needs)
+        outcomes = []
+        for setup in setups(self.checkpoint, self.spec, self.options):
+            planner = self._under(setup)
+            if setup.savings:  # `--draft auto` would then decide afresh.
+                offered = replace(setup.spec, drafter=setup.spec.drafter or self.left_out)
+                planner = replace(planner, spec=offered)._if_drafter_pays()
+            if estimate := planner._estimate(rates, excess_bytes):
+                outcomes.append(Outcome(setup, estimate.tokens_a_second(), len(estimate.plan.streamed)))
+        return outcomes
+
+    def _hints(self, needs: Footprint, outcomes: list[Outcome]) -> list[str]:
+        """Each flag that alone would stream fewer blocks, best first, and the budget at which none streams."""
+        hints = []
+        if self.better_drafter:
+            hints.append(f"--draft {self.better_drafter} would download a drafter that is right more often.")
+        if not outcomes:
+            return hints
+        streamed = outcomes[0].streamed_blocks
+        for outcome in sorted(outcomes, key=lambda outcome: outcome.streamed_blocks):
+            savings = outcome.setup.savings
+            if len(savings) == 1 and NO_DRAFTER not in savings and outcome.streamed_blocks < streamed:
+                hints.append(_describe_saving(outcome.setup.flags, streamed, outcome.streamed_blocks))
+        return [*hints, f"No decoder block streams from --vram-budget {as_budget(resident_budget_bytes(needs))} up."]
 
     def _refusal(self, needs: Footprint) -> DoesNotFitError:
         least = minimum_budget_bytes(needs)
@@ -207,17 +239,21 @@ class Planner:
             f"This model needs a budget of at least {format_bytes(least)} ({least} bytes), "
             f"and has {format_bytes(budget)}."
         )
-        excess = needs.runtime_bytes - runtime_allowance(self.spec, self.target, self.options)
+        excess = self._excess_bytes(needs)
         if excess >= MIB:
             problem += f" This process uses {format_bytes(excess)} more than the allowance for the runtime."
 
-        if self.budgets.all_that_is_free:
+        if self.budgets.all_that_is_free and not self.target.card:
             more_memory = f"Close other programs to make room for --vram-budget {as_budget(least)}"
         else:
             more_memory = f"Use --vram-budget {as_budget(least)}"
-        without_drafter = self._footprint(replace(self.spec, drafter=None), needs.runtime_bytes)
-        alternatives = [("--draft none", without_drafter), *self._alternatives(needs.runtime_bytes)]
-        fitting_flags = [flag for flag, other_needs in alternatives if minimum_budget_bytes(other_needs) <= budget]
+        fitting = [
+            setup
+            for setup in setups(self.checkpoint, self.spec, self.options)
+            if minimum_budget_bytes(self._under(setup)._footprint()) + excess <= budget
+        ]
+        fewest = min((len(setup.savings) for setup in fitting), default=0)
+        fitting_flags = [setup.flags for setup in fitting if len(setup.savings) == fewest]
         smaller_model = " or ".join(fitting_flags) or "lower --context"
         return DoesNotFitError(f"{problem} {more_memory}, or {smaller_model}.")
 
@@ -231,17 +267,30 @@ def _describe_saving(flag: str, streamed: int, fewer: int) -> str:
 
 
 def plan_from_headers(
-    model: str, checkpoint: Checkpoint, options: LoadOptions, device_gb_s: float | None, link_gb_s: float | None
+    model: str,
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+    gpu: str | None,
+    device_gb_s: float | None,
+    link_gb_s: float | None,
 ) -> MemoryPlan:
     """The plan that `load` would make, with its speed. No weight is read, and the device need not be here."""
-    target = Target.choose(options)
+    target = Target.choose(options) if gpu is None else _target_named(gpu, options)
     if target.present:
         with closing(target.meter()) as meter:
             budgets = resolve_budgets(options, target, meter)
     else:
         budgets = resolve_budgets(options, target, None)
     spec = read_model_spec(checkpoint, options)
-    planner = Planner(checkpoint, spec, options, target, budgets).drafting(model)
+    rates = Bandwidths.typical(target, device_gb_s, link_gb_s)
+    planner = Planner(checkpoint, spec, options, target, budgets, rates=rates).drafting(model)
     memory_plan = planner.plan()
-    speed = planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s))
-    return replace(memory_plan, speed=speed)
+    if card := target.card:
+        memory_plan.settings["gpu"] = card.name
+    return replace(memory_plan, speed=planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s)))
+
+
+def _target_named(gpu: str, options: LoadOptions) -> Target:
+    """Of a card that comes in several sizes, it is one that holds the budget."""
+    budget = None if options.vram_budget is None else parse_budget(options.vram_budget, "--vram-budget")
+    return Target.of_card(find_card(gpu, budget if isinstance(budget, int) else 0), options)

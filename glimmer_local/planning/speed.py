@@ -1,148 +1,154 @@
-"""Decoding speed as calculated from a plan: each pass reads every weight once, while streamed blocks arrive."""
+"""What a user will wait for, as calculated from a plan: each token, a long prompt, and an image.
 
-import time
-from collections.abc import Callable
+A pass takes as long as the slowest of reading its weights, multiplying by them, and fetching the streamed ones.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, log2, prod
 
-import torch
-from torch import Tensor
-
-from glimmer_local.model.drafting.drafter import DRAFT_DEPTHS
+from glimmer_local.model.config import GlimmerVisionConfig
+from glimmer_local.model.step import HEAD_ROWS
+from glimmer_local.options import MAX_DRAFT_DEPTH
+from glimmer_local.planning.bandwidths import FLOPS_A_WEIGHT, Bandwidths
 from glimmer_local.planning.bank_spec import BankSpec, bank_sizes
 from glimmer_local.planning.model_spec import ModelSpec
 from glimmer_local.planning.target import Target
 from offload.plan import Plan
 
-ACCEPTANCE = 0.78  # of each next drafted token: 4.5 tokens a pass, the low end of what BeeLlama reports for DFlash
-EFFICIENCY = 0.7  # the share of a device's bandwidth that kernels reach
-FLOPS_A_BYTE = {"cuda": 60, "cpu": 10}  # arithmetic against bandwidth: an RTX 3090, and our kernels on Zen 4
-FLOPS_A_WEIGHT = 2  # a multiplication and an addition, for each row
+EFFICIENCY = 0.7  # the share of a device's bandwidth, and of its arithmetic, that kernels are assumed to reach
+PROMPT_TOKENS = 8192
 
-# Typical bandwidths, in bytes a second.
-RTX_3090_RATE = 936e9
-PCIE_4_RATE = 25e9
-DESKTOP_DDR5_RATE = 60e9
-NVME_RATE = 3e9
-
-SAMPLE_BYTES = 256 << 20  # This is larger than a processor's caches.
-SAMPLE_VALUES = SAMPLE_BYTES // torch.float32.itemsize
-MATMUL_SIDE = 4096
-TIMINGS = 5
-GPU_REPEATS = 8  # in one timing, or the wait for the result would be a good part of it
+# The chance that each next draft of a chain is accepted. With 15 drafts these give the 3.69 and 4.83 tokens a pass that
+# were published for Muse Glimmer at temperature 1 (github.com/ggml-org/llama.cpp/pull/27342).
+DFLASH_ACCEPTANCE = 0.7308
+DFLASH2_ACCEPTANCE = 0.7986
+# What a tree adds to a chain's tokens a pass. These two were published for other models, so here they are assumptions.
+GAIN_AT_32_ROWS = 0.22
+GAIN_AT_256_ROWS = 0.40
 
 
 @dataclass(frozen=True)
-class Bandwidth:
-    bytes_a_second: float
-    source: str  # given, measured or assumed
+class Drafted:
+    """Decoding with a drafter, at one size of tree."""
+
+    tokens_s: float
+    nodes: int
+    tokens_a_pass: float
+    assumed_gain: float  # what a tree is assumed to add to the chain's tokens a pass, as a share of them
 
 
 @dataclass(frozen=True)
-class Bandwidths:
-    device: Bandwidth
-    link: Bandwidth  # what brings streamed blocks: PCIe, or on a CPU, the disk
-    disk: Bandwidth
+class Speed:
+    """All of it is calculated from `rates`. Decoding is in tokens a second, with a short context."""
 
-    @classmethod
-    def typical(cls, target: Target) -> "Bandwidths":
-        disk = Bandwidth(NVME_RATE, "assumed")
-        if target.is_cuda:
-            return cls(Bandwidth(RTX_3090_RATE, "assumed"), Bandwidth(PCIE_4_RATE, "assumed"), disk)
-        return cls(Bandwidth(DESKTOP_DDR5_RATE, "assumed"), disk, disk)
-
-    @classmethod
-    def here(cls, target: Target, device: float | None, link: float | None) -> "Bandwidths":
-        """Each is as given in GB/s, or else measured, or else typical.
-
-        A disk is never measured, since the page cache would flatter it.
-        """
-        typical = cls.typical(target)
-        if target.is_cuda:
-            link_bandwidth = _given(link) or _measure(_link_rate, target) or typical.link
-            disk_bandwidth = typical.disk
-        else:
-            link_bandwidth = disk_bandwidth = _given(link) or typical.link
-        device_bandwidth = _given(device) or _measure(_memory_rate, target) or typical.device
-        return cls(device_bandwidth, link_bandwidth, disk_bandwidth)
+    without_drafter: float
+    with_drafter: float | None
+    rates: Bandwidths
+    chain: Drafted | None = None  # the best that the published acceptance gives
+    tree: Drafted | None = None  # the best with the assumed gain, if that is better
+    prompt_tokens: int = 0
+    prompt_s: float = 0
+    image_tokens: int = 0  # of the largest image
+    image_s: float | None = None  # for the vision tower and for reading those tokens
 
 
-def tokens_a_second(spec: ModelSpec, plan: Plan, target: Target, rates: Bandwidths) -> float:
-    """The speed with a short context, and with the model's drafter, if it has one, at its best depth."""
-    transfer_seconds = sum(_transfer_seconds(plan, block, rates) for block in plan.streamed)
+@dataclass(frozen=True)
+class Estimate:
+    spec: ModelSpec
+    plan: Plan
+    target: Target
+    rates: Bandwidths
+    draft_sizes: Sequence[int]
+    draft_depth: int
 
-    def rate_at(depth: int) -> float:
-        seconds = _compute_seconds([*spec.blocks, spec.head], 1 + depth, target, rates)
-        if plan.slots > 1:  # Transfers then overlap the arithmetic.
-            seconds = max(seconds, transfer_seconds)
-        else:
-            seconds += transfer_seconds
+    def tokens_a_second(self) -> float:
+        """At the best size of tree, if the model has a drafter."""
+        return max((drafted.tokens_s for drafted in self._drafted()), default=1 / self._round_seconds(0))
+
+    def speed(self, without_drafter: float) -> Speed:
+        drafted = sorted(self._drafted(), key=lambda drafted: -drafted.tokens_s)
+        prompt_tokens = min(PROMPT_TOKENS, self.spec.context)
+        image_tokens = min(self.spec.vision.processor.max_tokens, self.spec.context) if self.spec.vision else 0
+        return Speed(
+            without_drafter,
+            with_drafter=drafted[0].tokens_s if drafted else None,
+            rates=self.rates,
+            chain=next((one for one in drafted if not one.assumed_gain), None),
+            tree=drafted[0] if drafted and drafted[0].assumed_gain else None,
+            prompt_tokens=prompt_tokens,
+            prompt_s=self._prefill_seconds(prompt_tokens),
+            image_tokens=image_tokens,
+            image_s=self._tower_seconds(image_tokens) + self._prefill_seconds(image_tokens) if image_tokens else None,
+        )
+
+    def _drafted(self) -> list[Drafted]:
+        if not self.spec.drafter:
+            return []
+        config = self.spec.drafter.config
+        acceptance = DFLASH2_ACCEPTANCE if config.dflash2 else DFLASH_ACCEPTANCE
+        found = []
+        for size in filter(None, self.draft_sizes):
+            # The nth draft is accepted only if all before it were, and a pass always gives one token of its own.
+            depth = min(size, self.draft_depth, config.block - 1)
+            gain = _tree_gain(size)
+            tokens = (1 + gain) * sum(acceptance**n for n in range(1 + depth))
+            found.append(Drafted(tokens / self._round_seconds(size), size, tokens, gain))
+        return found
+
+    def _round_seconds(self, drafts: int) -> float:
+        """A pass, and all that comes before the next: the head, and the drafter's turn."""
+        spec = self.spec
+        blocks = self._compute_seconds(spec.blocks, 1 + drafts)
+        between = self._compute_seconds([spec.head], min(1 + drafts, HEAD_ROWS))
         if spec.drafter:
-            seconds += _compute_seconds([*spec.drafter.bank_specs, spec.head], spec.drafter.config.block, target, rates)
-        # The nth draft is accepted only if all before it were, and a pass always gives one token of its own.
-        expected_tokens = sum(ACCEPTANCE**n for n in range(1 + depth))
-        return expected_tokens / seconds
+            between += self._compute_seconds([*spec.drafter.bank_specs, spec.head], spec.drafter.config.block)
+        transfers = self._transfer_seconds("decoder")
+        if self.plan.slots == 1:
+            return blocks + between + sum(transfers)
+        # Between passes the link fills the slots with the next pass's first blocks, and only then does it idle.
+        idle = max(0, between - sum(transfers[: self.plan.slots]))
+        return max(blocks + between, sum(transfers) + idle)
 
-    if spec.drafter:
-        return max(rate_at(depth) for depth in DRAFT_DEPTHS if depth > 0)
-    return rate_at(0)
+    def _prefill_seconds(self, tokens: int) -> float:
+        """Attention is left out, since at these lengths it is a twentieth of the arithmetic."""
+        compute = self._compute_seconds(self.spec.blocks, tokens)
+        transfer = ceil(tokens / self.plan.schedule.segment_rows) * sum(self._transfer_seconds("decoder"))
+        return max(compute, transfer) if self.plan.slots > 1 else compute + transfer
 
+    def _tower_seconds(self, tokens: int) -> float:
+        vision = self.spec.vision
+        assert vision
+        config = vision.config
+        patches = tokens * config.merge**2
+        window = min(patches, config.table_side**2)
+        whole = patches if isinstance(config, GlimmerVisionConfig) else window  # SigLIP sees one tile at a time.
+        keys = sum(window if windowed else whole for windowed in config.windowed)
+        attention_flops = 2 * FLOPS_A_WEIGHT * patches * keys * config.width  # for the scores, and for the values
+        compute = self._compute_seconds(vision.bank_specs, patches)
+        compute += attention_flops / (EFFICIENCY * self.rates.matmul(self.target))
+        return max(compute, sum(self._transfer_seconds("vision")))
 
-def matmul_rate(target: Target) -> float:
-    """Measure the operations a second of a plain product in the activations' dtype."""
-    small = torch.ones(32, 32, dtype=target.dtype, device=target.where)
-    small @ small  # This comes first so that the BLAS's lasting workspace is not cut from a larger segment.
-    square = torch.randn(MATMUL_SIDE, MATMUL_SIDE, dtype=target.dtype, device=target.where)
-    return _best_rate(FLOPS_A_WEIGHT * MATMUL_SIDE**3, lambda: square @ square, target.where)
+    def _compute_seconds(self, bank_specs: list[BankSpec], rows: int) -> float:
+        weights = sum(prod(shape) for bank_spec in bank_specs for shape in bank_spec.unit.matrices.values())
+        reading = sum(bank_sizes(bank_specs)) / self.rates.device.bytes_a_second
+        multiplying = FLOPS_A_WEIGHT * rows * weights / self.rates.matmul(self.target)
+        return max(reading, multiplying) / EFFICIENCY
 
-
-def _compute_seconds(bank_specs: list[BankSpec], rows: int, target: Target, rates: Bandwidths) -> float:
-    """A pass over some banks takes as long as the slower of reading them and multiplying by them."""
-    weight_count = sum(prod(shape) for bank_spec in bank_specs for shape in bank_spec.unit.matrices.values())
-    arithmetic_as_bytes = FLOPS_A_WEIGHT * rows * weight_count / FLOPS_A_BYTE[target.where.type]
-    return max(sum(bank_sizes(bank_specs)), arithmetic_as_bytes) / (EFFICIENCY * rates.device.bytes_a_second)
-
-
-def _transfer_seconds(plan: Plan, block: int, rates: Bandwidths) -> float:
-    bandwidth = rates.link if ("decoder", block) in plan.on_host else rates.disk
-    return plan.footprint.decoder_banks[block] / bandwidth.bytes_a_second
-
-
-def _given(gb_a_second: float | None) -> Bandwidth | None:
-    return Bandwidth(gb_a_second * 1e9, "given") if gb_a_second else None
-
-
-def _measure(rate_of: Callable[[torch.device], float], target: Target) -> Bandwidth | None:
-    if not target.present:
-        return None
-    try:
-        return Bandwidth(rate_of(target.where), "measured")
-    except RuntimeError:  # There is no memory for the sample.
-        return None
-    finally:
-        torch.cuda.empty_cache()  # Otherwise whatever is allocated next would pin the sample's whole segment.
+    def _transfer_seconds(self, stack: str) -> list[float]:
+        """For each of a stack's streamed banks."""
+        return [
+            nbytes / (self.rates.link if key in self.plan.on_host else self.rates.disk).bytes_a_second
+            for key, nbytes in self.plan.streamed_banks.items()
+            if key[0] == stack
+        ]
 
 
-def _memory_rate(where: torch.device) -> float:
-    sample = torch.ones(SAMPLE_VALUES, device=where)
-    return _best_rate(SAMPLE_BYTES, sample.sum, where)
-
-
-def _link_rate(where: torch.device) -> float:
-    source = torch.ones(SAMPLE_VALUES, pin_memory=True)
-    destination = torch.empty(SAMPLE_VALUES, device=where)
-    return _best_rate(SAMPLE_BYTES, lambda: destination.copy_(source, non_blocking=True), where)
-
-
-def _best_rate(amount: int, work: Callable[[], Tensor], where: torch.device) -> float:
-    """The amount a second in the fastest of several timings, where one call of `work` does `amount`."""
-    repeats = GPU_REPEATS if where.type == "cuda" else 1
-
-    def time_once() -> float:
-        started = time.perf_counter()
-        for _ in range(repeats):
-            result = work()
-        result.view(-1)[0].item()  # This waits for the device.
-        return time.perf_counter() - started
-
-    return repeats * amount / min(time_once() for _ in range(TIMINGS))
+def _tree_gain(drafts: int) -> float:
+    """Between the published points, each doubling of the rows adds as much."""
+    if drafts <= MAX_DRAFT_DEPTH:
+        return 0
+    doublings = log2((1 + drafts) / 32)
+    if doublings < 0:
+        return GAIN_AT_32_ROWS * (1 + doublings)
+    return GAIN_AT_32_ROWS + (GAIN_AT_256_ROWS - GAIN_AT_32_ROWS) * doublings / log2(256 / 32)

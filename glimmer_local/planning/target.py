@@ -6,6 +6,7 @@ import torch
 
 from glimmer_local.errors import InputError
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.cards import Card, installed_card
 from offload.cpu import CpuDevice
 from offload.cuda import CudaDevice
 from offload.cuda_meter import CudaMeter
@@ -20,6 +21,7 @@ class Target:
     where: torch.device
     dtype: torch.dtype  # of activations
     exact: bool  # whether all arithmetic is in float32, with no rounding of activations or of the cache
+    card: Card | None = None  # the one that is planned for, in place of any that is here
 
     @classmethod
     def choose(cls, options: LoadOptions) -> "Target":
@@ -37,6 +39,22 @@ class Target:
             return target
         return cls(target.where, torch.bfloat16, exact)
 
+    @classmethod
+    def of_card(cls, card: Card, options: LoadOptions) -> "Target":
+        if options.device == "cpu":
+            raise InputError("--gpu plans for a GPU. Leave out --device cpu.")
+        exact = options.dtype == "float32"
+        dtype = torch.bfloat16 if card.has_bfloat16 and not exact else torch.float32
+        return cls(torch.device("cuda", 0), dtype, exact, card)
+
+    @property
+    def known_card(self) -> Card | None:
+        """The card that is planned for, or else the one that is here, if its figures are known."""
+        if self.card or not (torch.cuda.is_available() and self.where.type == "cuda" and self.present):
+            return self.card
+        properties = torch.cuda.get_device_properties(self.where)
+        return installed_card(properties.name, properties.total_memory)
+
     @property
     def is_cuda(self) -> bool:
         return self.where.type == "cuda"
@@ -46,6 +64,8 @@ class Target:
         """Whether this machine has the device."""
         if not self.is_cuda:
             return True
+        if self.card:
+            return False
         return torch.cuda.is_available() and self.where.index < torch.cuda.device_count()
 
     @property

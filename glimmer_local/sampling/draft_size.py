@@ -1,14 +1,17 @@
-"""How many drafted tokens to check in a pass: whichever count has lately given the most tokens a second.
+"""How many drafts to check in a pass: whichever count has lately given the most tokens a second.
 
-Each proposal is scored in full against what is then generated, however much of it was checked. So acceptance is known
-at every depth at once, and a parked drafter can be probed for the price of a draft alone.
+Each proposal's chain is scored in full against what is then generated, however much of it was checked. So acceptance
+is known at every size at once, and a parked drafter can be probed for the price of a draft alone. A branch is right too
+seldom to be judged in that way, so it counts by its calibrated chance.
 """
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
-from glimmer_local.model.drafting.drafter import DRAFT_DEPTHS
+from glimmer_local.sampling.draft_tree import Proposal
 
 KEPT_PROPOSALS = 16
 KEPT_TIMINGS = 6
@@ -20,9 +23,17 @@ LEAST_SECONDS = 1e-9
 
 
 @dataclass
-class _Proposal:
-    unchecked: deque[int]  # the drafts that are yet to be compared. A miss empties it.
+class _Score:
+    """What one proposal was worth."""
+
+    unchecked: deque[int]  # the tokens of its chain that are yet to be compared. A miss empties it.
+    chain_length: int
+    branch_gains: list[float]  # the tokens that are expected from its first 0, 1, 2 and so on branches
     matched: int = 0
+
+    def accepted(self, size: int) -> float:
+        branches = min(max(size - self.chain_length, 0), len(self.branch_gains) - 1)
+        return min(self.matched, size) + self.branch_gains[branches]
 
 
 class _Cost:
@@ -37,11 +48,13 @@ class _Cost:
         self.seconds = min(self._timings) if len(self._timings) > 1 else 0.0
 
 
-class DraftDepth:
-    def __init__(self, fixed: int | None) -> None:
-        self._fixed = fixed
-        self._proposals = deque([_Proposal(deque(), matched=FIRST_GUESS)], maxlen=KEPT_PROPOSALS)
-        self._pass_costs = {depth: _Cost() for depth in DRAFT_DEPTHS}
+class DraftSize:
+    def __init__(self, sizes: Sequence[int]) -> None:
+        """`sizes` are the counts of drafts to choose among, in order. With only one, there is no choice."""
+        self.most = sizes[-1]
+        self._sizes = sizes
+        self._scores = deque([_Score(deque(), FIRST_GUESS, [0.0], matched=FIRST_GUESS)], maxlen=KEPT_PROPOSALS)
+        self._pass_costs = {size: _Cost() for size in sizes}
         self._draft_cost = _Cost()
         self._seconds_since_draft = 0.0
 
@@ -52,47 +65,48 @@ class DraftDepth:
 
     def restart(self) -> None:
         """A new reply may be of another kind, so a probe is due at once."""
-        for proposal in self._proposals:
-            proposal.unchecked.clear()
+        for score in self._scores:
+            score.unchecked.clear()
         self._seconds_since_draft = math.inf
 
     def choose(self) -> int:
-        if self._fixed is not None:
-            return self._fixed
-        if not self._pass_costs[0].seconds:  # a pass with no drafts is timed first, for comparison
-            return 0
-        return max(DRAFT_DEPTHS, key=self._tokens_a_second)
+        smallest = self._sizes[0]
+        if not self._pass_costs[smallest].seconds:  # It is timed first, for comparison.
+            return smallest
+        return max(self._sizes, key=self._tokens_a_second)
 
     def probe_is_due(self) -> bool:
         return self._draft_cost.seconds <= PROBE_SHARE * self._seconds_since_draft
 
-    def record_drafts(self, drafts: list[int], seconds: float) -> None:
-        if drafts:
-            self._proposals.append(_Proposal(deque(drafts)))
+    def record_proposal(self, proposal: Proposal, seconds: float) -> None:
+        if proposal.chain:
+            tokens = deque(proposal.chain[-1].path)
+            gains = list(accumulate((draft.chance for draft in proposal.branches), initial=0.0))
+            self._scores.append(_Score(tokens, len(tokens), gains))
         self._draft_cost.add(seconds)
         self._seconds_since_draft = 0.0
 
     def record_pass(self, draft_count: int, seconds: float) -> None:
-        depth = min(depth for depth in DRAFT_DEPTHS if depth >= draft_count)
-        self._pass_costs[depth].add(seconds)
-        if any(proposal.matched for proposal in self._proposals):
-            for other in self._pass_costs.keys() - {depth}:
+        size = min(size for size in self._sizes if size >= draft_count)
+        self._pass_costs[size].add(seconds)
+        if any(score.matched for score in self._scores):
+            for other in self._pass_costs.keys() - {size}:
                 self._pass_costs[other].seconds *= COST_DECAY
         self._seconds_since_draft += seconds
 
     def record_token(self, token: int) -> None:
-        for proposal in self._proposals:
-            if proposal.unchecked and proposal.unchecked.popleft() == token:
-                proposal.matched += 1
+        for score in self._scores:
+            if score.unchecked and score.unchecked.popleft() == token:
+                score.matched += 1
             else:
-                proposal.unchecked.clear()
+                score.unchecked.clear()
 
-    def _tokens_a_second(self, depth: int) -> float:
-        weights = [PROPOSAL_DECAY**age for age in reversed(range(len(self._proposals)))]
-        accepted = [min(proposal.matched, depth) for proposal in self._proposals]
+    def _tokens_a_second(self, size: int) -> float:
+        weights = [PROPOSAL_DECAY**age for age in reversed(range(len(self._scores)))]
+        accepted = [score.accepted(size) for score in self._scores]
         tokens = 1 + sum(weight * count for weight, count in zip(weights, accepted, strict=True)) / sum(weights)
-        # A pass costs at least what a shallower one does, which is all that is known of one not yet tried.
-        seconds = max(cost.seconds for other, cost in self._pass_costs.items() if other <= depth)
-        if depth:
+        # A pass costs at least what a smaller one does, which is all that is known of one not yet tried.
+        seconds = max(cost.seconds for other, cost in self._pass_costs.items() if other <= size)
+        if size:
             seconds += self._draft_cost.seconds
         return tokens / max(seconds, LEAST_SECONDS)

@@ -3,7 +3,7 @@
 import random
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,20 +44,17 @@ class Sampler:
 
     def choose(self, logits: Tensor, position: int) -> int:
         """The draw depends only on the seed and the position, not on how many draws came before."""
-        return next(self.choose_each(logits[None], position))
+        return self.chooser(logits[None], [position])(0)
 
-    def choose_each(self, rows: Tensor, position: int) -> Iterator[int]:
-        """The token after each row of logits, from this position on, for as long as they are asked for.
+    def chooser(self, rows: Tensor, positions: Sequence[int]) -> Callable[[int], int]:
+        """A function from a row's number to the token that its logits give, at that row's position.
 
         A GPU picks them all while the host waits once. On a CPU, rows that are never asked for would be wasted work.
         """
-        together = select.family(rows.device) == "gpu" and (self._greedy or 0 < self.top_k <= BATCHED_TOP_K)
-        for batch in rows.split(len(rows) if together else 1):
-            for token in self._pick(batch, position).tolist():
-                if token < 0:
-                    raise _not_a_number()
-                yield token
-            position += len(batch)
+        if select.family(rows.device) == "gpu" and (self._greedy or 0 < self.top_k <= BATCHED_TOP_K):
+            tokens = self._pick(rows, positions).tolist()
+            return lambda row: _checked(tokens[row])
+        return lambda row: _checked(self._pick(rows[row : row + 1], [positions[row]]).tolist()[0])
 
     def candidates(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's ids that may be drawn, and their weights, of which some may be zero.
@@ -84,12 +81,12 @@ class Sampler:
         """Above zero, so that the likeliest token always stays."""
         return max(self.top_p, sys.float_info.min)
 
-    def _pick(self, rows: Tensor, position: int) -> Tensor:
+    def _pick(self, rows: Tensor, positions: Sequence[int]) -> Tensor:
         """An id for each row, or -1 where the logits are not numbers."""
         if self._greedy:
             highest, tokens = rows.max(1)
             return tokens.where(highest.isfinite(), -1)
-        draws = [[random.Random(f"{self.seed}:{position + row}").random()] for row in range(len(rows))]
+        draws = [[random.Random(f"{self.seed}:{position}").random()] for position in positions]
         ids, weights = self.candidates(rows)
         cumulative = weights.cumsum(1)
         marks = torch.tensor(draws, dtype=torch.float64).to(rows.device, non_blocking=True) * cumulative[:, -1:]
@@ -127,6 +124,12 @@ GREEDY = Sampler(temperature=0, top_k=0, top_p=1, min_p=0, seed=0)
 def check_finite(logits: Tensor) -> None:
     if not logits.max().isfinite():
         raise _not_a_number()
+
+
+def _checked(token: int) -> int:
+    if token < 0:
+        raise _not_a_number()
+    return token
 
 
 def _not_a_number() -> GlimmerError:

@@ -7,7 +7,7 @@ from glimmer_local.engine.model import Model
 from glimmer_local.engine.timing.throughput import Benchmark
 from glimmer_local.events import OnProgress
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.speed import Bandwidths, matmul_rate
+from glimmer_local.planning.bandwidths import Bandwidths, matmul_rate
 from glimmer_local.planning.target import Target
 
 

@@ -58,7 +58,7 @@ def evaluate_path(
     predicted = len(token_ids) - 1
 
     needed_context = min(len(token_ids), config.max_context)
-    options = replace(options, context=needed_context, text_only=True, draft="none", draft_depth="auto")
+    options = replace(options.without_drafts(), context=needed_context, text_only=True)
     exact_options = replace(options, dtype="float32", kv_cache="exact", quantize="none", head="exact")
 
     scratch = _scratch_folder(predicted * config.vocabulary * STORED_DTYPE.itemsize)

@@ -5,7 +5,7 @@ changes from step to step, the position included, is in those tensors, so a CUDA
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
@@ -45,6 +45,20 @@ class Keys:
 
 
 @dataclass(frozen=True)
+class TreeRows:
+    """Rows that form a tree, in preorder. Each sees the cache, its ancestors and itself, and none writes the cache.
+
+    In preorder a row's descendants follow it with no gap. So row r sees row a if a <= r < ends[a], which is all the
+    mask that a kernel needs.
+    """
+
+    depths: Tensor  # int32 [rows]. A row's position is the first row's plus its depth.
+    ends: Tensor  # int32 [rows]: the row after each one's last descendant
+    keys: Tensor  # [2 (keys, values), kv heads, rows or more, size], which takes the rows' own keys and values
+    place: Tensor  # int32: 0, and how many of the rows are in use
+
+
+@dataclass(frozen=True)
 class Attend:
     """From a block's projections to its gated attention: norms, rope and the cache's write are part of it."""
 
@@ -60,9 +74,17 @@ class Attend:
     query_scale: float
     interleaved: bool  # each channel of q and k lies beside the one that it turns with, as llama.cpp has them
     scratch: Tensor  # float32, of `scratch_values`
+    tree: TreeRows | None = None  # without one, the rows are at successive positions
     # A drafter needs these two, and only a GPU's kernels have them.
     norm_weights: tuple[Tensor, Tensor] | None = None  # of queries and of keys
     ahead: int = 0  # how many of the rows after its own a query sees
+
+    @property
+    def as_written(self) -> "Attend":
+        """The same rows, with the `keys` and the `place` that their own keys and values are written to."""
+        if self.tree is None:
+            return self
+        return replace(self, keys=Keys(self.tree.keys, self.keys.window), place=self.tree.place)
 
 
 class FusedKernels(Protocol):
@@ -82,6 +104,7 @@ class GpuKernels(FusedKernels, Protocol):
 
     def chunk_attention(self, a: Attend, start: int, due_tiles: range) -> list[Launch]: ...
     def store(self, k: Tensor, v: Tensor, norm: Norm, rotation: Tensor, place: Tensor, keys: Keys) -> Launch: ...
+    def convolve(self, x: Tensor, base: Tensor, dynamic: Tensor, out: Tensor) -> Launch: ...
     def seal(self, rows: Tensor, records: Tensor, sink: int, codec: Codec, tiles: range) -> Launch: ...
 
 

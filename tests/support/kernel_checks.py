@@ -1,16 +1,26 @@
 """Comparisons of kernels with their references. Some need a process of their own:
 
 python -m tests.support.kernel_checks cpu
-TRITON_INTERPRET=1 python -m tests.support.kernel_checks interpreter nvfp4|others
+TRITON_INTERPRET=1 python -m tests.support.kernel_checks interpreter nvfp4|others|trees
 """
 
+import random
 import sys
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import torch
 
-from glimmer_local.model.attention import Attention, reference_run
+from benchmarks import synthetic
+from glimmer_local.checkpoint.config_reader import ConfigReader
+from glimmer_local.model.attention import Attention, reference_run, successive
+from glimmer_local.model.buffers import ActivationLayout
+from glimmer_local.model.cache import SINK, TAIL
+from glimmer_local.model.cache_layout import CacheLayout
+from glimmer_local.model.config import Layer, read_config
+from glimmer_local.model.tree import PATH_ROWS
 from quantized.formats import ggml
 from quantized.formats.dense import Dense
 from quantized.formats.fp8 import FP8
@@ -20,10 +30,12 @@ from quantized.formats.matrix import Matrix, random_matrix
 from quantized.formats.nf4 import NF4
 from quantized.formats.nvfp4 import NVFP4, ModelOptNVFP4
 from quantized.kernels.candidates import gpu_candidates
+from quantized.kernels.fused import Attend, TreeRows, in_turn
 from quantized.kernels.gpu import expanded
 from quantized.kernels.gpu.mma.tiling import tilings
 from quantized.kernels.products import CAPTURED_TOKENS, TOKEN_CLASSES, Operands, Scratch
 from quantized.kvarn import TILE, Codec
+from tests.support.drafts import random_tree
 
 FORMATS = [NVFP4(), Int8(), FP8(), Int4(), NF4(), *ggml.FORMATS.values()]
 VARIANTS = [ModelOptNVFP4(), FP8(torch.bfloat16, True), Int4(None), Int4(32, torch.float16), NF4("fp4", 128, False)]
@@ -85,11 +97,12 @@ def check_tile_attention(attend, device, dtype, tolerance, codecs=CODECS):
     for codec in codecs:
         k, v = torch.randn(2, 2, 5 * TILE, codec.size, device=device) * (0.2 + torch.rand(5 * TILE, 1, device=device))
         codec.seal(k, v + 0.5, records := torch.empty(2, 5, codec.record_bytes, dtype=torch.uint8, device=device))
-        for group, rows, keys in [(16, 1, 1), (3, 1, 4 * TILE), (16, 16, 3 * TILE + 2), (3, 5, 5 * TILE - 9)]:
-            q = (3 * torch.randn(rows, 2, group, codec.size, device=device)).to(dtype).permute(1, 2, 0, 3)
+        tree = [5 * TILE - 9 + depth for depth in (0, 1, 2, 1, 1)]
+        for group, keys in [(16, [1]), (3, [4 * TILE]), (16, successive(16, 3 * TILE + 2)), (3, tree)]:
+            q = (3 * torch.randn(len(keys), 2, group, codec.size, device=device)).to(dtype).permute(1, 2, 0, 3)
             pairs = zip(attend(q, records, keys, codec), reference(q.float(), records, keys, codec), strict=True)
             for found, expected in pairs:
-                assert (found - expected).norm() < tolerance * expected.norm(), (codec, group, rows, keys)
+                assert (found - expected).norm() < tolerance * expected.norm(), (codec, group, keys)
 
 
 def check_cpu(format, digits):
@@ -162,6 +175,34 @@ def check_triton_reads_every_value(device, dtype):
         assert torch.equal(found, values.expand().T[list(columns)].to(dtype)), (dtype, len(x))
 
 
+def check_tree_attention(device):
+    """The GPU's kernels at their own tilings, where a wide tree's keys fill several tiles and splits."""
+    from quantized.kernels.gpu.attention import attention
+
+    text = read_config(ConfigReader(synthetic.small_config(head_dim=64), "")).text
+    text = replace(text, heads=2, kv_heads=1, layers=(Layer(9, False), Layer(None, False)))
+    cache = CacheLayout(text, 1400, torch.bfloat16, Codec(8, 8, 64)).allocate(device, Attention(reference_run))
+    sliding, packed = cache.layers
+    chance = random.Random(0)
+    for layer, start, rows in [(sliding, 300, 256), (packed, SINK - 2, 100), (packed, SINK + TAIL - 3, 16)]:
+        layer.keys.rows.normal_()
+        cache.seal_ahead(start, start + PATH_ROWS)
+        tree, _ = random_tree(chance, rows, vocabulary=50)
+        work = ActivationLayout(text, rows, torch.bfloat16, on_gpu=True).allocate(torch.device(device))
+        for heads in (work.q, work.k, work.v):
+            heads.normal_()
+        own_rows = work.k.new_zeros(2, 1, rows, 64)
+        ints = partial(torch.tensor, dtype=torch.int32, device=device)
+        shape = TreeRows(ints(tree.depths), ints(tree.ends), own_rows, ints([0, rows]))
+        place = ints([start, rows])
+        plain = dict(rotation=None, eps=None, query_scale=1.0, interleaved=False, scratch=work.scratch, tree=shape)
+        in_turn(attention(Attend(work.q, work.k, work.v, None, work.attended, layer.keys, place, **plain)))
+        assert torch.equal(own_rows[0, 0], work.k)
+        expected = layer.attend_tree(work.q.float().view(rows, 2, 64), own_rows, tree, start)
+        errors = (work.attended - expected).norm(dim=1) / expected.norm(dim=1)
+        assert errors.max() < 0.01, (start, rows)
+
+
 def check_interpreted(formats):
     """In the dtypes that the interpreter has unmended. The whole engine is run in bfloat16 elsewhere."""
     import tests.support.gpu.interpreter  # noqa: F401
@@ -173,6 +214,8 @@ def check_interpreted(formats):
         for dtype in (torch.float32, torch.float16):
             check_triton_reads_every_value("cpu", dtype)
         check_triton_stacks("cpu", torch.float32, 1e-5)
+    elif formats == "trees":
+        check_tree_attention("cpu")
     else:
         for format in CUDA_FORMATS[1:]:
             ragged = next(matrices(format, SHAPES[-2:]))  # in its columns too, if the format allows

@@ -24,8 +24,9 @@ from glimmer_local.engine.runner import Runner
 from glimmer_local.model.attention import Attention, fused_run
 from glimmer_local.model.decoder import Decoder
 from glimmer_local.model.drafting.drafter import Drafter
-from glimmer_local.model.step import Step
+from glimmer_local.model.step import HEAD_ROWS, Step
 from glimmer_local.model.towers.vit import Block
+from glimmer_local.model.tree import PATH_ROWS, Tree
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.bank_spec import matrices_of
 from glimmer_local.planning.budget import Budgets
@@ -36,7 +37,6 @@ from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PlacedImage, Prompt
 from quantized.kernels import select
 from quantized.kernels.cpu import attention, fused, kvarn
-from quantized.kernels.splits import MAX_ROWS
 from tests.support.gpu.meta_gpu import first_tiles
 
 AMPLE_BYTES = 64 << 30
@@ -121,8 +121,8 @@ def trace(monkeypatch, folder, streams=False, **keywords):
     planner = Planner(checkpoint, spec, options, target, budgets, streams_all=streams).drafting("")
     spec = planner.spec
     plan = planner.plan()
-    position = spec.context - MAX_ROWS
-    tokens = [0] * (MAX_ROWS if spec.drafter else 1)
+    position = spec.context - PATH_ROWS
+    layout = step_layout(spec, target, options)
     _skip_most_blocks(monkeypatch)
     _move_no_bytes(monkeypatch, position)
     kernels = select.Kernels(torch.device("meta") if target.is_cuda else target.where, target.dtype, target.exact)
@@ -131,22 +131,22 @@ def trace(monkeypatch, folder, streams=False, **keywords):
         # The plan counts the products' scratch as a part of the runtime.
         scratch_bytes = select.scratch_bytes(target.where, target.dtype, matrices_of(spec.bank_specs))
         kernels._scratch.reserve(scratch_bytes, torch.device("cpu"))
-        runner, cache = _load(spec, plan.placement, target, kernels, count)
+        runner = _load(spec, plan.placement, target, kernels, count)
         loaded_bytes = count.live
         _prefill(monkeypatch, runner, target, position)
         count.enter("decode")
         if runner.drafter:
-            runner.draft_logits(0, position)
-        runner.step(tokens, position)
+            runner._shortlist(0, position)
+        _decode(runner, layout.rows, position)
         transient_bytes = {phase: peak - loaded_bytes for phase, peak in count.peaks.items()}
         found = Trace(plan, loaded_bytes - scratch_bytes, transient_bytes)
         if target.is_cuda:
             return found
 
         count.enter("fused step")
-        step = Step(step_layout(spec, target, options), fused, target.where)
+        step = Step(layout, fused, target.where)
         with_buffers = count.live
-        replace(runner, step_runner=StepRunner(step, runner.placed, cache, pads=False)).step(tokens, position)
+        _decode(replace(runner, step_runner=StepRunner(step, runner.placed, runner.cache)), layout.rows, position)
         found.planned_step_buffer_bytes = buffer_bytes(spec, target, options)
         found.step_buffer_bytes = with_buffers - loaded_bytes
         found.step_transient_bytes = count.peaks["fused step"] - with_buffers
@@ -164,10 +164,10 @@ def _load(spec, plan, target, kernels, count):
     drafter = None
     if spec.drafter:
         drafter = Drafter(spec.drafter.config, placed.drafter, cache.drafter_rings, Attention(fused_run))
-    runner = Runner(
+    return Runner(
         spec=spec,
         placed=placed,
-        cache=cache.layers,
+        cache=cache,
         prefix=PrefixCache(cache, [torch.empty_like(cache.rings) for _ in range(snapshots)], Nothing()),
         schedule=plan.schedule,
         like=torch.empty(0, dtype=target.dtype),
@@ -175,7 +175,17 @@ def _load(spec, plan, target, kernels, count):
         memory=count,
         drafter=drafter,
     )
-    return runner, cache
+
+
+def _decode(runner, rows, position):
+    """A token, or the widest tree, with two pieces of its logits and its longest path."""
+    if rows == 1:
+        runner.step([0], position)
+        return
+    checked = runner.check(Tree.sample(rows), position)
+    pieces = [checked.logits(list(range(HEAD_ROWS))) for _ in range(2)]
+    runner.keep(checked, list(range(PATH_ROWS)))
+    del pieces
 
 
 def _prefill(monkeypatch, runner, target, length):
@@ -196,18 +206,19 @@ def _prefill(monkeypatch, runner, target, length):
 
 def _skip_most_blocks(monkeypatch):
     run_text_block = Decoder.block
+    run_tree_block = Decoder.tree_block
     run_vision_block = Block.__call__
     vision_calls = itertools.count()
 
-    def text_block(self, weights, layer, *rest):
-        if layer < RUN_BLOCKS:
-            run_text_block(self, weights, layer, *rest)
+    def text_block(run):
+        return lambda self, weights, layer, *rest: run(self, weights, layer, *rest) if layer < RUN_BLOCKS else None
 
     def vision_block(*arguments):
         if next(vision_calls) < RUN_BLOCKS:
             run_vision_block(*arguments)
 
-    monkeypatch.setattr(Decoder, "block", text_block)
+    monkeypatch.setattr(Decoder, "block", text_block(run_text_block))
+    monkeypatch.setattr(Decoder, "tree_block", text_block(run_tree_block))
     monkeypatch.setattr(Block, "__call__", vision_block)
 
 
@@ -227,3 +238,4 @@ def _move_no_bytes(monkeypatch, position):
     monkeypatch.setattr(FakeTensor, "numpy", lambda tensor: tensor)
     monkeypatch.setattr(FakeTensor, "__bool__", lambda _: True)  # for the checks that weights are finite
     monkeypatch.setattr(FakeTensor, "__int__", lambda _: position)  # the one integer that the fused step reads back
+    monkeypatch.setattr(FakeTensor, "tolist", lambda tensor: [0] * len(tensor))  # and a tree's depths

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from glimmer_local.checkpoint.locate import open_checkpoint
@@ -178,15 +178,13 @@ def script(monkeypatch, model, raw, before_each_token=lambda: None):
     """Makes the model say `raw` wherever its constraints allow, and its own likeliest token elsewhere."""
     tokens = deque(encode_reply(tokenizer_of(model), raw))
 
-    def choose_each(sampler, rows, position):
-        for logits in rows:
-            before_each_token()
-            if tokens and logits[tokens[0]].isfinite():
-                yield tokens.popleft()
-            else:
-                yield int(logits.argmax())
+    def choose(rows, row):
+        before_each_token()
+        if tokens and rows[row, tokens[0]].isfinite():
+            return tokens.popleft()
+        return int(rows[row].argmax())
 
-    monkeypatch.setattr(Sampler, "choose_each", choose_each)
+    monkeypatch.setattr(Sampler, "chooser", lambda sampler, rows, positions: partial(choose, rows))
 
 
 def invoke(name, **values):

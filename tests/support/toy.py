@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 import shutil
 import struct
 import sys
@@ -14,17 +15,49 @@ STORED = Path(__file__).parents[1] / "data" / "toy"
 TEMPLATE = STORED / "common" / "chat_template.jinja"
 CHECKPOINTS = ("bf16", "nvfp4")
 
-# llama.cpp's names for the matrices, and the checkpoint's.
-OUTER_MATRICES = {"token_embd": "model.language_model.embed_tokens", "output": "lm_head"}
+# From llama.cpp's name for a matrix to the checkpoint's, for each kind of file. {} stands for a block's number.
 BLOCK_MATRICES = {
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
     "attn_v": "self_attn.v_proj",
     "attn_gate": "self_attn.gate_proj",
     "attn_output": "self_attn.o_proj",
+    "attn_conv_proj": "attention_conv.kernel_projection",
     "ffn_gate": "mlp.gate_proj",
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
+    "ffn_conv_proj": "mlp_conv.kernel_projection",
+}
+TEXT_NAMES = {
+    "token_embd": "model.language_model.embed_tokens.weight",
+    "output": "lm_head.weight",
+    **{f"blk.{{}}.{key}": f"model.language_model.layers.{{}}.{name}.weight" for key, name in BLOCK_MATRICES.items()},
+}
+VISION_NAMES = {
+    "mm.0": "model.vision_adapter.fc1.weight",
+    "mm.1": "model.vision_adapter.fc2.weight",
+    "mm.2": "model.vision_projection.weight",
+    "v.blk.{}.attn_v": "model.vision_tower.layers.{}.attn.v_proj.weight",
+    "v.blk.{}.attn_out": "model.vision_tower.layers.{}.attn.proj.weight",
+    "v.blk.{}.ffn_up": "model.vision_tower.layers.{}.mlp.fc1.weight",
+    "v.blk.{}.ffn_down": "model.vision_tower.layers.{}.mlp.fc2.weight",
+}
+DFLASH_NAMES = {
+    "fc": "encoder.fc.weight",
+    **{f"blk.{{}}.{key}": f"layers.{{}}.{name}.weight" for key, name in BLOCK_MATRICES.items()},
+}
+DFLASH2_NAMES = DFLASH_NAMES | {
+    "fc": "fc.weight",
+    "selector_hidden": "candidate_selector.hidden_projection.weight",
+    "selector_predecessor": "candidate_selector.predecessor_codebook",
+    "selector_successor": "candidate_selector.successor_codebook",
+}
+# The GGUF files whose matrices are stored as zeros, each with the checkpoint that they are converted from.
+DERIVED = {
+    "toy-F16.gguf": ("bf16", TEXT_NAMES),
+    "mmproj-toy-F16.gguf": ("bf16", VISION_NAMES),
+    "dflash-toy-Q8_0.gguf": ("assistant", DFLASH_NAMES),
+    "dflash2-toy-Q8_0.gguf": ("dflash2", DFLASH2_NAMES),
 }
 
 
@@ -41,7 +74,8 @@ def unpack_toy(folder):
     _fill_bf16(folder / "bf16" / "model.safetensors", shards=(folder / "nvfp4").glob("*.safetensors"))
     for path in (folder / "gguf").iterdir():
         _insert_template(path)
-    _fill_f16(folder / "gguf" / "toy-F16.gguf", bf16=folder / "bf16")
+    for name, (checkpoint, names) in DERIVED.items():
+        _fill_gguf(folder / "gguf" / name, folder / checkpoint, names)
     return folder
 
 
@@ -57,7 +91,7 @@ def _tensor_bytes(data):
     """A view of each tensor in the contents of a safetensors file."""
     (header_size,) = struct.unpack_from("<Q", data)
     header = json.loads(data[8 : 8 + header_size])
-    del header["__metadata__"]
+    header.pop("__metadata__", None)
     tensors = memoryview(data)[8 + header_size :]
     return {name: tensors[slice(*entry["data_offsets"])] for name, entry in header.items()}
 
@@ -73,28 +107,28 @@ def _fill_bf16(path, shards):
     path.write_bytes(data)
 
 
-def _fill_f16(path, bf16):
-    """Converts the matrices of the bf16 checkpoint as llama.cpp's converter does."""
-    head_size = json.loads((bf16 / "config.json").read_text())["text_config"]["head_dim"]
-    sources = _tensor_bytes((bf16 / "model.safetensors").read_bytes())
+def _fill_gguf(path, checkpoint, names):
+    """Converts the matrices of a bf16 checkpoint as llama.cpp's converter does."""
+    sources = _tensor_bytes((checkpoint / "model.safetensors").read_bytes())
     for tensor in gguf.GGUFReader(path, "r+").tensors:
-        if tensor.tensor_type != gguf.GGMLQuantizationType.F16:
+        if not (source := checkpoint_name(tensor.name, names)):
             continue
-        rows, columns = tensor.data.shape
-        high_bits = np.frombuffer(sources[_checkpoint_name(tensor.name)], np.uint16)
+        columns, rows = tensor.shape
+        high_bits = np.frombuffer(sources[source], np.uint16)
         values = (high_bits.astype(np.uint32) << 16).view(np.float32)
-        if ".attn_q." in tensor.name or ".attn_k." in tensor.name:
+        if names is TEXT_NAMES and (".attn_q." in tensor.name or ".attn_k." in tensor.name):
             # llama.cpp rotates neighbouring rows together, where transformers pairs the two halves of a head.
-            values = values.reshape(rows // head_size, 2, head_size // 2, columns).swapaxes(1, 2)
-        tensor.data[:] = values.reshape(rows, columns)
+            head_size = json.loads((checkpoint / "config.json").read_text())["text_config"]["head_dim"]
+            values = values.reshape(-1, 2, head_size // 2, columns).swapaxes(1, 2)
+        tensor.data[:] = gguf.quantize(values.reshape(rows, columns), tensor.tensor_type)
 
 
-def _checkpoint_name(gguf_name):
+def checkpoint_name(gguf_name, names):
+    """None for a tensor that is not derived."""
     module = gguf_name.removesuffix(".weight")
-    if module in OUTER_MATRICES:
-        return f"{OUTER_MATRICES[module]}.weight"
-    _, layer, matrix = module.split(".")
-    return f"model.language_model.layers.{layer}.{BLOCK_MATRICES[matrix]}.weight"
+    if block := re.search(r"(?<=blk\.)\d+", module):
+        return names.get(module.replace(block[0], "{}", 1), "").format(block[0]) or None
+    return names.get(module)
 
 
 def _insert_template(path):

@@ -42,12 +42,25 @@ def drafter_config(metadata: ConfigReader) -> dict[str, Any]:
     target_layers = metadata.get("dflash.target_layers")
     if not isinstance(target_layers, list) or not all(type(layer) is int and layer > 0 for layer in target_layers):
         raise metadata.refuse("dflash.target_layers", "a list of layers")
-    return _decoder_config(metadata, "dflash") | {
-        "model_type": "muse_glimmer_assistant",
+    config = _decoder_config(metadata, "dflash")
+    settings = {
         "block_size": metadata.integer("dflash.block_size"),
         "mask_token_id": metadata.integer("tokenizer.ggml.mask_token_id", least=0),
         # llama.cpp names the layer that a hidden state goes into, and transformers the one that it comes out of.
         "target_layer_ids": [layer - 1 for layer in target_layers],
+    }
+    if metadata.get("dflash.selector_rank") is None:
+        return config | settings | {"model_type": "muse_glimmer_assistant"}
+    for key in ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"):
+        settings[key] = metadata.integer(f"dflash.{key}")
+    scaling = {
+        "output_multiplier": metadata.number("dflash.logit_scale", 1),
+        "final_logit_softcapping": metadata.number("dflash.final_logit_softcapping", 0),
+    }
+    return config | {
+        "architectures": ["DFlash2DraftModel"],
+        "is_causal": metadata.get("dflash.attention.causal", False),
+        "dflash_config": settings | scaling,
     }
 
 

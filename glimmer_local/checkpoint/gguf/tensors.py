@@ -52,11 +52,22 @@ VISION_BLOCK = {
     "ln1": "norm1",
     "ln2": "norm2",
 }
-DRAFTER = {"fc": "encoder.fc", "enc.output_norm": "encoder.output_norm_enc", "output_norm": "norm"}
+DRAFTER = {
+    "fc": "encoder.fc",
+    "enc.output_norm": "encoder.output_norm_enc",
+    "output_norm": "norm",
+    "selector_hidden": "candidate_selector.hidden_projection",
+    "selector_predecessor": "candidate_selector.predecessor_codebook",
+    "selector_successor": "candidate_selector.successor_codebook",
+}
 DRAFTER_BLOCK = _LLAMA_BLOCK | {
     "ffn_norm": "post_attention_layernorm",
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
+    "attn_conv": "attention_conv",
+    "attn_conv_proj": "attention_conv.kernel_projection",
+    "ffn_conv": "mlp_conv",
+    "ffn_conv_proj": "mlp_conv.kernel_projection",
 }
 # The converter invents these, to carry the factor on queries. The model has no such weights.
 QK_NORM = re.compile(r"blk\.\d+\.attn_(?P<kind>[qk])_norm\.weight")
@@ -85,7 +96,8 @@ def vision_tensors(tensors: Index, heads: int) -> dict[str, StoredTensor]:
 
 
 def drafter_tensors(tensors: Index) -> dict[str, StoredTensor]:
-    """The converter only renames a drafter's tensors."""
+    """The converter only renames a drafter's tensors. A convolution's base is the one that is not called `weight`."""
+    tensors = {name.replace("_conv_base", "_conv.base_kernel"): tensor for name, tensor in tensors.items()}
     return _rename(tensors, DRAFTER, DRAFTER_BLOCK, gguf_blocks="blk", layers="layers")
 
 

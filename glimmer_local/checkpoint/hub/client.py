@@ -15,7 +15,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type:
 from glimmer_local.checkpoint.hub import cache
 from glimmer_local.checkpoint.hub.errors import explain_errors, small_model_hint
 from glimmer_local.checkpoint.hub.progress import reporting_bar
-from glimmer_local.errors import CheckpointError
+from glimmer_local.errors import CheckpointError, DeclinedError
 from glimmer_local.events import Progress
 from glimmer_local.units import format_bytes
 
@@ -74,7 +74,7 @@ class RemoteFiles:
         total_bytes = sum(sizes.values())
         self._check_disk_space(total_bytes)
         if total_bytes >= LARGE_DOWNLOAD_BYTES and not confirm(self.repository, total_bytes):
-            raise CheckpointError(f"{self.repository} was not downloaded.{small_model_hint(self.repository)}")
+            raise DeclinedError(f"{self.repository} was not downloaded.{small_model_hint(self.repository)}")
 
         def report(earlier_files_bytes: int, file_bytes: int) -> None:
             on_progress(Progress("download", earlier_files_bytes + file_bytes, total_bytes))

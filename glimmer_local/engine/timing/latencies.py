@@ -18,6 +18,8 @@ from glimmer_local.engine.runner import Runner
 from glimmer_local.media.picture import Picture
 from glimmer_local.model.cache import SINK, TAIL
 from glimmer_local.model.layers import FLOAT32_BYTES
+from glimmer_local.model.step import HEAD_ROWS
+from glimmer_local.model.tree import Tree
 from glimmer_local.planning.bank_spec import matrices_of
 from glimmer_local.prompt.builder import Prompt
 from glimmer_local.sampling.sample import GREEDY
@@ -25,7 +27,8 @@ from quantized.kernels import select
 
 Result = TypeVar("Result")
 
-PASS_ROWS = (1, 16, 64)
+PASS_ROWS = (1, 16, 64, 256)
+MOST_UNPLANNED_ROWS = 64
 SHORT_PROMPT_TOKENS = 100
 FIRST_SEALING = SINK + TAIL  # the position at which the first tile is sealed
 WATCHED_TOKENS = 256  # from there on, which seal two tiles
@@ -91,10 +94,10 @@ class Latencies:
         if (start := min(self.position, runner.spec.context - rows - 1)) < 0:
             return None
         tokens = self.text.tokens(start + rows + 1)
-        runner.step(tokens[start:-1], start)
+        taps = runner.check(Tree.sample(rows), start).taps
 
         def turn() -> None:
-            runner.observe_pass(rows, start)
+            runner.observe(taps, list(range(rows)), start)
             runner.draft(tokens)
 
         return 1000 * self._median_seconds(turn)
@@ -133,21 +136,31 @@ class Latencies:
 
     def _pass_ms(self, rows: int) -> float | None:
         runner = self.text.runner
-        if (start := min(self.position, runner.spec.context - rows)) < 0 or not self._has_room_for(rows):
+        if (start := min(self.position, runner.spec.context - rows)) < 0:
             return None
+        tree = Tree.sample(rows)
         tokens = self.text.tokens(rows)
-        return 1000 * self._median_seconds(lambda: GREEDY.choose(runner.target_pass(tokens, start)[-1], start))
+
+        def as_tree() -> int:
+            return GREEDY.choose(runner.check(tree, start).logits(tree.likeliest(0, HEAD_ROWS))[0], start)
+
+        def as_tokens() -> int:
+            return GREEDY.choose(runner.step(tokens, start)[-1], start)
+
+        if runner.step_runner and 1 < rows <= runner.step_runner.most_rows:
+            return 1000 * self._median_seconds(as_tree)
+        if rows == 1 or self._has_room_for(rows):
+            return 1000 * self._median_seconds(as_tokens)
+        return None
 
     def _has_room_for(self, rows: int) -> bool:
-        """The plan counts a pass of drafts only if there are drafts, and none that is wider."""
+        """Rows that are more than the plan's widest tree go through the blocks as a chunk of a prompt does."""
         runner = self.text.runner
-        if rows == 1 or (runner.step_runner and rows <= runner.step_runner.most_rows):
-            return True
+        if rows > MOST_UNPLANNED_ROWS:
+            return False
         like = runner.like
         spec = runner.spec
-        logit_bytes = (
-            rows * spec.vocabulary * (like.itemsize + FLOAT32_BYTES)
-        )  # the head's product, and then as float32
+        logit_bytes = rows * spec.vocabulary * (like.itemsize + FLOAT32_BYTES)  # as made, and widened
         workspace_bytes = select.workspace_bytes(like.device, like.dtype, matrices_of([spec.head]))
         return rows <= runner.schedule.chunk_rows and logit_bytes + workspace_bytes <= self.transient_bytes
 

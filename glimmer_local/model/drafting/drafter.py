@@ -13,28 +13,28 @@ from glimmer_local.model.attention import Attention, flatten_heads, group_heads
 from glimmer_local.model.block_spec import BlockSpec, NormSpec
 from glimmer_local.model.cache import Ring
 from glimmer_local.model.config import DrafterConfig
+from glimmer_local.model.drafting.candidates import Shortlist
 from glimmer_local.model.layers import Rotation
 from glimmer_local.model.plain_block import PlainBlock
 from glimmer_local.model.weights import Unit, Weights
 
 OBSERVED_ROWS = 256  # the most rows of taps that the drafter takes in at once
-DRAFT_DEPTHS = (0, 3, 7, 15)  # They make passes of 1, 4, 8 and 16 rows, which fill the kernels' tiles.
 
 ENCODER = "encoder.fc"
 CONTEXT_NORM = "encoder.output_norm_enc.weight"
 FINAL_NORM = "norm.weight"
+SELECTOR = "candidate_selector.hidden_projection"
 
 
 def drafter_units(config: DrafterConfig) -> list[Unit]:
-    """The first unit has the encoder of the taps and the final norm. The others are the blocks."""
-    encoder = Unit(
-        "",
-        matrices={ENCODER: (config.width, len(config.taps) * config.width)},
-        tensors={CONTEXT_NORM: (config.width,), FINAL_NORM: (config.width,)},
-    )
+    """The first unit has the encoder of the taps and what follows the blocks. The others are the blocks."""
+    matrices = {ENCODER: (config.width, len(config.taps) * config.width)}
+    if config.dflash2:
+        matrices[SELECTOR] = (config.dflash2.selector_rank, config.width)
+    encoder = Unit("", matrices, tensors={CONTEXT_NORM: (config.width,), FINAL_NORM: (config.width,)})
     spec = BlockSpec.of_drafter(config)
     blocks = [
-        Unit(f"layers.{layer}.", spec.matrix_shapes(), spec.norm_shapes(), stacks=spec.stacks)
+        Unit(f"layers.{layer}.", spec.matrix_shapes(), spec.tensor_shapes(), stacks=spec.stacks)
         for layer in range(config.layers)
     ]
     return [encoder, *blocks]
@@ -71,14 +71,21 @@ class Drafter:
             block = PlainBlock(self.block_spec, weights)
             ring.store(ring.as_stored(*block.keys_and_values(context, rotation)), start)
 
-    def __call__(self, x: Tensor, start: int) -> Tensor:
-        """From the embeddings of the last token and of the masks after it, compute each mask's input to the head."""
+    def __call__(self, anchor_and_mask: Tensor, start: int) -> Tensor:
+        """From the embeddings of the last token and of a mask, compute the head's input at each position after it."""
         encoder, *blocks = self.units
+        anchor, mask = anchor_and_mask.split(1)
+        x = torch.cat([anchor, mask.expand(self.config.block - 1, -1)])
         rotation = self.rotation(start, len(x), x.device)
-        x = x.clone()
         for weights, ring in zip(blocks, self.rings, strict=True):
             PlainBlock(self.block_spec, weights).advance(x, rotation, partial(self._attend, ring, start))
         return self.final_norm.apply(encoder, x[1:])
+
+    def shortlist(self, states: Tensor, logits: Tensor) -> Shortlist:
+        """From the masks' states, and the head's product with them."""
+        best_logits, tokens = logits.topk(self.config.candidates)
+        projected = self.units[0].linear(SELECTOR, states) if self.config.dflash2 else states[:, :0]
+        return Shortlist(tokens.cpu(), best_logits.cpu(), projected.cpu())
 
     def _attend(self, ring: Ring, start: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The masks see the context and each other. Their own keys and values are not stored."""

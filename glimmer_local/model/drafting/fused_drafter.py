@@ -6,77 +6,108 @@ any later block could take them for context.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from glimmer_local.model.buffers import ActivationLayout, Shapes, allocate_together, size_of
+from glimmer_local.model.buffers import ActivationLayout, Shapes, allocate_together, carve, size_of
 from glimmer_local.model.config import DrafterConfig
-from glimmer_local.model.drafting.drafter import ENCODER, Drafter
+from glimmer_local.model.drafting.candidates import Shortlist
+from glimmer_local.model.drafting.drafter import ENCODER, SELECTOR, Drafter
 from glimmer_local.model.fused_block import FusedBlock, Rows
 from glimmer_local.model.step import Inputs
+from glimmer_local.model.tree import PATH_ROWS
 from quantized.formats.matrix import Stored
 from quantized.kernels.fused import GpuKernels, Keys, Launch, in_turn
 
 
 @dataclass(frozen=True)
 class DrafterLayout:
-    """All that a drafter's turn reads or writes, but for weights, the rings and the target's buffers."""
+    """All that a drafter's turn reads or writes, but for weights, the rings and the target's buffers.
+
+    It has the rows of the longest path through a tree, which a block never exceeds.
+    """
 
     config: DrafterConfig
-    rows: int  # of the target's widest step, which a block never exceeds
     dtype: torch.dtype
 
     @property
     def activations(self) -> ActivationLayout:
-        return ActivationLayout(self.config, self.rows, self.dtype, on_gpu=True)
+        return ActivationLayout(self.config, PATH_ROWS, self.dtype, on_gpu=True)
 
     @property
-    def taps_and_ids(self) -> Shapes:
-        config = self.config
+    def taps(self) -> Shapes:
+        count = len(self.config.taps)
         return {
-            "taps": Stored(self.dtype, (self.rows, len(config.taps) * config.width)),
-            "ids": Stored(torch.int64, (config.block,)),
+            "apart": Stored(self.dtype, (count, PATH_ROWS, self.config.width)),
+            "joined": Stored(self.dtype, (PATH_ROWS, count * self.config.width)),
+        }
+
+    @property
+    def shortlist(self) -> Shapes:
+        config = self.config
+        rank = config.dflash2.selector_rank if config.dflash2 else 0
+        return {
+            "tokens": Stored(torch.int64, (config.block, config.candidates)),
+            "logits": Stored(self.dtype, (config.block, config.candidates)),
+            "projected": Stored(self.dtype, (config.block, rank)),
         }
 
     @property
     def nbytes(self) -> int:
-        inputs = Inputs.shapes(self.config, self.rows, self.dtype)
-        return size_of(inputs) + self.activations.nbytes + size_of(self.taps_and_ids)
+        inputs = Inputs.shapes(self.config, PATH_ROWS, self.dtype)
+        return size_of(inputs) + self.activations.nbytes + size_of(self.taps) + size_of(self.shortlist)
 
 
 class DrafterStep:
     """The buffers of a drafter's turn, and the launches that work in them."""
 
     def __init__(self, layout: DrafterLayout, kernels: GpuKernels, device: torch.device) -> None:
+        self._layout = layout
         self._kernels = kernels
         self._work = layout.activations.allocate(device)
-        buffers = allocate_together(layout.taps_and_ids, device)
-        self._taps = buffers["taps"]
-        self.ids = buffers["ids"]
-        self.inputs = Inputs(layout.config, layout.rows, layout.dtype, device)
+        self._taps = allocate_together(layout.taps, device)
+        self._shortlist_bytes = torch.zeros(size_of(layout.shortlist), dtype=torch.uint8, device=device)
+        self.inputs = Inputs(layout.config, PATH_ROWS, layout.dtype, device)
         self.states = self._work.normed[: layout.config.block]  # what `block` leaves for the head
 
     def intake(self, drafter: Drafter, taps: Sequence[Tensor]) -> list[Launch]:
-        """The launches that take the target's states, each [rows, width], into the rings."""
+        """The launches that take the picked rows of the target's states, each [rows, width], into the rings."""
         work = self._work
-        inputs = self.inputs.first(len(self._taps))
-        gather = partial(torch.cat, list(taps), 1, out=self._taps)
-        gathered = Rows(self._taps, inputs.rotation, inputs.place)
-        return [gather, *self._bind_encoder(drafter, gathered, work.normed, work.k, work.v)]
+        apart = list(self._taps["apart"])
+        joined = replace(self.inputs.first(PATH_ROWS), x=self._taps["joined"])
+        launches: list[Launch] = [
+            partial(torch.index_select, tap, 0, self.inputs.picked, out=out)
+            for tap, out in zip(taps, apart, strict=True)
+        ]
+        launches.append(partial(torch.cat, apart, 1, out=joined.x))
+        return launches + self._bind_encoder(drafter, joined, work.normed, work.k, work.v)
 
     def block(self, drafter: Drafter) -> list[Launch]:
-        """The launches that turn the embeddings in `inputs` into `states`."""
+        """The launches that turn the embeddings of the anchor and of one mask, in `inputs`, into `states`."""
         encoder, *blocks = drafter.units
         rows = self.inputs.first(drafter.config.block)
         work = self._work[: drafter.config.block]
-        launches = []
+        launches: list[Launch] = [partial(rows.x[2:].copy_, rows.x[1])]
         for weights, keys in zip(blocks, _ring_keys(drafter), strict=True):
             launches += FusedBlock(drafter.block_spec, weights, self._kernels).launches(rows, work, keys)
         launches.append(self._kernels.add_norm(rows.x, None, None, drafter.final_norm.bind(encoder), self.states))
         return launches
+
+    def shortlisting(self, drafter: Drafter, logits: Tensor) -> list[Launch]:
+        """The launches that prepare `shortlist`, from `states` and the head's product with them."""
+        out = Shortlist(**carve(self._shortlist_bytes, self._layout.shortlist))
+        launches: list[Launch] = [partial(torch.topk, logits, drafter.config.candidates, out=(out.logits, out.tokens))]
+        if drafter.config.dflash2:
+            launches += drafter.units[0].bind(self.states, {SELECTOR: out.projected})
+        return launches
+
+    def shortlist(self) -> Shortlist:
+        """It comes to the host in one copy. The anchor's own row is left out."""
+        parts = carve(self._shortlist_bytes.to("cpu", copy=True), self._layout.shortlist)
+        return Shortlist(**{name: part[1:] for name, part in parts.items()})
 
     def observe(self, drafter: Drafter, taps: Tensor, start: int) -> None:
         """Do as `Drafter.observe` does, for the rows of a prompt, which are too many for these buffers."""
@@ -102,11 +133,10 @@ class DrafterStep:
 
 @dataclass(frozen=True)
 class FusedDrafter:
-    """A turn is two launches, or graphs, each after one copy of its inputs, and then one copy of the drafted ids."""
+    """A turn is two launches, or graphs, each after one copy of its inputs, and then one copy of the shortlist."""
 
     drafter: Drafter
     step: DrafterStep
-    scores: Tensor  # [block, vocabulary]
     intake: Launch
     drafting: Launch
 
@@ -121,25 +151,28 @@ class FusedDrafter:
     ) -> "FusedDrafter":
         """`taps` and `scores` are buffers of the target's step, and `bind_head` multiplies by the target's head."""
         scores = scores[: drafter.config.block]
-        choose_ids = partial(torch.argmax, scores, 1, out=step.ids)
-        drafting: list[Launch] = [*step.block(drafter), *bind_head(step.states, scores), choose_ids]
+        drafting = [*step.block(drafter), *bind_head(step.states, scores), *step.shortlisting(drafter, scores)]
         intake = step.intake(drafter, taps)
-        return cls(drafter, step, scores, partial(in_turn, intake), partial(in_turn, drafting))
+        return cls(drafter, step, partial(in_turn, intake), partial(in_turn, drafting))
 
     def observe(self, taps: Tensor, start: int) -> None:
         """Take in the taps of some rows of a prompt."""
         self.step.observe(self.drafter, taps, start)
 
-    def observe_step(self, start: int, count: int) -> None:
-        """Take in the taps of the step that the target has just made."""
-        self.step.inputs.send(start, count)
+    def observe_step(self, start: int, rows: Sequence[int]) -> None:
+        """Take in the taps of these rows of the target's last step, at positions `start` on."""
+        self.step.inputs.send(start, len(rows), picked=rows)
         self.intake()
 
-    def draft(self, x: Tensor, start: int) -> list[int]:
-        """Draft a token for each mask. x is on the host, and has the embeddings of the last token and the masks."""
-        self.step.inputs.send(start, len(x), x)
+    def draft(self, anchor_and_mask: Tensor, start: int) -> Shortlist:
+        """The two embeddings are on the host.
+
+        Sending only them keeps the copy under 64 KB. A larger one would wait for the copy engine, which is busy with
+        the next pass's blocks.
+        """
+        self.step.inputs.send(start, self.drafter.config.block, anchor_and_mask)
         self.drafting()
-        return self.step.ids[1:].tolist()
+        return self.step.shortlist()
 
 
 def _ring_keys(drafter: Drafter) -> list[Keys]:

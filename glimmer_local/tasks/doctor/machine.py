@@ -11,7 +11,7 @@ from pathlib import Path
 import pynvml
 import torch
 
-from glimmer_local.planning.speed import Bandwidth, Bandwidths
+from glimmer_local.planning.bandwidths import Bandwidth, Bandwidths
 from glimmer_local.planning.target import Target
 from glimmer_local.tasks.doctor.check import Check
 from glimmer_local.units import MIB, format_bytes

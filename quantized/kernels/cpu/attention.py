@@ -16,7 +16,7 @@ from quantized.kernels.cpu.floats import exp, from_half, helper, inlined, to_hal
 from quantized.kernels.cpu.jit.launching import Kernel, bound, compile_kernel
 from quantized.kernels.cpu.jit.threads import fork, next_job
 from quantized.kernels.cpu.kvarn import EMPTY_SCORE, MASKED_SCORE
-from quantized.kernels.fused import Attend, Keys, Launch, splits_for
+from quantized.kernels.fused import Attend, Launch, splits_for
 from quantized.kvarn import hadamard
 
 RUN_KEYS = 32  # whose keys and values, in float32, fill a first-level cache
@@ -40,34 +40,40 @@ def attention(a: Attend) -> list[Launch]:
     rotation = q.new_empty(rows, 0, size) if a.rotation is None else a.rotation
     settings = NO_NORM if a.eps is None else a.eps, a.query_scale, a.interleaved
     gate = a.out[:0] if a.gate is None else a.gate
+    written = a.as_written
+    own_keys = written.keys.rows.view(torch.int16)
+    # The kernel is given empty tensors in place of a tree, so that one compilation serves with and without.
+    tree = (a.tree.depths, a.tree.ends, own_keys) if a.tree else (a.place[:0], a.place[:0], cached[:0])
     launches: list[Launch] = [
-        bound(_store_kernel(size), q, k, v, rotation, settings, a.place, cached, keys.sink, queries),
-        bound(_attend_kernel(size), queries, a.place, cached, keys.sink, keys.window, splits, exact_splits),
+        bound(_store_kernel(size), q, k, v, rotation, settings, written.place, own_keys, written.keys.sink, queries),
+        bound(_attend_kernel(size), queries, a.place, tree, cached, keys.sink, keys.window, splits, exact_splits),
     ]
     if keys.records is not None:
-        launches.append(partial(_attend_to_records, queries, keys, a.place, splits[:, :, -1]))
+        launches.append(partial(_attend_to_records, queries, a, splits[:, :, -1]))
     launches.append(bound(_merge_kernel(size), splits.flatten(0, 1), gate.view(-1, size), a.out.view(-1, size)))
     return launches
 
 
-def _attend_to_records(queries: Tensor, keys: Keys, place: Tensor, split: Tensor) -> None:
+def _attend_to_records(queries: Tensor, a: Attend, split: Tensor) -> None:
     """Fill split [rows, heads, size + 2] from the KVarN records, which hold the keys between sink and window."""
+    keys = a.keys
     assert keys.records is not None
     assert keys.codec
     rows, _, size = queries.shape
-    split.zero_()
-    split[..., size] = EMPTY_SCORE
-    visible = int(place[0]) + rows - keys.window - keys.sink  # to the last row
-    if visible <= 0:
+    seen_by_first_row = int(a.place[0]) + 1 - keys.window - keys.sink
+    depths = a.tree.depths.tolist() if a.tree else range(rows)
+    seen = [seen_by_first_row + depth for depth in depths]
+    if max(seen) <= 0:
+        split.zero_()
+        split[..., size] = EMPTY_SCORE
         return
-    reaching = slice(max(0, rows - visible), None)  # the rows that see any record
     rotation = _hadamard(size)
-    by_kv_head = (queries[reaching] @ rotation).unflatten(1, (len(keys.records), -1)).permute(1, 2, 0, 3)
-    results = kvarn.attend(by_kv_head, keys.records, visible, keys.codec)
+    by_kv_head = (queries @ rotation).unflatten(1, (len(keys.records), -1)).permute(1, 2, 0, 3)
+    results = kvarn.attend(by_kv_head, keys.records, seen, keys.codec)
     out, log_total = (result.movedim(2, 0).flatten(1, 2) for result in results)
-    split[reaching, :, :size] = out @ rotation
-    split[reaching, :, size] = log_total
-    split[reaching, :, size + 1] = 1
+    split[..., :size] = out @ rotation
+    split[..., size] = log_total
+    split[..., size + 1] = 1
 
 
 @cache
@@ -124,16 +130,18 @@ def _norm_and_rotate(x: Any, rotation: Any, eps: float, scale: float, interleave
 @cache
 def _attend_kernel(size: int) -> Kernel:
     def attend(
-        queue: int, queries: Any, place: Any, cached: Any, sink: int, window: int, splits: Any, count: int
+        queue: int, queries: Any, place: Any, tree: Any, cached: Any, sink: int, window: int, splits: Any, count: int
     ) -> None:
         """Fill the first `count` of splits [rows, heads, splits, size + 2]. Runs of keys are dealt to them in turn."""
         if fork(queue):
             return
+        depths, ends, tree_keys = tree
         kv_heads = cached.shape[1]
         capacity = cached.shape[2] - sink
         group = queries.shape[1] // kv_heads
         run = np.empty((2, RUN_KEYS, size), np.float32)
         scores = np.empty(RUN_KEYS, np.float32)
+        path = np.empty(len(depths), np.int64)  # a row's ancestors and itself, by depth
         while True:
             job = next_job(queue)
             if job >= len(queries) * kv_heads * count:
@@ -141,7 +149,10 @@ def _attend_kernel(size: int) -> Kernel:
             row = job // (kv_heads * count)
             head = (job // count) % kv_heads
             split = job % count
-            position = place[0] + row
+            position = place[0] + (depths[row] if len(depths) else row)
+            for other in range(min(row + 1, len(depths))):
+                if row < ends[other]:
+                    path[depths[other]] = other
             window_start = max(0, position - window + 1)
             sink_keys = min(sink, window_start)
             keys = sink_keys + position + 1 - window_start
@@ -151,9 +162,11 @@ def _attend_kernel(size: int) -> Kernel:
             for first in range(split * RUN_KEYS, keys, count * RUN_KEYS):
                 for key in range(RUN_KEYS):
                     index = min(first + key, keys - 1)
-                    slot = index if index < sink_keys else sink + (index - sink_keys + window_start) % capacity
+                    at = index if index < sink_keys else index - sink_keys + window_start
+                    slot = at if index < sink_keys else sink + at % capacity
+                    in_tree = len(depths) > 0 and at >= place[0]
                     for side in range(2):  # keys, and then values
-                        source = cached[side, head, slot]
+                        source = tree_keys[side, head, path[at - place[0]]] if in_tree else cached[side, head, slot]
                         target = run[side, key]
                         for i in range(size):
                             target[i] = from_half(source[i])

@@ -4,6 +4,7 @@ A strip of a tile is unpacked into the first-level cache, and serves every query
 splits of the sequence, and their softmaxes are merged afterwards.
 """
 
+from collections.abc import Sequence
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -31,19 +32,20 @@ EMPTY_SCORE = -1e29  # the highest score of a split that has seen no key
 MASKED_SCORE = -1e30  # of a key that a query must not see. It is negligible even beside EMPTY_SCORE.
 
 
-def attend(q: Tensor, records: Tensor, keys: int, codec: Codec) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, records: Tensor, seen: Sequence[int], codec: Codec) -> tuple[Tensor, Tensor]:
     """The outputs of rotated q [kv heads, group, rows, size], and the log of each one's total weight.
 
-    The last row sees the first `keys` of the records, and each row before it sees one fewer.
+    `seen` says for each row how many of the records' first keys it sees. One that sees none has no weight.
     """
     heads, group, rows, size = q.shape
+    keys = max(seen)
     queries = group * rows
     padded = q.new_zeros(heads, -(-queries // TILE_QUERIES) * TILE_QUERIES, size)
     padded[:, :queries] = q.flatten(1, 2) * size**-0.5
     sums = q.new_zeros(split_count(keys, torch.get_num_threads()), *padded.shape)
     highest = q.new_full(sums.shape[:-1], EMPTY_SCORE)
     totals = q.new_zeros(sums.shape[:-1])
-    launch(_kernel(codec), padded, records, keys, rows, sums, highest, totals)
+    launch(_kernel(codec), padded, records, keys, torch.tensor(seen), sums, highest, totals)
     return merged(sums, highest, totals, group, rows)
 
 
@@ -53,7 +55,7 @@ def _kernel(codec: Codec) -> Kernel:
     add_times_values = _product_intrinsic(codec.values)
 
     def attend_records(
-        queue: int, q: Any, records: Any, keys: int, rows: int, sums: Any, highest: Any, totals: Any
+        queue: int, q: Any, records: Any, keys: int, seen: Any, sums: Any, highest: Any, totals: Any
     ) -> None:
         if fork(queue):
             return
@@ -72,8 +74,7 @@ def _kernel(codec: Codec) -> Kernel:
                         scores[query, token] = 0
                 add_times_keys(records[head, tile], q[head], scores)
                 for query in range(queries):
-                    later_rows = rows - 1 - query % rows
-                    visible = keys - later_rows - tile * TILE
+                    visible = seen[query % len(seen)] - tile * TILE
                     at = split, head, query
                     highest[at], totals[at] = _softmax_tile(
                         scores[query], visible, split_sums[query], highest[at], totals[at]

@@ -55,12 +55,13 @@ TURING_DRAFTS = DRAFTS._replace(records=Tiling(32, 32, 8, 1))
 
 @triton.jit
 def _own_queries(
-    queries: tl.tensor, place: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
+    queries: tl.tensor, place: tl.tensor, depths: tl.tensor, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr, QUERIES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Some of those that share the program's key head: their numbers, their values and their positions.
 
     The grid is [runs of queries, key heads, splits]. A query that is not in use has the position -1.
+    `depths` is None unless the rows are a tree.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     index = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
@@ -68,7 +69,10 @@ def _own_queries(
     used = row < tl.load(place + 1)
     number = row * HEADS + tl.program_id(1) * GROUP + index % GROUP
     x = tl.load(queries + number[:, None] * SIZE + tl.arange(0, SIZE)[None, :], mask=used[:, None], other=0)
-    return number, x, tl.where(used, tl.load(place) + row, -1)
+    depth = row
+    if depths is not None:
+        depth = tl.load(depths + row, mask=used, other=0)
+    return number, x, tl.where(used, tl.load(place) + depth, -1)
 
 
 @triton.jit
@@ -95,15 +99,20 @@ def _keep(
     tl.store(at + SIZE + 1, total, mask=used)
 
 
-@triton.jit(do_not_specialize=["sink", "capacity", "window", "ahead"])
+@triton.jit(do_not_specialize=["sink", "capacity", "window", "ahead", "tree_capacity"])
 def over_rows(
     queries: tl.tensor, place: tl.tensor, rows: tl.tensor, partials: tl.tensor, sink: int, capacity: int, window: int,
-    ahead: int, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    ahead: int, depths: tl.tensor, ends: tl.tensor, tree_keys: tl.tensor, tree_capacity: int, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, SIZE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    number, x, position = _own_queries(queries, place, HEADS, KV_HEADS, SIZE, QUERIES)
-    newest = tl.minimum(position + ahead, tl.load(place) + tl.load(place + 1) - 1)  # the last key that each sees
-    first_position = tl.load(place) + tl.program_id(0) * QUERIES // (HEADS // KV_HEADS)
+    """The exact rows of the cache, and then a tree's own. A tree's three tensors may all be None."""
+    number, x, position = _own_queries(queries, place, depths, HEADS, KV_HEADS, SIZE, QUERIES)
+    first_position = tl.load(place)  # of any of these queries
+    last_cached = tl.load(place) - 1
+    if depths is None:
+        first_position += tl.program_id(0) * QUERIES // (HEADS // KV_HEADS)
+        last_cached += tl.load(place + 1)
+    newest = tl.minimum(position + ahead, last_cached)  # the last key that each sees
     # The keys are counted through the part of the sink that has left the first query's window, and then from there on.
     oldest = tl.maximum(first_position - window + 1, 0)
     sunk = tl.minimum(sink, oldest)
@@ -122,21 +131,38 @@ def over_rows(
         seen = in_reach & (at[None, :] <= newest[:, None])
         scores = tl.where(seen, tl.dot(x, k.trans()) * SIZE**-0.5, HIDDEN)
         sums, best, total = _absorb(scores, v, sums, best, total)
+    if depths is not None:
+        row = number // HEADS
+        count = tl.max(tl.where(position >= 0, row + 1, 0))
+        keys = tree_keys + tl.program_id(1) * tree_capacity * SIZE + tl.arange(0, SIZE)[None, :]
+        # These keys are dealt from the last split back, since the first ones have had the most of the cache's.
+        for first in range((tl.num_programs(2) - 1 - tl.program_id(2)) * KEYS, count, tl.num_programs(2) * KEYS):
+            other = first + tl.arange(0, KEYS)
+            stored = keys + other[:, None] * SIZE
+            k = tl.load(stored, mask=(other < count)[:, None], other=0)
+            v = tl.load(stored + KV_HEADS * tree_capacity * SIZE, mask=(other < count)[:, None], other=0)
+            at = tl.load(place) + tl.load(depths + other, mask=other < count, other=0)
+            end = tl.load(ends + other, mask=other < count, other=0)
+            in_reach = (at[None, :] > (position - window)[:, None]) | (at < sink)[None, :]
+            seen = in_reach & (other[None, :] <= row[:, None]) & (row[:, None] < end[None, :])
+            scores = tl.where(seen, tl.dot(x, k.trans()) * SIZE**-0.5, HIDDEN)
+            sums, best, total = _absorb(scores, v, sums, best, total)
     _keep(partials, number, position >= 0, sums, best, total)
 
 
 @triton.jit(do_not_specialize=["behind", "tile_capacity"])
 def over_records(
-    rotated: tl.tensor, place: tl.tensor, records: tl.tensor, partials: tl.tensor, behind: int, tile_capacity: int,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, KEY_BITS: tl.constexpr, VALUE_BITS: tl.constexpr,
-    VALUES_START: tl.constexpr, RECORD_BYTES: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    rotated: tl.tensor, place: tl.tensor, depths: tl.tensor, records: tl.tensor, partials: tl.tensor, behind: int,
+    tile_capacity: int, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, KEY_BITS: tl.constexpr,
+    VALUE_BITS: tl.constexpr, VALUES_START: tl.constexpr, RECORD_BYTES: tl.constexpr, QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A split takes whole tiles, and unpacks each once for all of its queries.
 
     `behind` is the sink and the window: how many of a query's keys are not in records.
     """
     PARTS: tl.constexpr = TILE // KEYS
-    number, x, position = _own_queries(rotated, place, HEADS, KV_HEADS, SIZE, QUERIES)
+    number, x, position = _own_queries(rotated, place, depths, HEADS, KV_HEADS, SIZE, QUERIES)
     seen = position + 1 - behind
     tiles = tl.cdiv(tl.maximum(tl.max(seen), 0), TILE)
     own_tiles = tl.cdiv(tl.maximum(tiles - tl.program_id(2), 0), tl.num_programs(2))
@@ -213,7 +239,7 @@ def tilings_for(q: Tensor) -> Tilings:
 
 
 def attention(a: Attend) -> list[Launch]:
-    """The first launch writes the cache, and the others read it."""
+    """The first launch writes the rows' keys and values, and the others read them."""
     keys = a.keys
     rows = len(a.q)
     _, kv_heads, _, size = keys.rows.shape
@@ -222,21 +248,23 @@ def attention(a: Attend) -> list[Launch]:
     exact_splits = splits_for(rows)
     packed_splits = record_splits_for(rows)
     queries, rotated, exact, packed = _carved(a, exact_splits, packed_splits)
+    depths, ends, tree_keys = (a.tree.depths, a.tree.ends, a.tree.keys) if a.tree else (None, None, None)
 
     def grid(tiling: Tiling, splits: int) -> tuple[int, int, int]:
         return triton.cdiv(rows * heads // kv_heads, tiling.QUERIES), kv_heads, splits
 
     launches: list[Launch] = [
-        rings.prepare(a, queries, rotated if keys.codec else None),
+        rings.prepare(a.as_written, queries, rotated if keys.codec else None),
         partial(
             over_rows[grid(tilings.rows, exact_splits)], queries, a.place, keys.rows, exact, keys.sink, keys.capacity,
-            keys.window, a.ahead, HEADS=heads, KV_HEADS=kv_heads, SIZE=size, **tilings.rows._asdict(),
+            keys.window, a.ahead, depths, ends, tree_keys, a.as_written.keys.capacity, HEADS=heads, KV_HEADS=kv_heads,
+            SIZE=size, **tilings.rows._asdict(),
         ),
     ]  # fmt: skip
     if keys.codec:
         assert keys.records is not None
         launches.append(partial(
-            over_records[grid(tilings.records, packed_splits)], rotated, a.place, keys.records, packed,
+            over_records[grid(tilings.records, packed_splits)], rotated, a.place, depths, keys.records, packed,
             keys.sink + keys.window, keys.records.shape[1], HEADS=heads, KV_HEADS=kv_heads,
             **kvarn.constants(keys.codec), **tilings.records._asdict(),
         ))  # fmt: skip

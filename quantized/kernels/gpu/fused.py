@@ -14,6 +14,7 @@ from quantized.kernels.gpu.rings import store as store
 
 PROGRAM_VALUES = 2048  # a program takes about this many, or one whole row
 THREAD_VALUES = 16
+CONVOLVED_VALUES = 1024  # by a program, which spreads a block of 16 rows over a hundred of them
 
 
 def row_tiling(x: Tensor) -> tuple[tuple[int], dict[str, int]]:
@@ -73,6 +74,24 @@ def gated(gate: tl.tensor, up: tl.tensor, count: int, BLOCK: tl.constexpr) -> No
     tl.store(gate + at, value, mask=at < count)
 
 
+@triton.jit(do_not_specialize=["count"])
+def convolved(
+    x: tl.tensor, base: tl.tensor, dynamic: tl.tensor, out: tl.tensor, count: int, WIDTH: tl.constexpr,
+    TAPS: tl.constexpr, GROUPS: tl.constexpr, DYNAMIC_STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = at // WIDTH
+    channel = at % WIDTH
+    total = tl.zeros((BLOCK,), tl.float32)
+    for tap in tl.static_range(TAPS):
+        inside = (at < count) & (row >= tap)
+        weight = tl.load(base + tap * WIDTH + channel).to(tl.float32)
+        group = tap * GROUPS + channel // (WIDTH // GROUPS)
+        weight += tl.load(dynamic + row * DYNAMIC_STRIDE + group, mask=inside, other=0).to(tl.float32)
+        total += weight * tl.load(x + at - tap * WIDTH, mask=inside, other=0).to(tl.float32)
+    tl.store(out + at, total, mask=at < count)
+
+
 def add_norm(x: Tensor, branch: Tensor | None, after: Norm | None, before: Norm | None, out: Tensor | None) -> Launch:
     grid, constants = row_tiling(x)
     return partial(add_and_norm[grid], x, branch, out, *_arguments(after), *_arguments(before), len(x), **constants)
@@ -80,6 +99,16 @@ def add_norm(x: Tensor, branch: Tensor | None, after: Norm | None, before: Norm 
 
 def _arguments(norm: Norm | None) -> tuple[Tensor | None, float, float]:
     return (norm.weight, norm.eps, norm.offset) if norm else (None, 0.0, 0.0)
+
+
+def convolve(x: Tensor, base: Tensor, dynamic: Tensor, out: Tensor) -> Launch:
+    """DFlash 2's convolution along rows, with base [taps, width] and dynamic [rows, taps, groups]. `out` is not x."""
+    _, taps, groups = dynamic.shape
+    programs = triton.cdiv(x.numel(), CONVOLVED_VALUES)
+    return partial(
+        convolved[(programs,)], x, base, dynamic, out, x.numel(), WIDTH=x.shape[1], TAPS=taps, GROUPS=groups,
+        DYNAMIC_STRIDE=dynamic.stride(0), BLOCK=CONVOLVED_VALUES,
+    )  # fmt: skip
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Launch:

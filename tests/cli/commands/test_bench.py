@@ -47,15 +47,16 @@ def test_bench_reports_the_latencies_of_the_work_that_it_names(small, tmp_path, 
 
         monkeypatch.setattr(Runner, method, timed)
 
-    charge("target_pass", lambda tokens, position: len(tokens) / 1000 + (0.05 if position == 1280 else 0))
-    charge("observe_pass", lambda rows, position: 0.002)
+    charge("step", lambda tokens, position: 0.001 + (0.05 if position == 1280 else 0))
+    charge("check", lambda tree, position: len(tree) / 1000)
+    charge("observe", lambda taps, rows, position: 0.002)
     charge("draft", lambda tokens: 0.003)
     charge("prefill", lambda prompt, boundaries: len(prompt.token_ids) / 100)
     charge("encode", lambda picture: picture.width * picture.height / 28**2)
     drafter = synthetic.write_drafter(tmp_path, synthetic.small_config(), layers=1, taps=[1])
-    flags = "-m", small, "--draft", drafter, "--image-max-tokens", 16, "--rounds", 1
+    flags = "-m", small, "--draft", drafter, "--draft-nodes", 255, "--image-max-tokens", 16, "--rounds", 1
     report = command_json("bench", *flags)
-    assert report["pass_ms"] == pytest.approx({"1": 1, "16": 16, "64": 64})
+    assert report["pass_ms"] == pytest.approx({"1": 1 + 2, "16": 16, "64": 64, "256": 256})
     assert report["draft_ms"] == pytest.approx(2 + 3)
     assert report["short_prompt_ms"] == pytest.approx(1000)
     assert report["worst_token_ms"] == pytest.approx(1 + 50 + 2)
@@ -67,7 +68,7 @@ def test_bench_reports_the_latencies_of_the_work_that_it_names(small, tmp_path, 
 
 def test_a_latency_that_does_not_apply_is_null(small):
     report = command_json("bench", "-m", small, "--text-only", "--context", 60, "--prompt-tokens", 20)
-    assert [rows for rows, ms in report["pass_ms"].items() if ms is None] == ["64"]
+    assert [rows for rows, ms in report["pass_ms"].items() if ms is None] == ["64", "256"]
     for name in ("draft_ms", "short_prompt_ms", "worst_token_ms", "vision_s"):
         assert report[name] is None
 

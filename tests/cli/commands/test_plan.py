@@ -52,7 +52,8 @@ def test_the_30b_streams_nothing_of_its_decoder_in_22gb(full_size):
 
 @pytest.mark.parametrize("format", ["nvfp4", "bf16"])
 def test_the_real_release_is_planned_as_its_synthetic_stand_in_is(releases, full_size_in, format):
-    assert plan_json(releases[format], "22GB") == plan_json(full_size_in[format], "22GB")
+    flags = "22GB", "--host-budget", "1GB"  # By default it follows the RAM that is free, which varies.
+    assert plan_json(releases[format], *flags) == plan_json(full_size_in[format], *flags)
 
 
 @pytest.mark.parametrize(("budget", "most"), [("15GiB", 8), ("11GiB", 24), ("7GiB", 40)])

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 
+from glimmer_local import GlimmerWarning, load
 from glimmer_local.checkpoint.drafters import PUBLISHERS
 from glimmer_local.checkpoint.hub.progress import reporting_bar
 from glimmer_local.options import ALIASES
-from glimmer_local.planning import speed
-from tests.support.commands import chat_json, glimmer, refusal
+from glimmer_local.planning import bandwidths
+from tests.support.commands import ask, chat_json, command_json, glimmer, refusal
 from tests.support.fake_hub import serve, use_endpoint
 from tests.support.terminal import exit_status, in_terminal
 
@@ -51,7 +52,7 @@ def gguf_hub(hub, toy):
 @pytest.fixture
 def _drafter_pays(monkeypatch):
     """The toy's drafter is a third of its size, and would not pay on a CPU unless arithmetic cost nothing."""
-    monkeypatch.setitem(speed.FLOPS_A_BYTE, "cpu", 1e9)
+    monkeypatch.setitem(bandwidths.FLOPS_A_BYTE, "cpu", 1e9)
 
 
 def succeed(*arguments):
@@ -166,7 +167,9 @@ def test_a_gguf_repository_named_without_a_quantization_lists_its_models(gguf_hu
 @pytest.mark.usefixtures("_drafter_pays")
 def test_a_gguf_is_chosen_by_its_quantization_and_comes_with_its_tower(gguf_hub, toy):
     flags = ("What is in this image?", "--image", toy / "red-blue.png", "-m", "glimmer-gguf")
-    assert chat_json(*flags)["content"] == "Left is red and right is blue."
+    first = succeed("chat", "--temperature", 0, *flags)
+    assert first.stdout == "Left is red and right is blue.\n"
+    assert "Trying the drafter" in first.stderr  # This hub has no DFlash 2.
     assert gguf_hub.files_read() == {"toy-Q4_K_M.gguf", "mmproj-toy-F16.gguf", "dflash-toy-Q8_0.gguf"}
 
     # Fetching another file at a later commit makes that commit the main one.
@@ -197,7 +200,7 @@ def test_a_gguf_whose_repository_has_no_tower_loads_offline(hub, toy, monkeypatc
 
 @pytest.mark.usefixtures("_drafter_pays")
 def test_auto_fetches_the_publishers_drafter_or_says_why_not(hub, toy):
-    drafter = PUBLISHERS[ALIASES["glimmer"]]
+    dflash2, drafter = PUBLISHERS[ALIASES["glimmer"]]
     flags = ("Count to 30.", "--draft-depth", 7)  # An automatic depth would follow the clock.
     hub.publish(ALIASES["glimmer"], (toy / "nvfp4").iterdir())
     undrafted = succeed("chat", "--json", "--temperature", 0, *flags)
@@ -206,12 +209,51 @@ def test_auto_fetches_the_publishers_drafter_or_says_why_not(hub, toy):
 
     hub.publish(drafter, (toy / "assistant").iterdir())
     hub.requests.clear()
-    assert chat_json(*flags)["draft"]["accepted"] > 30
+    fallen_back = succeed("chat", "--json", "--temperature", 0, *flags)
+    assert f"Warning: Trying the drafter {drafter} instead. Cannot fetch {dflash2}" in " ".join(
+        fallen_back.stderr.split()
+    )
+    assert json.loads(fallen_back.stdout)["draft"]["accepted"] > 30
     assert hub.files_read() == {"config.json", "model.safetensors"}
 
+    # The one in the cache is kept, even once the better one can be had.
+    hub.publish(dflash2, (toy / "dflash2").iterdir())
     hub.requests.clear()
     assert chat_json(*flags)["draft"]["accepted"] > 30
+    assert command_json("plan")["hints"] == [f"--draft {dflash2} would download a drafter that is right more often."]
     assert hub.requests == []
+
+    succeed(*BRIEF_CHAT, "--draft", dflash2)
+    assert command_json("plan")["settings"]["draft"] == dflash2
+
+
+@pytest.mark.usefixtures("_drafter_pays")
+@pytest.mark.parametrize("alias", ["glimmer", "glimmer-gguf"])
+def test_auto_prefers_dflash_2(gguf_hub, toy, alias):
+    gguf_hub.publish(ALIASES["glimmer"], (toy / "nvfp4").iterdir())
+    gguf_hub.publish("meta-models/Muse-Glimmer-30B-assistant", (toy / "assistant").iterdir())
+    gguf_hub.publish("z-lab/Muse-Glimmer-30B-DFlash2", (toy / "dflash2").iterdir())
+    gguf_hub.publish("z-lab/Muse-Glimmer-30B-DFlash2-GGUF", [toy / "gguf" / "dflash2-toy-Q8_0.gguf"])
+    with load(alias, draft_depth=15) as model:
+        assert "DFlash2" in model.plan.settings["draft"]
+        assert model.chat(ask("Count to 30."), temperature=0).draft.passes == 8
+
+
+@pytest.mark.usefixtures("_drafter_pays")
+def test_whoever_declines_a_drafter_is_not_asked_about_another(hub, toy, monkeypatch):
+    dflash2, dflash = PUBLISHERS[ALIASES["glimmer"]]
+    for repository, folder in ((ALIASES["glimmer"], "nvfp4"), (dflash2, "dflash2"), (dflash, "assistant")):
+        hub.publish(repository, (toy / folder).iterdir())
+    monkeypatch.setattr("glimmer_local.checkpoint.hub.client.LARGE_DOWNLOAD_BYTES", 1)
+    asked = []
+
+    def confirm(repository, nbytes):
+        asked.append(repository)
+        return repository != dflash2
+
+    with pytest.warns(GlimmerWarning, match="The drafter is left out"):
+        load("glimmer", confirm_download=confirm).close()
+    assert asked == [ALIASES["glimmer"], dflash2]
 
 
 def test_the_progress_of_a_xet_download_only_rises():

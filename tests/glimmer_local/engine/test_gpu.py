@@ -116,20 +116,25 @@ def test_the_packed_cache_and_prefix_reuse_agree_with_the_cpu(wide, width):
 def test_drafts_change_no_token(small, tmp_path):
     drafter = synthetic.write_drafter(tmp_path, synthetic.small_config(), layers=2, taps=[0, 3])
     replies = []
-    for options in ({}, {"draft": drafter, "draft_depth": 15}, {"draft": "ngram"}):
+    for options in ({}, {"draft": drafter, "draft_nodes": 255}, {"draft": "ngram"}):
         with load(small, device="cuda", dtype="float32", **options) as model:
             replies.append(model.chat(ask("Again and again and again"), max_tokens=60).token_ids)
     assert replies[0] == replies[1] == replies[2]
 
 
-@pytest.mark.parametrize(("streamed", "pieces"), [([], 1), ([0, 2, 3], 5)])
-def test_drafted_graphs_replay_what_prefill_computes_as_tiles_are_sealed(wide, tmp_path, monkeypatch, streamed, pieces):
-    drafter = synthetic.write_drafter(tmp_path / "drafter", synthetic.small_config(4, **WIDE), layers=2, taps=[0, 2])
+@pytest.mark.parametrize(("streamed", "token_pieces", "tree_pieces"), [([], 1, 1), ([0, 2, 3], 5, 4)])
+def test_drafted_graphs_replay_what_prefill_computes_as_tiles_are_sealed(
+    wide, tmp_path, monkeypatch, streamed, token_pieces, tree_pieces
+):
+    drafter = synthetic.write_drafter(
+        tmp_path / "drafter", synthetic.small_config(4, **WIDE), layers=2, taps=[0, 2], dflash2=True
+    )
     force_streaming(monkeypatch, streamed)
-    with load(wide, device="cuda", text_only=True, draft=drafter, draft_depth=7) as model:
+    with load(wide, device="cuda", text_only=True, draft=drafter, draft_nodes=63) as model:
         reply = model.chat(ask("All work and no play. " * 51), max_tokens=160, logprobs=1)
         prefilled = list(model.logits(reply.prompt_token_ids + reply.token_ids))[reply.usage.prompt_tokens - 1 :]
-        assert model.graphs == 2 * pieces + 2  # for one row and for 16, and the drafter's two
+        # For a token and for trees of 16, 32 and 64 rows, and then the trees' head and the drafter's two.
+        assert model.graphs == token_pieces + 3 * tree_pieces + 3
     differences = [
         abs(float(logits.log_softmax(0)[token]) - value)
         for logits, ((token, value),) in zip(prefilled, reply.logprobs, strict=False)

@@ -6,6 +6,7 @@ from PIL import Image
 
 from glimmer_local.events import Progress
 from glimmer_local.model.cache import SINK, TAIL
+from glimmer_local.model.tree import Tree
 from tests.support.commands import ask
 
 pytest.importorskip("triton")
@@ -25,25 +26,36 @@ def prompt(tokens):
 
 @pytest.fixture(scope="module")
 def loaded(full_size, full_size_drafter):
-    with on_meta_gpu(full_size, vram_budget="22GB", draft=full_size_drafter, draft_depth=15) as found:
+    with on_meta_gpu(full_size, vram_budget="22GB", draft=full_size_drafter, draft_nodes=255) as found:
         yield found
 
 
-def test_a_drafted_round_is_three_graphs(loaded):
+def test_a_drafted_round_is_four_graphs(loaded):
     with loaded.gpu.counting() as work:
         reply = loaded.model.chat(prompt(3), max_tokens=33, temperature=0)
     assert reply.draft.passes == 2
-    assert work.launches["replay"] == 3 * reply.draft.passes
+    assert work.launches["replay"] == 4 * reply.draft.passes  # the blocks, the head, the intake and the drafter
 
 
 @torch.inference_mode()
 def test_the_drafters_turn_is_two_replays_and_three_copies(loaded):
-    loaded.runner.target_pass([0] * 16, 3000)
+    checked = loaded.runner.check(Tree.sample(256), 3000)
     with loaded.gpu.counting() as work:
-        loaded.runner.observe_pass(16, 3000)
-        drafts = loaded.runner.draft([0] * 3017)
-    assert len(drafts) == 15
+        loaded.runner.observe(checked.taps, list(range(16)), 3000)
+        candidates = loaded.runner.draft([0] * 3017)
+    assert len(candidates.tokens) == 15
     assert work.launches == {"replay": 2, "copy_": 2, "_to_copy": 1}
+
+
+@pytest.mark.parametrize("rows", [2, 64, 200, 256])
+@torch.inference_mode()
+def test_a_tree_is_one_graph_and_its_path_is_kept_in_a_few_copies(loaded, rows):
+    with loaded.gpu.counting() as checking:
+        checked = loaded.runner.check(Tree.sample(rows), 3000)
+    with loaded.gpu.counting() as keeping:
+        loaded.runner.keep(checked, [0, 1])
+    assert checking.launches == {"copy_": 1, "replay": 1}
+    assert keeping.launches.total() <= 8
 
 
 @torch.inference_mode()
@@ -65,7 +77,7 @@ def test_a_prefill_chunk_is_at_most_50_launches_a_block(loaded, tokens):
     assert runner.schedule.chunk_rows == 4096
     for layer in (0, 3):  # a sliding layer and a packed one
         with loaded.gpu.counting() as work:
-            segment.advance(runner.placed.blocks.units[layer], layer, runner.cache[layer], slice(0, tokens), 0)
+            segment.advance(runner.placed.blocks.units[layer], layer, runner.cache.layers[layer], slice(0, tokens), 0)
         assert 10 < work.launches.total() <= 50, work.launches
 
 

@@ -39,6 +39,18 @@ def test_the_least_budget_holds_is_tight_and_changes_no_token(real_shapes, photo
 
 
 @pytest.mark.slow
+def test_the_least_budget_holds_with_the_widest_tree(real_shapes, tmp_path):
+    narrow = dict(intermediate_size=256, num_attention_heads=8)  # so that it is quantized quickly
+    drafter = synthetic.write_drafter(tmp_path, synthetic.config(3, 2), layers=1, taps=[1], dflash2=True, **narrow)
+    options = ["--device", "cpu", "--text-only", "--context", 512, "--draft", drafter, "--draft-nodes", 255]
+    least = minimum_budget(real_shapes, options)
+    command = [*GLIMMER, "chat", "Hi", "-m", real_shapes, *options, "--max-tokens", 4, "--json"]
+    finished, peak = measured([*command, "--vram-budget", f"{least}B"])
+    assert json.loads(finished.stdout)["draft"]["proposed"] >= 255
+    assert peak <= least
+
+
+@pytest.mark.slow
 def test_the_least_budget_holds_with_a_cold_compile_a_large_photograph_and_a_full_context(real_shapes, tmp_path):
     options = flags(context=390, image_tokens=128)
     least = minimum_budget(real_shapes, options)

@@ -33,8 +33,9 @@ def ask_about_the_image(toy, *flags, broken=""):
 
 
 def test_the_toy_reads_an_image_and_drafts_its_answer_around_a_streamed_block(toy):
-    found = ask_about_the_image(toy, "-m", toy / "nvfp4", "--draft", toy / "assistant")
+    found = ask_about_the_image(toy, "-m", toy / "nvfp4", "--draft", toy / "dflash2", "--draft-nodes", 23)
     assert "Warning" not in found["stderr"]
+    assert "convolved" in found["launches"]
     assert set(found["launches"]) >= {"product", "replay", "write_keys", "rotate_pairs", "copy_rows", "seal_tiles"}
 
 
@@ -54,11 +55,14 @@ def test_each_broken_fast_path_gives_one_warning_and_the_answer_stays_right(toy)
     assert stderr.count("Warning") == 4
 
 
+def two_layers(window):
+    text = dict(head_dim=64, sliding_window=window, layer_types=["sliding_attention", "full_attention"])
+    return synthetic.small_config(2, layer_rope_theta=[1, 0], num_attention_heads=3, num_key_value_heads=1, **text)
+
+
 @pytest.fixture(scope="module")
 def windowed_and_packed(tmp_path_factory):
-    text = dict(head_dim=64, sliding_window=40, layer_types=["sliding_attention", "full_attention"])
-    settings = synthetic.small_config(2, layer_rope_theta=[1, 0], num_attention_heads=3, num_key_value_heads=1, **text)
-    return synthetic.write_checkpoint(tmp_path_factory.mktemp("windowed-and-packed"), settings)
+    return synthetic.write_checkpoint(tmp_path_factory.mktemp("windowed-and-packed"), two_layers(window=40))
 
 
 @pytest.mark.slow
@@ -68,6 +72,17 @@ def test_long_chunks_and_steps_match_exact_arithmetic_as_tiles_are_sealed(window
     assert found["warnings"] == []
     assert found["launches"]["seal_tiles"] >= 2
     assert found["error"] < MOST_ERROR
+
+
+@pytest.mark.slow
+def test_each_node_of_a_random_tree_has_the_logits_of_its_path(tmp_path):
+    """The window is so short that deep nodes lose sight of their own ancestors."""
+    settings = two_layers(window=6)
+    model = synthetic.write_checkpoint(tmp_path / "model", settings)
+    drafter = synthetic.write_drafter(tmp_path / "drafter", settings, layers=1, taps=[1], num_key_value_heads=1)
+    found = simulated("trees", model, drafter)
+    assert found["graphs"] == 7  # a token, three widths of tree, their head, and the drafter's two
+    assert found["error"] < 1.5 * MOST_ERROR  # It is the worst of many more rows.
 
 
 @pytest.mark.slow
@@ -86,7 +101,7 @@ def test_the_triton_kernels_that_a_load_launches_build_with_no_spills(full_width
     """Beyond sm_86, only attention's are built, which are the largest. GLIMMER_ALL_BUILDS=1 builds all, and sm_89."""
     with on_meta_gpu(full_width, architecture, vram_budget="22GB", draft=full_width_drafter) as loaded:
         variants = loaded.at_load
-    assert {*ATTENTION_KERNELS, "write_keys", "expand", "rotate_pairs"} < {one.name for one in variants}
+    assert {*ATTENTION_KERNELS, "write_keys", "convolved", "expand", "rotate_pairs"} < {one.name for one in variants}
     if architecture != 86 and not os.environ.get("GLIMMER_ALL_BUILDS"):
         variants = [one for one in variants if one.name in ATTENTION_KERNELS]
     for variant in variants:

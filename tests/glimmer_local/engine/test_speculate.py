@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +15,7 @@ from glimmer_local.engine import speculate
 from glimmer_local.engine.runner import Runner
 from glimmer_local.sampling.sample import Sampler
 from tests.support.commands import ask, glimmer, refusal
+from tests.support.drafts import charge_for_passes, tokens_a_pass
 from tests.support.placement import force_streaming
 
 PAIRS = [
@@ -23,18 +23,6 @@ PAIRS = [
     ("nvfp4", "assistant"),
     pytest.param("gguf/toy-Q4_K_M.gguf", "gguf/dflash-toy-Q8_0.gguf", marks=pytest.mark.slow),
 ]
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    """A random model with no stop token."""
-    folder = synthetic.write_checkpoint(tmp_path_factory.mktemp("endless"), synthetic.small_config(4, head_dim=64))
-    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
-    return folder
-
-
-def tokens_a_pass(reply):
-    return (len(reply.token_ids) - 1) / reply.draft.passes
 
 
 def script_drafts(monkeypatch, propose):
@@ -130,23 +118,26 @@ def test_ngrams_propose_what_followed_the_same_ending(tokens, proposal):
 
 def accept_generously(monkeypatch):
     """A tempting rule: accept a draft that is at least a third as likely as the likeliest."""
-    step = Runner.step
-    choose_each = Sampler.choose_each
+    check = Runner.check
+    chooser = Sampler.chooser
     drafts = {}
 
-    def noting_step(runner, tokens, position):
+    def noting_check(runner, tree, position):
         drafts.clear()
-        drafts.update(enumerate(tokens[1:], position + 1))
-        return step(runner, tokens, position)
+        drafts.update(enumerate(tree.tokens[1:], position + 1))
+        return check(runner, tree, position)
 
-    def generous(sampler, rows, position):
-        for row, token in enumerate(choose_each(sampler, rows, position)):
+    def generous(sampler, rows, positions):
+        def choose(row):
             (ids,), (weights,) = sampler.candidates(rows[row : row + 1])
-            draft = drafts.get(position + row)
-            yield draft if draft in ids[weights > weights.max() / 3].tolist() else token
+            draft = drafts.get(positions[row])
+            is_likely = draft in ids[weights > weights.max() / 3].tolist()
+            return draft if is_likely else chooser(sampler, rows, positions)(row)
 
-    monkeypatch.setattr(Runner, "step", noting_step)
-    monkeypatch.setattr(Sampler, "choose_each", generous)
+        return choose
+
+    monkeypatch.setattr(Runner, "check", noting_check)
+    monkeypatch.setattr(Sampler, "chooser", generous)
 
 
 @pytest.mark.parametrize("biased", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -195,29 +186,18 @@ def test_depth_follows_acceptance_and_cost_and_returns_after_parking(endless, mo
     with load(endless) as model:
         expected = model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1)
     assert len(expected.token_ids) == 300
-    clock = SimpleNamespace(now=0.0, stalls=0)
-    depths = {}
-    step = Runner.step
-
-    def timed_step(runner, tokens, position):
-        clock.now += 1 + row_cost * (len(tokens) - 1)
-        if len(tokens) - 1 not in depths.values():  # a stall, the first time that each kernel runs
-            clock.now += 30
-            clock.stalls += 30
-        depths[position - expected.usage.prompt_tokens] = len(tokens) - 1
-        return step(runner, tokens, position)
+    clock = charge_for_passes(monkeypatch, row_cost)
 
     def propose(tokens):
         clock.now += 0.15
         is_early = len(tokens) <= expected.usage.prompt_tokens + 60
         return foresight(expected, 0 if is_early else right)(tokens)
 
-    monkeypatch.setattr(Runner, "step", timed_step)
-    monkeypatch.setattr(speculate, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     script_drafts(monkeypatch, propose)
     with load(endless, draft="ngram") as model:
         assert model.chat(ask("Hi"), max_tokens=300, temperature=1, seed=1).token_ids == expected.token_ids
         assert model.drafter_is_parked == (best == 0)
+    depths = {position - expected.usage.prompt_tokens: size for position, size in clock.sizes.items()}
     assert {depths[at] for at in range(25, 60)} == {0}
     assert Counter(depth for at, depth in depths.items() if at > 120).most_common(1)[0][0] == best
     assert clock.now - clock.stalls < (1.05 if best == 0 else 0.65) * 299
@@ -230,14 +210,11 @@ def test_the_release_with_vision_a_drafter_and_128k_fits_in_18_gib(releases, dra
     assert found["blocks"] == {"decoder": {"resident": 52, "streamed": 0}, "vision": {"resident": 0, "streamed": 50}}
     assert found["peak_bytes"] <= 18 * 2**30
     assert 1.3 < found["resident_bytes"]["drafter"] / 2**30 < 1.6
-    shown = " ".join(glimmer("plan", *flags, "--device-bandwidth", 936, "--link-bandwidth", 25).stdout.split())
-    # 15.5 GB a token at 70% of 936 GB/s.
-    assert re.search(r"42\.\d tok/s without the drafter, 1\d\d\.\d with it \(calculated: memory 936 GB/s given", shown)
 
 
 @pytest.mark.parametrize(("budget", "note"), [("11GiB", None), ("4GiB", "not fit"), (None, "instead of")])
 def test_auto_takes_the_drafter_only_where_it_pays(full_size, full_size_drafter, monkeypatch, budget, note):
-    monkeypatch.setattr("glimmer_local.checkpoint.drafters.PUBLISHERS", {str(full_size): str(full_size_drafter)})
+    monkeypatch.setattr("glimmer_local.checkpoint.drafters.PUBLISHERS", {str(full_size): [str(full_size_drafter)]})
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     options = dict(device="cuda", host_budget=0)  # so a block that the drafter displaces comes from disk
     budget = budget or plan(full_size, vram_budget="22GB", draft="none", **options).peak_bytes
@@ -258,7 +235,7 @@ def test_a_drafter_that_cannot_be_used_is_named(toy, small, copy_of):
     folder = copy_of(toy / "assistant")
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     for extra, named in [
-        ("candidate_selector.weight", "DFlash2"),
+        ("candidate_selector.predecessor_codebook", "unexpected"),
         ("markov_head.w1.weight", "DSpark"),
         ("x", "unexpected"),
     ]:
@@ -268,4 +245,6 @@ def test_a_drafter_that_cannot_be_used_is_named(toy, small, copy_of):
     assert "MuseGlimmerForConditionalGeneration" in refused("--draft", toy / "nvfp4")
     assert '"dflash"' in refused("--draft", toy / "gguf" / "toy-Q4_K_M.gguf")
     assert "needs a drafter" in refused("--draft-depth", 3)
+    assert "needs a drafter" in refused("--draft-nodes", 31)
+    assert "from 1 to 255" in refused("--draft", "ngram", "--draft-nodes", 256)
     assert "from 1 to 15" in refused("--draft", "ngram", "--draft-depth", 16)

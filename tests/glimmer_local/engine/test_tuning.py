@@ -143,7 +143,7 @@ def test_without_a_compiler_there_is_one_warning_and_nothing_is_remembered(inser
 
 def test_the_doctor_shows_each_choice_with_its_share_of_the_bandwidth(insert, model, monkeypatch):
     insert(Card({32: 1e-5}))
-    monkeypatch.setattr("glimmer_local.planning.speed._memory_rate", lambda _: 36_868 / 1e-5 * 2)
+    monkeypatch.setattr("glimmer_local.planning.bandwidths._memory_rate", lambda _: 36_868 / 1e-5 * 2)
     checks = json.loads(glimmer("doctor", "-m", model, "--text-only", "--head", "exact", "--json").stdout)["checks"]
     shown = [check["detail"] for check in checks if check["name"] == "tiling"]
     assert "NVFP4 256 x 256, 1 token: CUDA 32x8 w1x8 c32, 10 us, 50% of the bandwidth" in shown

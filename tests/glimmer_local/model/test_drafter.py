@@ -33,19 +33,21 @@ def pair(request, tmp_path_factory):
 @pytest.mark.parametrize("with_image", [False, True])
 def test_over_several_rounds_past_the_window_and_from_a_checkpoint(pair, tmp_path, monkeypatch, with_image):
     folder, drafter, reference = pair
-    rounds, draft_logits = [], Runner.draft_logits
+    rounds = []
+    draft = Runner.draft
 
-    def recorded(runner, token, position):
-        rounds.append((token, position, draft_logits(runner, token, position)))
-        return rounds[-1][-1]
+    def recorded(runner, tokens):
+        candidates = draft(runner, tokens)
+        rounds.append((tokens[-1], len(tokens) - 1, candidates))
+        return candidates
 
+    monkeypatch.setattr(Runner, "draft", recorded)
     images = [oracle.noise_image(tmp_path / "a.png", 196, 140)] * with_image
     text = "What is in this image?" if with_image else "Count to 30. " * 40
-    with load(folder, draft=drafter, draft_depth=15, dtype="float32", prefill_chunk=200) as model:
+    with load(folder, draft=drafter, draft_nodes=40, dtype="float32", prefill_chunk=200) as model:
         first = model.chat(ask(text, *images), temperature=0, max_tokens=1)
         with torch.inference_mode():  # as a long reply would, this moves the rings beyond their slack
             model._engine.runner.step([5] * 150, first.usage.prompt_tokens)
-        monkeypatch.setattr(Runner, "draft_logits", recorded)
         reply = model.chat(ask(text, *images), temperature=0, max_tokens=24)
     assert reply.usage.cached_tokens == reply.usage.prompt_tokens - 1
     assert len(rounds) >= 3
@@ -58,4 +60,7 @@ def test_over_several_rounds_past_the_window_and_from_a_checkpoint(pair, tmp_pat
         states = [torch.cat(both, dim=1) for both in zip(prompt.hidden_states, rest.hidden_states, strict=True)]
         assert rounds[-1][1] > assistant.config.sliding_window
         for token, position, found in rounds:
-            assert (found - expected_logits(network, assistant, states, token, position)).abs().max() < 2e-3
+            expected = expected_logits(network, assistant, states, token, position)
+            scores = torch.from_numpy(found.scores[:, 0])
+            assert (scores - expected.topk(16).values).abs().max() < 2e-3
+            assert (scores - expected.gather(1, torch.tensor(found.tokens))).abs().max() < 2e-3

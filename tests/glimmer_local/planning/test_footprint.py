@@ -76,7 +76,7 @@ def assert_budget_holds_while_blocks_stream(folder, architecture, **options):
 
 @pytest.mark.slow
 def test_the_fused_kernels_hold_7_gib_with_a_drafter(full_size, full_size_drafter):
-    assert_budget_holds_while_blocks_stream(full_size, 86, vram_budget="7GiB", draft=full_size_drafter, draft_depth=15)
+    assert_budget_holds_while_blocks_stream(full_size, 86, vram_budget="7GiB", draft=full_size_drafter, draft_nodes=255)
 
 
 @pytest.mark.slow

@@ -60,7 +60,7 @@ def test_a_seed_draws_what_sorting_the_whole_vocabulary_would(sampler, spread, m
         rows[:, 7:] = -torch.inf
     expected = [choose_by_sorting(sampler, logits, 30 + number) for number, logits in enumerate(rows)]
     with mock.patch("quantized.kernels.select.family", return_value=family):
-        assert list(sampler.choose_each(rows, 30)) == expected
+        assert list(map(sampler.chooser(rows, range(30, 34)), range(4))) == expected
 
 
 def test_without_top_k_almost_none_of_the_vocabulary_is_sorted(monkeypatch):

@@ -45,6 +45,15 @@ def test_tritons_products_match_the_reference_in_the_interpreter(formats):
     assert script("tests.support.kernel_checks", "interpreter", formats, TRITON_INTERPRET=1).strip() == "matched"
 
 
+def test_attention_over_random_trees_matches_the_reference_in_the_interpreter():
+    assert script("tests.support.kernel_checks", "interpreter", "trees", TRITON_INTERPRET=1).strip() == "matched"
+
+
+@pytest.mark.gpu
+def test_attention_over_random_trees_matches_the_reference_on_a_gpu():
+    kernel_checks.check_tree_attention("cuda")
+
+
 @pytest.mark.parametrize("architecture", [86, *(pytest.param(a, marks=pytest.mark.slow) for a in ARCHITECTURES[1:])])
 def test_nvfp4_builds_without_spills_within_consumer_shared_memory(architecture):
     assert_all_fit(architecture, NVFP4())

@@ -20,7 +20,7 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from glimmer_local import load
-from glimmer_local.planning import footprint, speed
+from glimmer_local.planning import bandwidths, footprint
 from glimmer_local.planning.target import Target
 from offload.cuda import CudaDevice
 from offload.disk import File
@@ -63,7 +63,7 @@ class MetaGpu(TorchDispatchMode):
         self.driver.install(monkeypatch)
         self.driver.on_launch = lambda name, run: self._launched(name)
         monkeypatch.setattr(Target, "choose", lambda options: Target(META, self.dtype, False))
-        for table in (footprint.CHUNKS, footprint.SEGMENTS, footprint.GROWTH_BYTES, speed.FLOPS_A_BYTE):
+        for table in (footprint.CHUNKS, footprint.SEGMENTS, footprint.GROWTH_BYTES, bandwidths.FLOPS_A_BYTE):
             monkeypatch.setitem(table, "meta", table["cuda"])
         monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **named: self._run_triton(*args, **named))
         # No matrix is read or moved, and of one that is quantized at load, only the first tiles are.

@@ -64,6 +64,8 @@ class Graph(TorchDispatchMode):
             return function(*args, **kwargs)
         assert function._schema.is_mutable, f"{function} allocates or reads inside a graph"
         self.add(str(function), function, args, kwargs)
+        if "indices" in kwargs:  # as `topk` has
+            return kwargs["values"], kwargs["indices"]
         return kwargs.get("out", args[0])
 
 
@@ -113,3 +115,4 @@ def _use_few_programs(monkeypatch):
     monkeypatch.setattr("quantized.kernels.gpu.rings.VECTORS", 128)
     monkeypatch.setattr("quantized.kernels.gpu.rings.COPIED_ROWS", 512)
     monkeypatch.setattr("quantized.kernels.gpu.fused.PROGRAM_VALUES", 1 << 15)
+    monkeypatch.setattr("quantized.kernels.gpu.fused.CONVOLVED_VALUES", 1 << 12)

@@ -4,6 +4,7 @@ TRITON_INTERPRET=1 python -m tests.support.gpu.simulated_runs NAME ARGUMENT...
 """
 
 import json
+import random
 import sys
 import warnings
 
@@ -11,8 +12,10 @@ import pytest
 import torch
 
 from glimmer_local import load
+from glimmer_local.model.cache import SINK, TAIL
 from quantized.kernels.verify import KernelWarning
 from tests.support.commands import ask, glimmer
+from tests.support.drafts import tree_errors
 from tests.support.gpu.simulated_gpu import SimulatedGpu
 from tests.support.placement import force_streaming
 
@@ -51,5 +54,20 @@ def long(patch, folder, broken, lost_from_graphs):
     }
 
 
+def trees(patch, folder, drafter):
+    """Random trees in both tilings, inside the sink and as a tile is sealed, beside the CPU's exact arithmetic."""
+    options = dict(text_only=True, context=1500, kv_cache="k8v8")
+    chance = random.Random(0)
+    with load(folder, device="cpu", dtype="float32", **options) as exact:
+        SimulatedGpu().install(patch)
+        with load(folder, draft=drafter, draft_nodes=39, **options) as model:
+            runners = dict(runner=model._engine.runner, exact_runner=exact._engine.runner)
+            errors = [
+                tree_errors(chance=chance, prompt_tokens=root, rows=rows, compared_rows=rows, **runners)
+                for root, rows in [(SINK - 3, 13), (SINK + TAIL - 3, 40)]
+            ]
+            return {"error": float(torch.cat(errors).max()), "graphs": model.graphs}
+
+
 if __name__ == "__main__":
-    print(json.dumps({"chat": chat, "long": long}[sys.argv[1]](pytest.MonkeyPatch(), *sys.argv[2:])))
+    print(json.dumps({"chat": chat, "long": long, "trees": trees}[sys.argv[1]](pytest.MonkeyPatch(), *sys.argv[2:])))

@@ -1,0 +1,53 @@
+"""A token and the drafts of what may follow it, as the rows of one forward pass."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+Path = tuple[int, ...]  # a draft, named by the tokens that lead from the root to it
+
+PATH_ROWS = 16  # the most on any path, the root included
+
+
+class Tree:
+    """The rows are in preorder: the root comes first, and each row is followed by all of its descendants."""
+
+    def __init__(self, root: int, drafts: Mapping[Path, float]) -> None:
+        """Each draft comes with its chance of being accepted. Its parent must be among them, or be the root."""
+        self._paths = sorted([(), *drafts])
+        self._row_of = {path: row for row, path in enumerate(self._paths)}
+        self._chances = [drafts.get(path, 1.0) for path in self._paths]
+        self.tokens = [path[-1] if path else root for path in self._paths]
+        self.depths = [len(path) for path in self._paths]
+        self.ends = [row + 1 for row in range(len(self))]  # the row after each one's last descendant
+        for row in reversed(range(1, len(self))):
+            parent = self._row_of[self._paths[row][:-1]]
+            self.ends[parent] = max(self.ends[parent], self.ends[row])
+
+    @classmethod
+    def sample(cls, rows: int) -> "Tree":
+        """A tree of so many rows, for checks and timings. It has a chain of zeros, with branches from all along it."""
+        depth = min(rows, PATH_ROWS) - 1
+        paths: list[Path] = []
+        for draft in range(rows - 1):
+            token, parents = divmod(draft, depth)
+            paths.append((0,) * parents + (token,))
+        return cls(0, dict.fromkeys(paths, 1.0))
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def child(self, row: int, token: int) -> int | None:
+        """The row that drafts this token after that one, if any does."""
+        return self._row_of.get((*self._paths[row], token))
+
+    def likeliest(self, row: int, count: int) -> list[int]:
+        """This row and the likeliest of its descendants, up to `count` in all."""
+        descendants = sorted(range(row + 1, self.ends[row]), key=self._chances.__getitem__, reverse=True)
+        return [row, *descendants[: count - 1]]
+
+    def ancestry(self, device: torch.device) -> Tensor:
+        """Booleans [rows, rows], which mark each row's ancestors and itself."""
+        rows = torch.arange(len(self), device=device)
+        return (rows <= rows[:, None]) & (rows[:, None] < torch.tensor(self.ends, device=device))

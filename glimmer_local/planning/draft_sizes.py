@@ -1,0 +1,45 @@
+"""How many drafts a pass may check. Memory is planned for the most, and `DraftSize` chooses among them as it runs."""
+
+from collections.abc import Sequence
+
+from glimmer_local.model.tree import PATH_ROWS
+from glimmer_local.options import MAX_DRAFT_DEPTH, MAX_DRAFT_NODES, LoadOptions
+from glimmer_local.planning.model_spec import ModelSpec
+from glimmer_local.planning.target import Target
+
+SIZES = (0, 3, 7, 15, 31, 63, 127, 255)  # With the last token they make rows that fill the kernels' tiles.
+# What `auto` goes up to. A GPU that waits for a block has time for hundreds of rows. Elsewhere each row costs time.
+MOST_WHILE_STREAMING = MAX_DRAFT_NODES
+MOST_WHILE_RESIDENT = 63
+MOST_ON_A_CPU = 31
+
+
+def draft_sizes(spec: ModelSpec, target: Target, options: LoadOptions, streams: bool) -> list[int]:
+    """The counts of drafts to choose among, in order. There are none if nothing is drafted."""
+    if not spec.drafter and options.draft != "ngram":
+        return []
+    chain = min(draft_depth(options), spec.drafter.config.block - 1 if spec.drafter else MAX_DRAFT_DEPTH)
+    if options.draft_nodes != "auto":
+        nodes = int(options.draft_nodes)
+        return [nodes if spec.drafter else min(nodes, chain)]
+    if options.draft_depth != "auto":
+        return [chain]
+    if not spec.drafter:  # A lookup alone has no branches.
+        most = chain
+    elif not target.is_cuda:
+        most = MOST_ON_A_CPU
+    else:
+        most = MOST_WHILE_STREAMING if streams else MOST_WHILE_RESIDENT
+    return [size for size in SIZES if size <= most]
+
+
+def draft_depth(options: LoadOptions) -> int:
+    return MAX_DRAFT_DEPTH if options.draft_depth == "auto" else int(options.draft_depth)
+
+
+def tree_widths(sizes: Sequence[int]) -> list[int]:
+    """The rows that a GPU pads its trees to, and so captures graphs for. A fixed size is smaller near a reply's end."""
+    if not sizes:
+        return []
+    widest = max(PATH_ROWS, 1 + sizes[-1])
+    return [*(1 + size for size in SIZES if PATH_ROWS <= 1 + size < widest), widest]

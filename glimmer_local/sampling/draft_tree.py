@@ -1,0 +1,104 @@
+"""Which drafts are worth checking: the drafter's greedy chain, and then the likeliest others, best first.
+
+The best-first search is that of DDTree (arXiv 2604.12989).
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from glimmer_local.model.drafting.candidates import Candidates
+from glimmer_local.model.tree import Path
+from glimmer_local.sampling.calibration import Calibration
+
+
+class Draft(NamedTuple):
+    path: Path
+    chance: float  # that all of it is accepted
+
+
+class Proposal(NamedTuple):
+    """Every draft comes after its parent, so the first few of chain and branches are a tree, however few."""
+
+    chain: list[Draft]
+    branches: list[Draft]
+
+    def first(self, count: int) -> dict[Path, float]:
+        return dict([*self.chain, *self.branches][:count])
+
+
+def propose(
+    candidates: Candidates | None, lookup: Sequence[int], calibration: Calibration, depth: int, count: int
+) -> Proposal:
+    """Up to `count` drafts, none deeper than `depth`. Without a drafter's candidates, the lookup is the chain."""
+    looked_up = [
+        Draft(tuple(lookup[:length]), calibration.lookup_chance(length))
+        for length in range(1, min(len(lookup), depth) + 1)
+    ]
+    if candidates is None:
+        return Proposal(looked_up[:count], [])
+    lattice = _Lattice(candidates, calibration, depth)
+    chain = lattice.greedy_chain()[:count]
+    taken = {draft.path for draft in chain}
+    branches = []
+    for draft in heapq.merge(islice(lattice.best_first(), count), looked_up, key=lambda draft: -draft.chance):
+        if len(taken) == count:
+            break
+        if draft.path not in taken:
+            taken.add(draft.path)
+            branches.append(draft)
+    return Proposal(chain, branches)
+
+
+class _Node(NamedTuple):
+    """A draft that waits in the heap, with what is needed to find its next sibling."""
+
+    minus_chance: float
+    parent: Draft
+    before: int  # the parent's number among its own position's candidates
+    rank: int  # among its siblings
+
+
+class _Lattice:
+    def __init__(self, candidates: Candidates, calibration: Calibration, depth: int) -> None:
+        chances = calibration.chances(candidates)[:depth]
+        self._tokens = candidates.tokens
+        self._depth = len(chances)
+        self._width = chances.shape[2]
+        # Both are [positions, the candidate before, rank].
+        self._order = np.argsort(-chances, kind="stable")
+        self._chances = np.take_along_axis(chances, self._order, -1)
+
+    def greedy_chain(self) -> list[Draft]:
+        chain = []
+        draft = Draft((), 1.0)
+        number = 0
+        for _ in range(self._depth):
+            draft, number = self._take(self._node(draft, number, rank=0))
+            chain.append(draft)
+        return chain
+
+    def best_first(self) -> Iterator[Draft]:
+        """Each draft that is taken makes way for its next sibling and for its best child."""
+        heap = [self._node(Draft((), 1.0), before=0, rank=0)]
+        while heap:
+            node = heapq.heappop(heap)
+            draft, number = self._take(node)
+            yield draft
+            if node.rank + 1 < self._width:
+                heapq.heappush(heap, self._node(node.parent, node.before, node.rank + 1))
+            if len(draft.path) < self._depth:
+                heapq.heappush(heap, self._node(draft, number, rank=0))
+
+    def _node(self, parent: Draft, before: int, rank: int) -> _Node:
+        chance = parent.chance * self._chances.item(len(parent.path), before, rank)
+        return _Node(-chance, parent, before, rank)
+
+    def _take(self, node: _Node) -> tuple[Draft, int]:
+        """The draft, and its token's number among its position's candidates."""
+        position = len(node.parent.path)
+        number = self._order.item(position, node.before, node.rank)
+        return Draft((*node.parent.path, self._tokens[position][number]), -node.minus_chance), number
