@@ -1,23 +1,30 @@
-"""Measures what drafts save and what a useless drafter costs, when half the blocks stream from disk at the real shapes.
+"""Measures what trees of drafts save and what a useless drafter costs, when half the blocks stream at the real shapes.
 
-python -m benchmarks.drafting [FOLDER]    # writes 3.1 GiB there
+python -m benchmarks.drafting [FOLDER]    # writes 3.2 GiB there
 
-Random weights have no good drafter. So the real one and the model both run, for their cost, and their tokens are then
-replaced by a fixed text, which makes every draft right. Left to itself the drafter is always wrong.
+Random weights have no good drafter. So a DFlash 2 drafter and the model both run, for their cost, and their results are
+then replaced: the reply by a fixed text, and the candidates by ones that are right as often as RANK_CHANCES says. The
+trees, their passes and what they stream are real. Left to itself the drafter is always wrong.
 """
 
+import random
 import sys
 import tempfile
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 from unittest import mock
 
+import numpy as np
+
 from benchmarks import synthetic
 from benchmarks.report import MIB, print_header, print_row
 from glimmer_local import load, plan
 from glimmer_local.engine.runner import Runner
+from glimmer_local.model.drafting.candidates import Candidates
+from glimmer_local.sampling.draft_size import DraftSize
 from glimmer_local.sampling.sample import Sampler
 
 BLOCKS = 8
@@ -25,11 +32,14 @@ STREAMED_BLOCKS = BLOCKS // 2
 BLOCK_BYTES = 259 * MIB  # One of the 30B's decoder blocks takes about this much in NVFP4.
 STAGING_SLOTS = 2  # Streaming needs these, and each is the size of a block.
 SLACK_BYTES = 32 * MIB
-TOKENS = 49  # The prefill gives the first, and the other 48 make whole passes at every depth.
+TOKENS = 160
+SIZES = (3, 7, 15, 31, 63, 127, 255)
+# How often the right token is the drafter's first choice, its second, and so on. The first is the published acceptance
+# of DFlash 2, and the others are assumed. In the rest of the cases it is not a candidate at all.
+RANK_CHANCES = (0.80, 0.07, 0.03, 0.015)
 TOKENS_UNTIL_PARKED = 24
 PARKED_TOKENS = 96
 ROUNDS = 3
-FIXED_TOKEN = 1
 OPTIONS = dict(device="cpu", text_only=True, context=512)
 REQUEST = dict(messages=[{"role": "user", "content": "Hello"}], temperature=1, seed=0)
 
@@ -62,17 +72,31 @@ def measure_decode(loaded, max_tokens):
 
 
 @contextmanager
-def every_draft_right():
+def scripted_reply():
+    chance = random.Random(0)
+    context = OPTIONS["context"]
+    text = chance.sample(range(1000, 100_000), context)  # No token comes twice, so a lookup finds nothing.
+    ranks = chance.choices(range(len(RANK_CHANCES) + 1), [*RANK_CHANCES, 1 - sum(RANK_CHANCES)], k=context)
+    count = len(RANK_CHANCES)
     real_draft = Runner.draft
 
     def draft(runner, tokens):
-        return [FIXED_TOKEN] * len(real_draft(runner, tokens))
+        positions = range(len(tokens), len(tokens) + len(real_draft(runner, tokens).tokens))
+        candidates = [[text[at] + rank - ranks[at] for rank in range(count)] for at in positions]
+        return Candidates(candidates, np.broadcast_to(np.log(RANK_CHANCES), (len(positions), count, count)))
 
-    def choose_each(sampler, rows, position):
-        return iter([FIXED_TOKEN] * len(rows))
+    def chooser(sampler, rows, positions):
+        return lambda row: text[positions[row]]
 
-    with mock.patch.object(Runner, "draft", draft), mock.patch.object(Sampler, "choose_each", choose_each):
+    with mock.patch.object(Runner, "draft", draft), mock.patch.object(Sampler, "chooser", chooser):
         yield
+
+
+def fix_tree_size(loaded, size):
+    """As `--draft-nodes` would, without another load."""
+    engine = loaded._engine
+    speculator = replace(engine.speculator, size=DraftSize([size]))
+    loaded._engine = replace(engine, speculator=speculator)
 
 
 def print_rates(name, rates):
@@ -98,14 +122,18 @@ def main(folder):
     if not drafter.exists():
         settings = synthetic.config(BLOCKS, vision_blocks=1, vision=synthetic.SMALL_VISION)
         synthetic.write_checkpoint(model, settings)
-        synthetic.write_drafter(drafter, settings, layers=1, taps=[3])
+        synthetic.write_drafter(drafter, settings, layers=1, taps=[3], dflash2=True)
 
-    print_header("Drafts right", "Tokens a pass", "MiB streamed a token", "Their product", "Tokens a second")
-    with load_half_streamed(model) as loaded:
-        print_rates("No drafter", measure_decode(loaded, TOKENS))
-    for depth in (1, 3, 7, 15):
-        with every_draft_right(), load_half_streamed(model, draft=drafter, draft_depth=depth) as loaded:
-            print_rates(depth, measure_decode(loaded, TOKENS))
+    print_header("Drafts", "Tokens a pass", "MiB streamed a token", "Their product", "Tokens a second")
+    with scripted_reply():
+        with load_half_streamed(model) as loaded:
+            print_rates("No drafter", measure_decode(loaded, TOKENS))
+        with load_half_streamed(model, draft=drafter) as loaded:
+            print_rates("`auto`", measure_decode(loaded, TOKENS))
+        with load_half_streamed(model, draft=drafter, draft_nodes=SIZES[-1]) as loaded:
+            for size in SIZES:
+                fix_tree_size(loaded, size)
+                print_rates(size, measure_decode(loaded, TOKENS))
 
     slowdowns = [parked_slowdown(model, drafter) for _ in range(ROUNDS)]
     each_round = " ".join(f"{slowdown:.2f}" for slowdown in slowdowns)

@@ -78,7 +78,7 @@ def main():
     if arguments.drafter:
         draft = arguments.folder / "drafter"
         if not draft.exists():
-            synthetic.write_drafter(draft, SETTINGS, **synthetic.FULL_SIZE_DRAFTER)
+            synthetic.write_drafter(draft, SETTINGS, **synthetic.FULL_SIZE_DRAFTER, dflash2=True)
 
     for budget in arguments.budgets:
         print(budget, flush=True)

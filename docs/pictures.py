@@ -113,7 +113,7 @@ def main(model):
     typed_lines = ["examples/cat.jpg Describe this photo in one sentence.", "What colour are its eyes?", "/exit"]
     write_picture(DOCS / "chat.svg", chat_arguments, record_output(chat_arguments, typed_lines))
 
-    plan_arguments = ["plan", "--device", "cuda", "--vram-budget", "15GiB", "--draft", "none"]
+    plan_arguments = ["plan", "--gpu", "4080", "--draft", "none"]
     write_picture(DOCS / "plan.svg", plan_arguments, record_output([*plan_arguments, "-m", model]))
 
 

@@ -127,7 +127,10 @@ class Runner:
             self.drafter.observe(torch.cat([tap[rows] for tap in taps], 1), position)
 
     def host_inputs(self, tokens: Sequence[int]) -> Tensor:
-        return self.spec.decoder.normalize_inputs(self.spec.embedding.rows(tokens).float())
+        """A wide tree has most of its tokens many times, and each is read and normed once."""
+        numbers = {token: number for number, token in enumerate(dict.fromkeys(tokens))}
+        rows = self.spec.decoder.normalize_inputs(self.spec.embedding.rows(list(numbers)).float())
+        return rows.to(self.like.dtype)[[numbers[token] for token in tokens]]
 
     def draft(self, tokens: Sequence[int]) -> Candidates:
         """The drafter's candidates for the positions after these tokens."""
