@@ -168,8 +168,8 @@ def shared():
 @pytest.fixture(scope="session")
 def releases(shared, tmp_path_factory):
     """The published checkpoints by name, with their real small files and tensor headers, and holes for weights."""
-    from tests.support.gguf_files import sparse_dflash, sparse_gguf_release
-    from tests.support.releases import INVENTORIES, sparse_assistant, sparse_release
+    from tests.support.checkpoints.gguf_files import sparse_dflash, sparse_gguf_release
+    from tests.support.checkpoints.releases import INVENTORIES, sparse_assistant, sparse_release
 
     paths = {name: sparse_release(shared, name, tmp_path_factory.mktemp("30b") / name) for name in INVENTORIES}
     paths["assistant"] = sparse_assistant(shared, tmp_path_factory.mktemp("assistant"))

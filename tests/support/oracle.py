@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 
 from benchmarks import synthetic
-from tests.support.writers import WRITERS
+from tests.support.checkpoints.writers import WRITERS
 
 
 @dataclass

@@ -14,8 +14,8 @@ from quantized.formats.matrix import packed
 from quantized.formats.nf4 import NF4
 from quantized.formats.nvfp4 import NVFP4
 from tests.support import oracle
+from tests.support.checkpoints.writers import bitsandbytes_values
 from tests.support.commands import chat_json, glimmer, refusal
-from tests.support.writers import bitsandbytes_values
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "nf4"])

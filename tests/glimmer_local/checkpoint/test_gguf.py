@@ -22,8 +22,8 @@ from glimmer_local.prompt.tokenizer import Tokenizer
 from quantized.formats import ggml
 from quantized.formats.matrix import Matrix, random_matrix
 from tests.support import oracle
+from tests.support.checkpoints.gguf_files import gguf_inventory, rewritten
 from tests.support.commands import ask, chat_json, refusal
-from tests.support.gguf_files import gguf_inventory, rewritten
 from tests.support.placement import least_budget_streams
 
 

@@ -12,8 +12,8 @@ from glimmer_local.checkpoint.drafters import PUBLISHERS
 from glimmer_local.checkpoint.hub.progress import reporting_bar
 from glimmer_local.options import ALIASES
 from glimmer_local.planning import bandwidths
+from tests.support.checkpoints.fake_hub import serve, use_endpoint
 from tests.support.commands import ask, chat_json, command_json, glimmer, refusal
-from tests.support.fake_hub import serve, use_endpoint
 from tests.support.terminal import exit_status, in_terminal
 
 MODEL = "owner/model"

@@ -8,7 +8,7 @@ from glimmer_local import load
 from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.model_spec import read_model_spec
-from tests.support.releases import inventory
+from tests.support.checkpoints.releases import inventory
 
 RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf"]
 ANSWERS = {

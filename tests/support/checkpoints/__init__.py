@@ -1,0 +1,1 @@
+"""Checkpoints as others write and publish them."""
