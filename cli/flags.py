@@ -25,7 +25,7 @@ ModelName = Annotated[
         metavar="MODEL",
         autocompletion=_complete_alias,
         help="glimmer (the default, or set GLIMMER_MODEL), "
-        "glimmer-gguf, smol, a hub id, repo:QUANT, a folder or a .gguf file.",
+        "glimmer-gguf, glimmer-1.5, glimmer-1.5-gguf, smol, a hub id, repo:QUANT, a folder or a .gguf file.",
     ),
 ]
 Mmproj = Annotated[
@@ -49,7 +49,8 @@ HostBudget = Annotated[
     ),
 ]
 Context = Annotated[
-    str | None, _loading("--context", metavar="TOKENS", help="Such as 8192 or 128K. Default: the model's maximum.")
+    str | None,
+    _loading("--context", metavar="TOKENS", help="Such as 8192 or 32K. Default: 128K, or the model's maximum if less."),
 ]
 KvCache = Annotated[
     options.KvCache | None, _loading("--kv-cache", help="Bits for older keys and values. Default: k5v4.")

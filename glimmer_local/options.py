@@ -26,9 +26,12 @@ Schema = Mapping[str, Any]
 ALIASES = {
     "glimmer": "RedHatAI/Muse-Glimmer-30B-NVFP4",
     "glimmer-gguf": "meta-models/Muse-Glimmer-30B-GGUF:Q4_K_M",
+    "glimmer-1.5": "meta-models/Muse-Glimmer-1.5-30B",
+    "glimmer-1.5-gguf": "unsloth/Muse-Glimmer-1.5-30B-GGUF:Q4_K_XL",
     "smol": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 
+DEFAULT_CONTEXT = 128 * 1024  # or the model's maximum, if that is less
 MAX_DRAFT_DEPTH = 15  # A DFlash block has 16 rows, and the first is the token that was last accepted.
 MAX_DRAFT_NODES = 255  # With that token they are 256 rows, the most that a GPU's products take inside a graph.
 MAX_LOGPROBS = 1 << 20  # more than any vocabulary

@@ -12,6 +12,7 @@ from glimmer_local.checkpoint.gguf.model import open_drafter
 from glimmer_local.checkpoint.locate import resolve_model
 from glimmer_local.checkpoint.source import Files, LocalFiles
 from glimmer_local.checkpoint.tensors import Index
+from glimmer_local.checkpoint.version import Version, names_of, version_by_context, version_by_name
 from glimmer_local.errors import CheckpointError
 from glimmer_local.events import Progress
 from glimmer_local.options import ALIASES
@@ -21,6 +22,8 @@ PUBLISHERS = {
     ALIASES["glimmer"]: ("z-lab/Muse-Glimmer-30B-DFlash2", "meta-models/Muse-Glimmer-30B-assistant"),
     # The model's own repository holds a dflash file.
     ALIASES["glimmer-gguf"]: ("z-lab/Muse-Glimmer-30B-DFlash2-GGUF:Q4_K_M", ALIASES["glimmer-gguf"]),
+    ALIASES["glimmer-1.5"]: ("meta-models/Muse-Glimmer-1.5-30B-assistant",),
+    ALIASES["glimmer-1.5-gguf"]: ("meta-models/Muse-Glimmer-1.5-30B-assistant",),
 }
 # From the names that DFlash 2's authors give these tensors to the ones that Meta's drafter has, or would have.
 RENAMED = {
@@ -36,6 +39,7 @@ class DrafterCheckpoint:
     name: str
     config: ConfigReader
     index: Index
+    version: Version | None  # of the Muse Glimmer that it was trained for, if anything tells it
     # This is set while the weights are still on the hub. It downloads them and returns the checkpoint on disk.
     fetch: Callable[[Callable[[Progress], None], Callable[[str, int], bool]], "DrafterCheckpoint"] | None = None
 
@@ -112,7 +116,21 @@ def _open_hub_folder(name: str, repository: str) -> DrafterCheckpoint:
 def _open(name: str, path: Path, files: Files) -> DrafterCheckpoint:
     if path.is_dir():
         checkpoint = open_folder(path, files)
-        renamed = {RENAMED.get(key, key): tensor for key, tensor in checkpoint.index.items()}
-        return DrafterCheckpoint(name, checkpoint.config, renamed)
-    config, index = open_drafter(path, files)
-    return DrafterCheckpoint(name, config, index)
+        config = checkpoint.config
+        index: Index = {_our_name(key): tensor for key, tensor in checkpoint.index.items()}
+    else:
+        config, index = open_drafter(path, files)
+    return DrafterCheckpoint(name, config, index, _tell_version(path, config))
+
+
+def _our_name(stored_name: str) -> str:
+    name = stored_name.removeprefix("model.")
+    return RENAMED.get(name, name)
+
+
+def _tell_version(path: Path, config: ConfigReader) -> Version | None:
+    """A drafter sees only a window, so one for 1.5 may well state a short context. Only a long one is evidence."""
+    if named := version_by_name([*names_of(path), config.get("_name_or_path")]):
+        return named
+    by_context = version_by_context(config.get("max_position_embeddings"))
+    return by_context if by_context and by_context.number == "1.5" else None

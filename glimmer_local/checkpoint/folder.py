@@ -1,5 +1,6 @@
 """A folder as transformers saves it. Only JSON, the template and safetensors are read: never a pickle, and no code."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from glimmer_local.checkpoint.files import SINGLE, shard_paths
 from glimmer_local.checkpoint.safetensors import index_shard
 from glimmer_local.checkpoint.source import Checkpoint, Files
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
+from glimmer_local.checkpoint.version import Version, assumed_order_note, names_of, version_by_context, version_by_name
 from glimmer_local.errors import CheckpointError
 
 QUANT_METHODS = (None, "compressed-tensors", "modelopt", "bitsandbytes")
@@ -30,6 +32,15 @@ def open_folder(folder: Path, files: Files) -> Checkpoint:
             index |= index_shard(shard, file, read)
     _refuse_legacy_names(index)
 
+    version = _tell_version(folder, config)
+    vision = config.section("vision_config", required=False).values
+    vision_notes = []
+    # Version 1 never has this key, but a converter that does not know it may have dropped it from 1.5.
+    if version and version.number == "1.5" and vision and vision.get("use_ij_pos_encoding") is None:
+        config = replace(config, values=config.values | {"vision_config": vision | {"use_ij_pos_encoding": True}})
+        remedy = "To settle it, set that key in the vision_config of config.json."
+        vision_notes.append(f"{assumed_order_note(folder / 'config.json', version)} {remedy}")
+
     return Checkpoint(
         path=folder,
         index=index,
@@ -41,7 +52,18 @@ def open_folder(folder: Path, files: Files) -> Checkpoint:
         template=partial(_read_template, folder),
         tokenizer=partial(_read_text, folder / "tokenizer.json"),
         tokenizer_path=folder / "tokenizer.json",
+        version=version,
+        vision_notes=tuple(vision_notes),
     )
+
+
+def _tell_version(folder: Path, config: ConfigReader) -> Version | None:
+    if config.get("model_type") != "muse_glimmer":
+        return None
+    if config.section("vision_config", required=False).get("use_ij_pos_encoding") is True:
+        return Version("1.5", "its use_ij_pos_encoding")
+    max_context = config.section("text_config", required=False).get("max_position_embeddings")
+    return version_by_name([*names_of(folder), config.get("_name_or_path")]) or version_by_context(max_context)
 
 
 def read_image_settings(folder: Path) -> ConfigReader:
@@ -67,6 +89,9 @@ def _read_template(folder: Path) -> str:
         return _read_text(folder / "chat_template.jinja")
     for name in ("chat_template.json", "tokenizer_config.json"):
         template = ConfigReader.read(folder / name, required=False).get("chat_template")
+        if isinstance(template, list):  # of named templates
+            defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+            template = next(defaults, {}).get("template")
         if isinstance(template, str):
             return template
     raise CheckpointError(f"{folder} has no chat template. Use the model's instruction-tuned release.")

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.tensors import Index
+from glimmer_local.checkpoint.version import Version
 from glimmer_local.errors import CheckpointError
 from offload.disk import File
 
@@ -30,6 +31,8 @@ class Checkpoint:
     tokenizer: Callable[[], str]  # the text of tokenizer.json
     tokenizer_path: Path
     why_no_vision: str | None = None  # The message for a request with an image, if a GGUF model has no usable tower.
+    version: Version | None = None  # of Muse Glimmer, if anything tells it
+    vision_notes: tuple[str, ...] = ()  # What was assumed about the tower, which the user must be told.
 
 
 class Files(Protocol):

@@ -38,12 +38,19 @@ class Clip:
 class GlimmerVideos:
     placeholder = "<|video|>"
 
-    def __init__(self, settings: ConfigReader, token_side: int, image_tokens: int) -> None:
-        """A clip stays within what the plan allows for an image of `image_tokens`."""
+    def __init__(self, settings: ConfigReader, token_side: int, image_tokens: int, pool: int = 1) -> None:
+        """A clip stays within what the plan allows for an image of `image_tokens`.
+
+        `token_side` is an image's, in pixels. A video's tokens are `pool` times as wide and as tall.
+        """
         self._rules = PixelRules.read(settings)
-        self._token_side = token_side
-        self._image_tokens = image_tokens
-        self._max_pair_tokens = min(settings.integer("max_video_frame_tokens", DEFAULT_FRAME_TOKENS), image_tokens)
+        self.compression = pool**2  # The tower works as hard for one of these tokens as for so many of an image's.
+        if settings.get("video_compression_ratio", self.compression) != self.compression:
+            raise settings.refuse("video_compression_ratio", f"the {self.compression} of config.json's vision_config")
+        self._token_side = token_side * pool
+        self._max_clip_tokens = max(1, image_tokens // self.compression)
+        frame_tokens = settings.integer("max_video_frame_tokens", DEFAULT_FRAME_TOKENS)
+        self._max_pair_tokens = min(frame_tokens, self._max_clip_tokens)
         self._fps = settings.number("fps", DEFAULT_FPS)
         self._max_frames = settings.integer("num_frames", DEFAULT_MAX_FRAMES)
         self.slots = settings.integer("temporal_patch_size", DEFAULT_PAIR_FRAMES)  # the frames in a pair
@@ -52,7 +59,7 @@ class GlimmerVideos:
 
     def clips(self, video: Video) -> list[Clip]:
         pairs = _group(self._sample_frames(video), self.slots)
-        pairs_that_fit = self._image_tokens // (self.slots * self._pair_tokens(video))
+        pairs_that_fit = self._max_clip_tokens // (self.slots * self._pair_tokens(video))
         clip_pairs = max(1, min(MAX_CLIP_PAIRS, pairs_that_fit))
         return [Clip(video, group) for group in _group(pairs, clip_pairs)]
 

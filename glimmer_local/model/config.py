@@ -1,12 +1,14 @@
 """Both model families and the drafter, as read from config.json. The families differ by these values and towers."""
 
 from dataclasses import dataclass
+from math import isqrt
 
 from glimmer_local.checkpoint.config_reader import MAX_LAYERS, ConfigReader
 
 GELU_APPROXIMATIONS = {"gelu": "none", "gelu_pytorch_tanh": "tanh"}  # from config.json's name to torch's `approximate`
 DEFAULT_ROPE_THETA = 10_000  # as in transformers
 FULL_ATTENTION_PERIOD = 4  # Unless config.json lists them, every fourth of Muse Glimmer's layers sees everything.
+MAX_VIDEO_COMPRESSION = 256  # One token of a video is then 32 by 32 patches, a whole window.
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class GlimmerVisionConfig(VisionConfig):
     rope_theta: float
     adapter_width: int
     adapter_gelu: str
+    ij_positions: bool  # Whether the position table is resampled to the image's own shape, as it is from 1.5 on.
+    video_pool: int  # patches along each side of a square that is averaged into one, in a video
 
 
 @dataclass(frozen=True)
@@ -194,9 +198,13 @@ def _read_vision_heads(vision: ConfigReader, head_multiple: int) -> int:
 
 
 def _read_glimmer_vision(config: ConfigReader, text: ConfigReader, vision: ConfigReader) -> GlimmerVisionConfig:
-    for section in (config, vision):  # Later releases have these keys, which change the arithmetic.
-        section.choice("use_ij_pos_encoding", [False], False)
-        section.choice("video_compression_ratio", [1], 1)
+    ij_positions = bool(vision.choice("use_ij_pos_encoding", [False, True], False))
+    ratio = vision.integer("video_compression_ratio", 1, most=MAX_VIDEO_COMPRESSION)
+    if isqrt(ratio) ** 2 != ratio:
+        raise vision.refuse("video_compression_ratio", "a square, such as 1, 4 or 9")
+    for key, value in (("use_ij_pos_encoding", ij_positions), ("video_compression_ratio", ratio)):
+        if config.get(key, value) != value:
+            raise config.refuse(key, "the same value in vision_config")
     count = vision.integer("num_hidden_layers", most=MAX_LAYERS)
     side = vision.integer("pos_emb_height")
     vision.choice("pos_emb_width", [side])
@@ -215,6 +223,8 @@ def _read_glimmer_vision(config: ConfigReader, text: ConfigReader, vision: Confi
         rope_theta=read_rope_theta(vision, "default", "axial"),
         adapter_width=config.integer("projector_hidden_size"),
         adapter_gelu=_read_gelu(config, "projector_hidden_act"),
+        ij_positions=ij_positions,
+        video_pool=isqrt(ratio),
     )
 
 

@@ -217,7 +217,9 @@ def _taps_bytes(cache: CacheLayout, target: Target, rows: int) -> int:
 
 def _vision_bytes(vision: Vision, target: Target, context: int) -> int:
     """For the largest image. On a CPU, that is the larger of running the tower and decoding the file."""
-    tokens = min(vision.processor.max_tokens, context)
+    # A pooled video fills less of the context than an image of as many patches, and has at least one token.
+    compression = vision.videos.compression if vision.videos else 1
+    tokens = max(min(vision.processor.max_tokens, context * compression), compression)
     tower = vision.tower.encode_bytes(tokens, target.dtype, on_gpu=target.is_cuda)
     tower += _workspace_bytes(vision.bank_specs, target)
     if target.is_cuda:

@@ -28,7 +28,7 @@ from glimmer_local.model.drafting.drafter import drafter_units
 from glimmer_local.model.towers.glimmer import GlimmerTower
 from glimmer_local.model.towers.siglip import SiglipTower
 from glimmer_local.model.towers.vit import Tower
-from glimmer_local.options import LoadOptions
+from glimmer_local.options import DEFAULT_CONTEXT, LoadOptions
 from glimmer_local.planning.bank_spec import BankSpec, make_bank_spec, matrices_of
 from glimmer_local.prompt.builder import ImageProcessor
 from glimmer_local.units import parse_tokens
@@ -120,7 +120,9 @@ def read_model_spec(checkpoint: Checkpoint, options: LoadOptions) -> ModelSpec:
     text = config.text
     if "lm_head.weight" in index:  # A head that is stored is used, whatever config.json says.
         text = replace(text, tied_head=False)
-    context = text.max_context if options.context is None else parse_tokens(options.context, "--context")
+    context = min(text.max_context, DEFAULT_CONTEXT)
+    if options.context is not None:
+        context = parse_tokens(options.context, "--context")
     if context > text.max_context:
         raise InputError(f"--context {context} is beyond this model's maximum of {text.max_context} tokens.")
     decoder = Decoder(text)
@@ -200,7 +202,7 @@ def _read_vision(checkpoint: Checkpoint, config: VisionConfig, options: LoadOpti
     if isinstance(config, GlimmerVisionConfig):
         tower = GlimmerTower(config)
         processor = GlimmerImages(checkpoint.images(), options.image_max_tokens)
-        videos = GlimmerVideos(checkpoint.videos(), token_side, processor.max_tokens)
+        videos = GlimmerVideos(checkpoint.videos(), token_side, processor.max_tokens, config.video_pool)
     else:
         tower = SiglipTower(config)
         tile_tokens = (config.table_side // config.merge) ** 2

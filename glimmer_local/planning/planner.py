@@ -37,7 +37,7 @@ class MemoryPlan:
     settings: dict[str, str | int]  # as they will be used, with each `auto` resolved
     automatic: list[str]  # the settings that the user left to glimmer
     hints: list[str]
-    notes: list[str]  # why `auto` left something out
+    notes: list[str]  # what was assumed about the files, and why `auto` left something out
     placement: Plan
     speed: Speed | None = None  # only from `plan`
     version: int = 1
@@ -79,6 +79,13 @@ class Planner:
         return replace(self, other_drafters=tuple(others), better_drafter=better)._with_named_drafter(first)
 
     def with_drafter(self, drafter: DrafterCheckpoint) -> "Planner":
+        ours = self.checkpoint.version
+        theirs = drafter.version
+        if ours and theirs and ours.number != theirs.number:
+            raise CheckpointError(
+                f"{drafter.name} drafts for Muse Glimmer {theirs.number}, judging by {theirs.evidence}, but the model "
+                f"is version {ours.number}, judging by {ours.evidence}. Give --draft a drafter of that version."
+            )
         return replace(self, spec=with_drafter(self.spec, drafter, self.options), drafter=drafter)
 
     def with_next_drafter(self, reason: CheckpointError) -> "Planner":
@@ -132,7 +139,7 @@ class Planner:
             settings=settings,
             automatic=[name for name in settings if getattr(self.options, name, None) in (None, "auto")],
             hints=self._hints(needs, outcomes),
-            notes=list(self.notes),
+            notes=[*(self.checkpoint.vision_notes if spec.vision else ()), *self.notes],
             placement=placement,
             alternatives=worth_naming(outcomes) if outcomes else [],
         )
@@ -147,7 +154,10 @@ class Planner:
         else:
             draft = "none"
         sizes = draft_sizes(spec, self.target, self.options, streams=bool(placement.streamed))
+        version = self.checkpoint.version
         return {
+            **({"model_version": version.number} if version else {}),
+            "context": spec.context,
             "device": str(self.target.where),
             "dtype": str(self.target.dtype).removeprefix("torch."),
             "head": spec.head_format,
@@ -223,6 +233,11 @@ class Planner:
         hints = []
         if self.better_drafter:
             hints.append(f"--draft {self.better_drafter} would download a drafter that is right more often.")
+        max_context = self.spec.decoder.config.max_context
+        if self.options.context is None and self.spec.context < max_context:
+            hints.append(
+                f"The context is {self.spec.context:,} tokens. This model takes up to --context {max_context}."
+            )
         if not outcomes:
             return hints
         streamed = outcomes[0].streamed_blocks

@@ -76,10 +76,12 @@ class PromptBuilder:
 
         normalized, media = normalize(messages, escape)
         self._check_supported(normalized, media, tools)
+        strength = options.reasoning or glimmer_turns.directed_strength(normalized)
         template = partial(
             self.template.render,
             tools=[escape_json(tool.as_json(), escape) for tool in tools.values()] or None,
-            reasoning_strength=options.reasoning,
+            reasoning_strength=strength,
+            reasoning_effort=strength,  # Muse Glimmer 1.5's name for it
             current_date=escape(str(options.current_date)) if options.current_date else None,
         )
         if self.template.has_tools:

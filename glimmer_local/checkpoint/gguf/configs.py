@@ -18,7 +18,9 @@ MAX_IMAGE_TOKENS = 4096
 # A file may leave these out, and then has the release's values.
 DEFAULT_FULL_ATTENTION_PERIOD = 4
 DEFAULT_MERGE_SIZE = 2
-DEFAULT_SAMPLING = {"temp": 1.0, "top_p": 0.95, "top_k": 64, "min_p": 0.0}
+# From transformers' names to those under `general.sampling`.
+SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "top_k": "top_k", "min_p": "min_p"}
+NAME_KEYS = ("general.name", "general.base_model.0.name", "general.base_model.0.repo_url")
 
 
 def text_config(model: GgufFile, can_read_weights: bool) -> dict[str, Any]:
@@ -66,11 +68,6 @@ def drafter_config(metadata: ConfigReader) -> dict[str, Any]:
 
 def vision_config(tower: GgufFile) -> dict[str, Any]:
     metadata = tower.metadata
-    for key in metadata.values:  # These mark variants of the tower that glimmer does not run.
-        if key.endswith("use_ij_pos_encoding"):
-            metadata.choice(key, [False])
-        elif key.endswith("video_compression_ratio"):
-            metadata.choice(key, [1])
     position_grid_side = isqrt(_count_rows(tower, "v.position_embd.weight"))
     return {
         "hidden_size": metadata.integer("clip.vision.embedding_length"),
@@ -86,6 +83,21 @@ def vision_config(tower: GgufFile) -> dict[str, Any]:
         "hidden_act": "gelu",
         "rope_parameters": {"rope_theta": VISION_ROPE_THETA},
     }
+
+
+def recorded_setting(name: str, *files: GgufFile) -> Any:
+    """One of 1.5's vision settings, or None. Where a converter would put them is not known, so any prefix counts."""
+    for file in files:
+        for key, value in file.metadata.values.items():
+            if key.endswith(name):
+                return value
+    return None
+
+
+def model_names(metadata: ConfigReader) -> list[object]:
+    """What a file's metadata calls the model. The converter splits a name into a base name and a version."""
+    joined = f"{metadata.get('general.basename', '')}-{metadata.get('general.version', '')}"
+    return [*map(metadata.get, NAME_KEYS), joined]
 
 
 def projector_config(tower: GgufFile) -> dict[str, Any]:
@@ -104,17 +116,8 @@ def image_settings(metadata: ConfigReader, vision: dict[str, Any]) -> ConfigRead
 
 
 def generation_config(metadata: ConfigReader) -> ConfigReader:
-    def sampling(name: str) -> Any:
-        return metadata.get(f"general.sampling.{name}", DEFAULT_SAMPLING[name])
-
-    values = {
-        "temperature": sampling("temp"),
-        "top_p": sampling("top_p"),
-        "top_k": sampling("top_k"),
-        "min_p": sampling("min_p"),
-        "do_sample": True,
-        "eos_token_id": tokenizer.stop_ids(metadata),
-    }
+    values = {name: metadata.get(f"general.sampling.{key}") for name, key in SAMPLING_KEYS.items()}
+    values |= {"do_sample": True, "eos_token_id": tokenizer.stop_ids(metadata)}
     return ConfigReader(values, metadata.origin)
 
 

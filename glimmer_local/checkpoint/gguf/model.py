@@ -1,5 +1,6 @@
 """Opens Muse Glimmer's GGUF files: the text model with its vision tower, or the drafter."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,25 @@ from glimmer_local.checkpoint.gguf.header import GgufFile, read_gguf
 from glimmer_local.checkpoint.gguf.tensors import drafter_tensors, text_tensors, vision_tensors
 from glimmer_local.checkpoint.source import Checkpoint, Files, LocalFiles
 from glimmer_local.checkpoint.tensors import Index
+from glimmer_local.checkpoint.version import (
+    CONTEXTS,
+    Version,
+    assumed_order_note,
+    names_of,
+    version_by_context,
+    version_by_name,
+)
 from glimmer_local.errors import CheckpointError
 
 # What to say of a file that was given as the text model, by its architecture.
 OTHER_ROLES = {"clip": "a vision tower: give it as --mmproj", "dflash": "a drafter: give it as --draft"}
+
+
+@dataclass(frozen=True)
+class _TowerFile:
+    path: Path
+    contents: GgufFile
+    version: Version | None  # by its own names
 
 
 def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) -> Checkpoint:
@@ -27,23 +43,27 @@ def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) ->
     config: dict[str, Any] = {"model_type": "muse_glimmer", "text_config": text}
     index = text_tensors(model.tensors, text["num_attention_heads"], text["num_key_value_heads"])
 
+    named_version = _version_by_names(path, metadata)
     tower = None
     why_no_vision = None
     if mmproj and not text_only:
-        tower = _read_tower(mmproj, LocalFiles(), path, text["hidden_size"])
+        tower = _read_tower(mmproj, LocalFiles(), path, text["hidden_size"], named_version)
     elif not text_only:
         try:
-            tower = _find_tower(path, files, text["hidden_size"])
+            tower = _find_tower(path, files, text["hidden_size"], named_version)
         except CheckpointError as error:  # Whatever lies beside a model must not stop it from answering text.
             why_no_vision = str(error)
 
+    version = named_version or (tower.version if tower else None) or version_by_context(text["max_position_embeddings"])
     image_settings = ConfigReader({}, str(path))
+    vision_notes: list[str] = []
     if tower:
-        vision = configs.vision_config(tower)
+        settings, vision_notes = _settings_by_version(tower, model, version)
+        vision = configs.vision_config(tower.contents) | settings
         config["vision_config"] = vision
-        config |= configs.projector_config(tower)
-        index |= vision_tensors(tower.tensors, vision["num_attention_heads"])
-        image_settings = configs.image_settings(tower.metadata, vision)
+        config |= configs.projector_config(tower.contents)
+        index |= vision_tensors(tower.contents.tensors, vision["num_attention_heads"])
+        image_settings = configs.image_settings(tower.contents.metadata, vision)
 
     return Checkpoint(
         path=path,
@@ -57,6 +77,8 @@ def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) ->
         tokenizer=partial(tokenizer.tokenizer_json, metadata),
         tokenizer_path=path,
         why_no_vision=why_no_vision,
+        version=version,
+        vision_notes=tuple(vision_notes),
     )
 
 
@@ -64,8 +86,32 @@ def open_drafter(path: Path, files: Files) -> tuple[ConfigReader, Index]:
     """A dflash file's config and tensors, as the publisher's safetensors release has them."""
     drafter = _read_parts(path, files)
     drafter.metadata.choice("general.architecture", ["dflash"])
-    config = ConfigReader(configs.drafter_config(drafter.metadata), str(path))
-    return config, drafter_tensors(drafter.tensors)
+    config = configs.drafter_config(drafter.metadata) | {"_name_or_path": drafter.metadata.get("general.name")}
+    return ConfigReader(config, str(path)), drafter_tensors(drafter.tensors)
+
+
+def _version_by_names(path: Path, metadata: ConfigReader) -> Version | None:
+    return version_by_name([*names_of(path), *configs.model_names(metadata)])
+
+
+def _settings_by_version(
+    tower: _TowerFile, model: GgufFile, version: Version | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The vision settings in which 1.5 differs, and a note of each one that had to be assumed."""
+    uses_ij = configs.recorded_setting("use_ij_pos_encoding", tower.contents, model)
+    ratio = configs.recorded_setting("video_compression_ratio", tower.contents, model)
+    is_1_5 = version is not None and version.number == "1.5"
+    # Version 1's files never record the order. One that has its context length, and no sign of 1.5, is no guess.
+    is_surely_1 = not is_1_5 and model.metadata.get(f"{configs.ARCHITECTURE}.context_length") == CONTEXTS["1"]
+    notes = []
+    if uses_ij is None:
+        uses_ij = is_1_5
+        if not is_surely_1:
+            remedy = "If that is wrong, put Muse-Glimmer-30B or Muse-Glimmer-1.5-30B in the model's file name."
+            notes.append(f"{assumed_order_note(tower.path, version)} {remedy}")
+    if ratio is None and (is_1_5 or uses_ij):
+        notes.append(f"{tower.path.name} does not record a video_compression_ratio, so video frames are not pooled.")
+    return {"use_ij_pos_encoding": uses_ij, "video_compression_ratio": ratio}, notes
 
 
 def _read_parts(path: Path, files: Files) -> GgufFile:
@@ -83,12 +129,12 @@ def _read_parts(path: Path, files: Files) -> GgufFile:
     return GgufFile(metadata, {name: tensor for part in parts for name, tensor in part.tensors.items()})
 
 
-def _find_tower(model: Path, files: Files, hidden_size: int) -> GgufFile:
+def _find_tower(model: Path, files: Files, hidden_size: int, model_version: Version | None) -> _TowerFile:
     """The likeliest mmproj file beside the model that suits it. If none does, the likeliest one's error is raised."""
     errors = []
     for path in file_names.towers(files.beside(model), model):
         try:
-            return _read_tower(path, files, model, hidden_size)
+            return _read_tower(path, files, model, hidden_size, model_version)
         except CheckpointError as error:
             errors.append(error)
     if errors:
@@ -96,7 +142,7 @@ def _find_tower(model: Path, files: Files, hidden_size: int) -> GgufFile:
     raise CheckpointError(f"There is no mmproj file beside {model}. For images, give --mmproj.")
 
 
-def _read_tower(path: Path, files: Files, model: Path, hidden_size: int) -> GgufFile:
+def _read_tower(path: Path, files: Files, model: Path, hidden_size: int, model_version: Version | None) -> _TowerFile:
     tower = _read_parts(path, files)
     # Converters spell this key in two ways.
     projector_type = tower.metadata.get("clip.projector_type", tower.metadata.get("clip.vision.projector_type"))
@@ -105,7 +151,13 @@ def _read_tower(path: Path, files: Files, model: Path, hidden_size: int) -> Gguf
         raise CheckpointError(
             f"{path} is not the mmproj of {model.name}, but from another model. Give its own as --mmproj."
         )
-    return tower
+    version = _version_by_names(path, tower.metadata)
+    if version and model_version and version.number != model_version.number:
+        raise CheckpointError(
+            f"{path} is the mmproj of Muse Glimmer {version.number}, and {model.name} is version "
+            f"{model_version.number}. Give its own as --mmproj."
+        )
+    return _TowerFile(path, tower, version)
 
 
 def _read_template(metadata: ConfigReader) -> str:

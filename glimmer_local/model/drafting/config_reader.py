@@ -1,4 +1,4 @@
-"""A drafter's config.json. DFlash comes in Meta's form, and DFlash 2 in its authors', which is Qwen3's."""
+"""A drafter's config.json. DFlash comes in Meta's form, and DFlash 2 in its authors', which 1.5's drafter has too."""
 
 from glimmer_local.checkpoint.config_reader import MAX_LAYERS, ConfigReader
 from glimmer_local.model.config import DFlash2Config, DrafterConfig, TextConfig, read_rope_theta
@@ -14,12 +14,13 @@ MAX_CONV_TAPS = PATH_ROWS
 def read_drafter_config(config: ConfigReader, target: TextConfig) -> DrafterConfig:
     architecture = config.choice("architectures", [None, DFLASH_ARCHITECTURE, DFLASH2_ARCHITECTURE])
     if architecture == DFLASH2_ARCHITECTURE:
-        config.choice("is_causal", [False])
-        settings = config.section("dflash_config")
+        # A setting may be at the top or under `dflash_config`, which wins.
+        nested = config.section("dflash_config")
+        settings = ConfigReader(config.values | nested.values, config.origin)
         dflash2 = _read_dflash2(settings, target.width)
         candidates = settings.integer("selector_top_k", most=MAX_CANDIDATES)
         # Its queries see distances below the window, where those of Meta's drafter see the window itself too.
-        window = config.integer("sliding_window", least=2) - 1
+        window = config.integer("sliding_window", settings.get("swa_window_size"), least=2) - 1
     else:
         config.choice("model_type", ["muse_glimmer_assistant"])
         settings = config
@@ -57,6 +58,10 @@ def read_drafter_config(config: ConfigReader, target: TextConfig) -> DrafterConf
 
 
 def _read_dflash2(settings: ConfigReader, width: int) -> DFlash2Config:
+    for key in ("is_causal", "causal"):
+        settings.choice(key, [False], False)
+    settings.choice("no_rope_layers", [[]], [])
+    settings.choice("rope_is_neox_style", [True], True)
     settings.choice("input_embedding_scale", [1], 1)
     group = settings.integer("conv_group_size")
     if width % group:

@@ -12,6 +12,7 @@ from glimmer_local.model.config import GlimmerVisionConfig
 from glimmer_local.model.layers import Rotation, chunks, frequencies
 from glimmer_local.model.towers.memory import tower_bytes
 from glimmer_local.model.towers.vit import (
+    CHUNK_ROWS,
     COLOURS,
     Advance,
     Block,
@@ -74,7 +75,8 @@ class GlimmerTower:
             advance(next(units), x, window_spans if windowed else image_spans, rotation)
             yield Progress("vision", done, len(config.windowed))
         row_of_patch = order.argsort().view_as(numbers)
-        x = self._merge(next(units), x, merge_squares(row_of_patch, config.merge).to(like.device))
+        squares = _token_squares(row_of_patch, config.merge, config.video_pool if is_video else 1)
+        x = self._merge(next(units), x, squares.to(like.device))
         x = self._adapt(next(units), x)
         return self._project(next(units), x)
 
@@ -109,27 +111,35 @@ class GlimmerTower:
     def _position_embeddings(
         self, weights: Weights, numbers: Tensor, height: int, width: int, device: torch.device
     ) -> Tensor:
-        """The model was trained with the table resampled to `width` rows of `height`, and then read in patch order.
+        """The table is resampled to a grid, and then read in patch order.
 
-        That is not a transposition. Samples are at pixel centres, and see zeros beyond the table's edge.
+        Version 1 was trained with a grid of `width` rows of `height`, which is not a transposition. In 1.5 the grid is
+        the image's own. Samples are at pixel centres, and see zeros beyond the table's edge.
         """
         config = self.config
-        across = (numbers % height + 0.5) / height
-        down = (numbers // height + 0.5) / width
+        rows, columns = (height, width) if config.ij_positions else (width, height)
+        across = (numbers % columns + 0.5) / columns
+        down = (numbers // columns + 0.5) / rows
         points = 2 * torch.stack([across, down], dim=1) - 1  # `grid_sample` counts from -1 to 1.
         table = weights.tensors[POSITION_TABLE].float().T.reshape(1, config.width, config.table_side, config.table_side)
         samples = F.grid_sample(table, points.to(device)[None, None], align_corners=False)  # [1, width, 1, patches]
         return samples[0, :, 0].T
 
     def _merge(self, weights: Weights, x: Tensor, squares: Tensor) -> Tensor:
-        """Pixel shuffle, which puts the channel outermost, and the adapter's first layer."""
+        """Pooling, the pixel shuffle, which puts the channel outermost, and the adapter's first layer."""
         config = self.config
+        pooled_patches = squares.shape[2]
 
         def merge_chunk(rows: slice) -> Tensor:
-            shuffled = layer_norm(config, weights, FINAL_NORM, x[squares[rows]]).mT.flatten(1)
+            cells = layer_norm(config, weights, FINAL_NORM, x[squares[rows]])  # [tokens, cells, patches, width]
+            if pooled_patches > 1:
+                cells = cells.mean(2, keepdim=True, dtype=torch.float32).to(x.dtype)
+            shuffled = cells.squeeze(2).mT.flatten(1)
+            del cells
             return F.gelu(weights.linear("vision_adapter.fc1", shuffled), approximate=config.adapter_gelu)
 
-        return map_chunks(merge_chunk, len(squares), config.adapter_width, x)
+        chunk_rows = max(1, CHUNK_ROWS // pooled_patches)  # so that a chunk gathers no more patches than an image's
+        return map_chunks(merge_chunk, len(squares), config.adapter_width, x, chunk_rows)
 
     def _adapt(self, weights: Weights, x: Tensor) -> Tensor:
         def adapt_chunk(rows: slice) -> Tensor:
@@ -139,6 +149,15 @@ class GlimmerTower:
 
     def _project(self, weights: Weights, x: Tensor) -> Tensor:
         return map_chunks(lambda rows: weights.linear("vision_projection", x[rows]), len(x), self.config.out_width, x)
+
+
+def _token_squares(grid: Tensor, merge: int, pool: int) -> Tensor:
+    """From a grid [images, rows, columns] of patch numbers, give each token's: [tokens, merge * merge, pool * pool].
+
+    A token is a square of cells, and a cell is a square of patches that are averaged.
+    """
+    squares = merge_squares(grid, merge * pool).view(-1, merge, pool, merge, pool)
+    return squares.transpose(2, 3).reshape(-1, merge**2, pool**2)
 
 
 def _order_by_window(numbers: Tensor, side: int) -> tuple[Tensor, list[slice]]:

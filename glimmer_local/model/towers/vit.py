@@ -120,10 +120,12 @@ def layer_norm(config: VisionConfig, weights: Weights, name: str, x: Tensor) -> 
     return F.layer_norm(x, x.shape[-1:], weight, bias, config.eps)
 
 
-def map_chunks(compute: Callable[[slice], Tensor], rows: int, width: int, like: Tensor) -> Tensor:
+def map_chunks(
+    compute: Callable[[slice], Tensor], rows: int, width: int, like: Tensor, chunk_rows: int | None = None
+) -> Tensor:
     """Build a tensor [rows, width] from what `compute` returns for each chunk of its rows."""
     out = like.new_empty(rows, width)
-    for chunk in chunks(0, rows, CHUNK_ROWS):
+    for chunk in chunks(0, rows, chunk_rows or CHUNK_ROWS):
         out[chunk] = compute(chunk)
     return out
 
