@@ -40,6 +40,8 @@ SPECIAL = [
 ]
 IDS = {token: number for number, token in enumerate(SPECIAL, start=len(BYTE_TOKENS))}
 MASK_TOKEN_ID = 300  # The model's vocabulary has this id, and the tokenizer does not use it.
+# Greedy, and with no filter when a request asks for sampling. Values left out would be the publisher's.
+GREEDY = {"do_sample": False, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}<|message|>"
     "{% if m.content is string %}{{ m.content }}{% else %}"
@@ -198,7 +200,7 @@ def write_small_files(folder, settings):
     vision = settings["vision_config"]
     files = {
         "config.json": settings,
-        "generation_config.json": {"eos_token_id": [IDS[EOT]]},
+        "generation_config.json": GREEDY | {"eos_token_id": [IDS[EOT]]},
         "tokenizer_config.json": {"bos_token": BOS, "eos_token": EOT, "tokenizer_class": "TokenizersBackend"},
         "processor_config.json": {
             "processor_class": "MuseGlimmerProcessor",
@@ -214,6 +216,15 @@ def write_small_files(folder, settings):
     }
     for name, values in files.items():
         (folder / name).write_text(json.dumps(values))
+
+
+def make_endless(folder):
+    """Leaves a checkpoint with no stop token. Muse Glimmer's end of turn always stops, so it gets another name."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        path = folder / name
+        path.write_text(path.read_text("utf-8").replace(EOT, "<|end|>"), "utf-8")
+    (folder / "generation_config.json").write_text(json.dumps(GREEDY | {"eos_token_id": []}))
+    return folder
 
 
 def _byte_tokenizer():

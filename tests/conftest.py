@@ -112,8 +112,7 @@ def endless(tmp_path_factory):
     from benchmarks import synthetic
 
     folder = synthetic.write_checkpoint(tmp_path_factory.mktemp("endless"), synthetic.small_config(4, head_dim=64))
-    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
-    return folder
+    return synthetic.make_endless(folder)
 
 
 @pytest.fixture(scope="session")

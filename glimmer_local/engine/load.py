@@ -39,6 +39,7 @@ from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.sampling.draft_size import DraftSize
 from glimmer_local.sampling.grammar_masks import GrammarMasks
+from glimmer_local.sampling.sample import with_glimmer_sampling
 from glimmer_local.units import format_bytes
 from offload.bank import HostBank
 from offload.device import Device
@@ -72,13 +73,14 @@ def load_path(
                 planner = _fetch_drafter(planner, on_progress, confirm)
                 plan = planner.plan()
                 memory.enforce(plan)
-            for note in planner.notes:
+            for note in plan.notes:
                 warnings.warn(note, GlimmerWarning, stacklevel=2)
             spec = planner.spec
             on_progress(Progress("load", 0, sum(bank_spec.layout.nbytes for bank_spec in spec.bank_specs)))
             prompts = _prompt_builder(checkpoint, spec)
-            defaults = checkpoint.generation()
-            stops = stop_ids(defaults, prompts)
+            is_glimmer = spec.decoder.config.glimmer is not None
+            defaults = with_glimmer_sampling(checkpoint.generation()) if is_glimmer else checkpoint.generation()
+            stops = stop_ids(defaults, prompts, is_glimmer)
             memory.trim()
             device = resources.enter_context(closing(target.open()))
             with torch.inference_mode(), device.current():

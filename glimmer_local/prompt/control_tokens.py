@@ -8,6 +8,7 @@ START = "<|start|>"
 MESSAGE = "<|message|>"
 END_OF_MESSAGE = "<|eom|>"
 END_OF_TURN = "<|eot|>"
+END_OF_TEXT = "<|end_of_text|>"  # It ends a turn too.
 
 SELF = "self"  # the recipient of reasoning
 USER = "user"  # the recipient of an answer

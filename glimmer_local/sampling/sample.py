@@ -18,6 +18,19 @@ from quantized.kernels import select
 GREEDY_BELOW = 1e-6
 BATCHED_TOP_K = 1024  # up to here, the candidates of all of a pass's rows take little memory
 BIN_SHIFT = 46  # leaves a float64's exponent and six bits more, so that a bin's chances are within 1.6% of each other
+GLIMMER_SAMPLING = {"temperature": 1.0, "top_p": 0.95, "top_k": 64}  # the publisher's, in generation_config.json
+
+
+def with_glimmer_sampling(defaults: ConfigReader) -> ConfigReader:
+    """Fills in what a Muse Glimmer checkpoint's generation config lacks.
+
+    transformers' converter writes `do_sample: false` and none of the values, though the publisher advises against
+    greedy decoding. So that flag counts only beside a value, which shows that someone chose it.
+    """
+    stated = {key: value for key, value in defaults.values.items() if value is not None}
+    if not stated.keys() & GLIMMER_SAMPLING:
+        stated.pop("do_sample", None)
+    return ConfigReader({"do_sample": True} | GLIMMER_SAMPLING | stated, defaults.origin)
 
 
 @dataclass(frozen=True)

@@ -38,8 +38,7 @@ def errors(reply, expected):
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     folder = synthetic.write_checkpoint(tmp_path_factory.mktemp("wide"), synthetic.small_config(4, **WIDE))
-    (folder / "generation_config.json").write_text('{"eos_token_id": []}')
-    return folder
+    return synthetic.make_endless(folder)
 
 
 @pytest.mark.parametrize("model", ["small_bf16", "small", "wide"])

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks import synthetic
 from glimmer_local import load
 from glimmer_local.sampling.sample import Sampler
 from tests.support.commands import ask
@@ -84,7 +85,7 @@ def test_draws_follow_the_distribution():
 
 
 def test_the_defaults_are_the_checkpoints_and_a_seed_repeats(small, copy_of):
-    folder = copy_of(small)
+    folder = synthetic.make_endless(copy_of(small))
     (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 3, "eos_token_id": []}))
     with load(folder) as model:
         replies = [model.chat(ask("Hi"), max_tokens=40, logprobs=3, seed=seed) for seed in (1, 1, 2)]
