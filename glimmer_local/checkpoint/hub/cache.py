@@ -30,11 +30,18 @@ def main_snapshot(repository: str) -> Path | None:
     return None
 
 
-def files_by_snapshot(repository: str) -> list[list[Path]]:
-    """Main's snapshot comes first. The others count too, since each file may have been fetched at another commit."""
+def snapshots(repository: str) -> list[Path]:
+    """Main's comes first. The others count too, since fetching any one file at a new commit makes that commit main."""
     main = main_snapshot(repository)
-    snapshots = sorted(_snapshots_folder(repository).glob("*"), key=lambda snapshot: snapshot != main)
-    return [_files_in(snapshot) for snapshot in snapshots]
+    return sorted(_snapshots_folder(repository).glob("*"), key=lambda snapshot: snapshot != main)
+
+
+def files_by_snapshot(repository: str) -> list[list[Path]]:
+    return [_files_in(snapshot) for snapshot in snapshots(repository)]
+
+
+def blobs_folder(repository: str) -> Path:
+    return _repository_folder(repository) / "blobs"
 
 
 def snapshot_folder(repository: str, commit: str) -> Path:

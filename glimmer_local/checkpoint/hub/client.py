@@ -1,5 +1,6 @@
 """Lists a hub repository, reads parts of its files, and downloads them into huggingface_hub's cache."""
 
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import huggingface_hub as hub
+from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from glimmer_local.checkpoint.hub import cache
-from glimmer_local.checkpoint.hub.errors import explain_errors, small_model_hint
+from glimmer_local.checkpoint.hub.blobs import Blob, remove_abandoned
+from glimmer_local.checkpoint.hub.errors import explain_errors, small_model_hint, with_retries
 from glimmer_local.checkpoint.hub.progress import reporting_bar
 from glimmer_local.errors import CheckpointError, DeclinedError
 from glimmer_local.events import Progress
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 LARGE_DOWNLOAD_BYTES = 2 * 10**9  # From this size up, the user is asked first.
 TIMEOUT_SECONDS = 30  # Unless it is given a timeout, `model_info` waits for ever.
+ETAG = re.compile(r"\w[\w.+=-]*")  # It becomes a file's name.
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,11 @@ class RemoteFiles:
     @classmethod
     def from_hub(cls, repository: str) -> "RemoteFiles":
         """Lists the newest commit of the main branch."""
-        with explain_errors(repository):
-            info = hub.HfApi().model_info(repository, timeout=TIMEOUT_SECONDS)
+        info = with_retries(repository, partial(hub.HfApi().model_info, repository, timeout=TIMEOUT_SECONDS))
         commit = str(info.sha)
         folder = cache.snapshot_folder(repository, commit)
-        return cls(repository, commit, folder, [folder / file.rfilename for file in info.siblings or ()])
+        paths = [folder / file.rfilename for file in info.siblings or () if ".." not in Path(file.rfilename).parts]
+        return cls(repository, commit, folder, [path for path in paths if path.is_relative_to(folder)])
 
     def beside(self, path: Path) -> list[Path]:
         return self.paths
@@ -60,33 +64,49 @@ class RemoteFiles:
 
         def read(count: int) -> bytes:
             nonlocal position
-            data = self._read_range(path, position, count)
+            data = with_retries(self.repository, partial(self._read_range, path, position, count))
             position += count
             return data
 
-        yield File(path, self._size(path), modified_ns=0), read
+        yield File(path, self._blob(path).nbytes or 0, modified_ns=0), read
 
     def download(
         self, paths: list[Path], on_progress: Callable[[Progress], None], confirm: Callable[[str, int], bool]
     ) -> None:
-        """Downloads those of the files that the cache lacks, if the disk can hold them and the user agrees."""
-        sizes = {path: self._size(path) for path in paths if not path.exists()}
-        total_bytes = sum(sizes.values())
-        self._check_disk_space(total_bytes)
-        if total_bytes >= LARGE_DOWNLOAD_BYTES and not confirm(self.repository, total_bytes):
+        """Downloads what the cache lacks of the files, if the disk can hold it and the user agrees."""
+        blobs = {path: self._blob(path) for path in paths if not path.exists()}
+        missing_bytes = sum(blob.missing_bytes for blob in blobs.values())
+        with explain_errors(self.repository):
+            remove_abandoned(cache.blobs_folder(self.repository), blobs.values())
+        self._check_disk_space(missing_bytes)
+        if missing_bytes >= LARGE_DOWNLOAD_BYTES and not confirm(self.repository, missing_bytes):
             raise DeclinedError(f"{self.repository} was not downloaded.{small_model_hint(self.repository)}")
+
+        # Progress is of whole files, so that a resumed download goes on from the percentage at which it stopped.
+        sizes = {path: blob.nbytes or 0 for path, blob in blobs.items() if not blob.path.exists()}
+        total_bytes = sum(sizes.values())
 
         def report(earlier_files_bytes: int, file_bytes: int) -> None:
             on_progress(Progress("download", earlier_files_bytes + file_bytes, total_bytes))
 
         done_bytes = 0
-        for path, size in sizes.items():
-            self.download_file(path, partial(report, done_bytes))
-            done_bytes += size
+        for path, blob in blobs.items():
+            with_retries(self.repository, partial(self._fetch, path, blob, partial(report, done_bytes)))
+            done_bytes += sizes.get(path, 0)
 
-    def download_file(self, path: Path, report: Callable[[int], None] = lambda _: None) -> None:
+    def download_file(self, path: Path) -> None:
+        """Downloads a small file, without a question or progress."""
+        if not path.exists():
+            with_retries(self.repository, partial(self._fetch, path, self._blob(path), lambda _: None))
+
+    def _fetch(self, path: Path, blob: Blob, report: Callable[[int], None]) -> None:
         """`report` is called with the bytes of this file that are done."""
-        with explain_errors(self.repository):
+        if (blob.nbytes or 0) <= hub.constants.MAX_HTTP_DOWNLOAD_SIZE:  # The hub serves a larger file only by Xet.
+            blob.fetch(report)
+        if blob.path.exists() and not are_symlinks_supported(blob.path.parents[1]):  # The library would copy it.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            blob.path.replace(path)
+        else:
             bar = reporting_bar(report)
             hub.hf_hub_download(self.repository, self.name(path), revision=self.commit, tqdm_class=bar)
 
@@ -102,12 +122,9 @@ class RemoteFiles:
 
     def _read_range(self, path: Path, start: int, count: int) -> bytes:
         headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
-        with (
-            explain_errors(self.repository),
-            hub.get_session().stream(
-                "GET", self._url(path), headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
-            ) as response,
-        ):
+        with hub.get_session().stream(
+            "GET", self._url(path), headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
+        ) as response:
             hf_raise_for_status(response)
             # A mirror may ignore the range, and send the file from its first byte.
             skip = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
@@ -118,9 +135,12 @@ class RemoteFiles:
                     break
         return bytes(data[skip : skip + count])
 
-    def _size(self, path: Path) -> int:
-        with explain_errors(self.repository):
-            return hub.get_hf_file_metadata(self._url(path)).size or 0
+    def _blob(self, path: Path) -> Blob:
+        url = self._url(path)
+        metadata = with_retries(self.repository, partial(hub.get_hf_file_metadata, url, timeout=TIMEOUT_SECONDS))
+        if not metadata.etag or not ETAG.fullmatch(metadata.etag):
+            raise CheckpointError(f"Cannot fetch {self.repository}: {url} has no usable ETag. Check HF_ENDPOINT.")
+        return Blob(cache.blobs_folder(self.repository) / metadata.etag, url, metadata.size)
 
     def _url(self, path: Path) -> str:
         return hub.hf_hub_url(self.repository, self.name(path), revision=self.commit)

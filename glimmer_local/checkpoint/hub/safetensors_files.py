@@ -40,19 +40,20 @@ def fetch_small_files(repository: str, with_tokenizer: bool) -> RemoteFiles:
 
 
 def find_cached_weights(repository: str) -> Path | None:
-    """The cached folder, if it has the config and every shard. A drafter needs no more."""
-    config = cache.find_file(repository, "config.json")
-    if config and all(shard.exists() for shard in shard_paths(config.parent)):
-        return config.parent
-    return None
+    """A cached folder that has the config and every shard. A drafter needs no more."""
+    return next(filter(_has_weights, cache.snapshots(repository)), None)
 
 
 def find_cached(repository: str) -> Path | None:
-    """The cached folder, if it has all that a model needs. Another program may have fetched only a part."""
-    folder = find_cached_weights(repository)
-    if folder and _has_tokenizer(folder) and _has_template(folder) and not _lacks_image_settings(folder):
-        return folder
+    """A cached folder that has all that a model needs. Another program may have fetched only a part."""
+    for folder in filter(_has_weights, cache.snapshots(repository)):
+        if _has_tokenizer(folder) and _has_template(folder) and not _lacks_image_settings(folder):
+            return folder
     return None
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / "config.json").exists() and all(shard.exists() for shard in shard_paths(folder))
 
 
 def _has_tokenizer(folder: Path) -> bool:

@@ -19,6 +19,13 @@ class Request:
     sent_bytes: int
 
 
+@dataclass(frozen=True)
+class Refusal:
+    status: int
+    headers: dict = field(default_factory=dict)
+    matching: str = ""  # a pattern for the method and the path, such as "HEAD .*safetensors"
+
+
 @dataclass
 class FakeHub:
     """A test may change any of these while the hub runs."""
@@ -27,6 +34,9 @@ class FakeHub:
     commit: str = "c" * 40
     claimed_weight_bytes: int | None = None  # The size that it gives for a file of weights, in place of the true one.
     honours_ranges: bool = True
+    offers_xet: bool = False  # Whether it says that its weights are in Xet storage too.
+    refusals: list = field(default_factory=list)  # Each answers one request, the first that it matches.
+    stalls_after_bytes: int | None = None  # It sends this much of a file of weights, and then waits until it is closed.
     requests: list = field(default_factory=list)
     endpoint: str = ""
 
@@ -41,8 +51,12 @@ class FakeHub:
     def weight_bytes_sent(self):
         return sum(request.sent_bytes for request in self.requests if _is_weights(request.path))
 
-    def answer(self, path, range_header):
+    def answer(self, method, path, range_header):
         """The status, the body and the headers for a request."""
+        for refusal in self.refusals:
+            if re.match(refusal.matching, f"{method} {path}"):
+                self.refusals.remove(refusal)
+                return refusal.status, b"{}", refusal.headers
         repository = "/".join(path.removeprefix("api/models/").split("/")[:2])
         if repository not in self.repositories:
             return HTTPStatus.NOT_FOUND, b"{}", {"X-Error-Code": "RepoNotFound"}
@@ -55,10 +69,14 @@ class FakeHub:
         headers = {"X-Repo-Commit": self.commit, "ETag": hashlib.sha256(data).hexdigest()}
         if self.claimed_weight_bytes and _is_weights(path):
             headers["X-Linked-Size"] = self.claimed_weight_bytes
-        wanted_range = re.fullmatch(r"bytes=(\d+)-(\d+)", range_header)
+        if self.offers_xet and _is_weights(path):
+            headers |= {"X-Xet-Hash": headers["ETag"], "X-Xet-Refresh-Route": f"{self.endpoint}/xet-token"}
+        wanted_range = re.fullmatch(r"bytes=(\d+)-(\d*)", range_header)
         if wanted_range and self.honours_ranges:
-            first, last = map(int, wanted_range.groups())
-            return HTTPStatus.PARTIAL_CONTENT, data[first : last + 1], headers
+            first = int(wanted_range[1])
+            part = data[first : int(wanted_range[2] or len(data)) + 1]
+            headers["Content-Range"] = f"bytes {first}-{first + len(part) - 1}/{len(data)}"
+            return HTTPStatus.PARTIAL_CONTENT, part, headers
         return HTTPStatus.OK, data, headers
 
 
@@ -70,12 +88,16 @@ def _is_weights(path):
 def serve():
     """Yields a running hub that has no repositories yet."""
     hub = FakeHub()
+    closed = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0].lstrip("/")
-            status, body, headers = hub.answer(path, self.headers.get("Range", ""))
+            status, body, headers = hub.answer(self.command, path, self.headers.get("Range", ""))
             sent = body if self.command == "GET" else b""
+            stalls = bool(sent and hub.stalls_after_bytes and _is_weights(path))
+            if stalls:
+                sent = sent[: hub.stalls_after_bytes]
             hub.requests.append(Request(self.command, self.path, len(sent)))
             self.send_response(status)
             self.send_header("Content-Length", len(body))
@@ -84,6 +106,8 @@ def serve():
             self.end_headers()
             with suppress(ConnectionError):  # The client hangs up once it has the bytes that it wanted.
                 self.wfile.write(sent)
+            if stalls:
+                closed.wait()
 
         do_HEAD = do_GET
 
@@ -96,6 +120,7 @@ def serve():
         try:
             yield hub
         finally:
+            closed.set()
             server.shutdown()
 
 

@@ -1,0 +1,197 @@
+"""Downloads that are interrupted, refused or repeated, from a hub on the loopback address."""
+
+import hashlib
+import signal
+import subprocess
+import sys
+import time
+from http import HTTPStatus
+
+import huggingface_hub
+import pytest
+
+from glimmer_local import GlimmerWarning, load
+from glimmer_local.checkpoint.locate import locate
+from glimmer_local.options import LoadOptions
+from tests.support.checkpoints.fake_hub import Refusal, serve, use_endpoint
+from tests.support.commands import ROOT, glimmer, refusal
+
+MODEL = "owner/model"
+BRIEF_CHAT = ("chat", "Hi", "-m", MODEL, "--max-tokens", 1, "--text-only", "--context", 256)
+CHUNK_BYTES = 16_384  # The library's are 10 MiB, which is more than the whole model.
+SMALL_CHUNKS_DOWNLOAD = f"""
+import huggingface_hub
+from glimmer_local.checkpoint.hub import safetensors_files
+huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE = {CHUNK_BYTES}
+safetensors_files.fetch({MODEL!r}, print, print)
+"""
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "hub"
+
+
+@pytest.fixture
+def hub(small, cache, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", CHUNK_BYTES)
+    with serve() as hub:
+        use_endpoint(monkeypatch, hub.endpoint, cache)
+        hub.publish(MODEL, small.iterdir())
+        yield hub
+
+
+@pytest.fixture
+def weights(small):
+    return (small / "model.safetensors").read_bytes()
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The seconds that each retry would have waited."""
+    waits = []
+    monkeypatch.setattr("glimmer_local.checkpoint.hub.errors.sleep", waits.append)
+    return waits
+
+
+def fetch():
+    """The part of `load` that downloads, which is much the quicker part here. Returns the progress that it reported."""
+    events = []
+    locate(MODEL, LoadOptions(), events.append, lambda *_: True)
+    return events
+
+
+def interrupt_near_the_end(hub):
+    def press_ctrl_c(progress):
+        if progress.done > 0.88 * progress.total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load(MODEL, on_progress=press_ctrl_c)
+    hub.requests.clear()
+
+
+def partial_files(cache):
+    return list(cache.rglob("*.incomplete"))
+
+
+def cached_weights(cache):
+    (path,) = cache.rglob("model.safetensors")
+    return path.read_bytes()
+
+
+def test_a_download_resumes_after_ctrl_c(hub, cache, weights):
+    interrupt_near_the_end(hub)
+    assert glimmer(*BRIEF_CHAT).exit_code == 0
+    assert hub.weight_bytes_sent() < 0.2 * len(weights)
+    assert cached_weights(cache) == weights
+    assert partial_files(cache) == []
+
+
+def test_a_download_starts_again_from_a_mirror_that_ignores_ranges(hub, cache, weights):
+    interrupt_near_the_end(hub)
+    hub.honours_ranges = False
+    fetch()
+    assert cached_weights(cache) == weights
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGHUP")
+def test_a_download_resumes_after_its_terminal_was_closed(hub, cache, weights, monkeypatch):
+    hub.stalls_after_bytes = 10 * CHUNK_BYTES
+    monkeypatch.setenv("HF_ENDPOINT", hub.endpoint)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    with subprocess.Popen(
+        [sys.executable, "-c", SMALL_CHUNKS_DOWNLOAD],
+        cwd=ROOT,
+        stdout=subprocess.DEVNULL,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # nohup would have it ignored
+    ) as child:
+        blob_name = hashlib.sha256(weights).hexdigest()
+        while not any(path.stat().st_size == hub.stalls_after_bytes for path in cache.glob(f"*/blobs/{blob_name}*")):
+            assert child.poll() is None
+            time.sleep(0.02)
+        child.send_signal(signal.SIGHUP)
+    hub.stalls_after_bytes = None
+    hub.requests.clear()
+    fetch()
+    assert hub.weight_bytes_sent() == len(weights) - 10 * CHUNK_BYTES
+    assert partial_files(cache) == []
+
+
+def test_a_damaged_partial_file_is_downloaded_again(hub, cache, weights):
+    interrupt_near_the_end(hub)
+    (partial,) = partial_files(cache)
+    partial.write_bytes(bytes(partial.stat().st_size))
+    fetch()
+    assert cached_weights(cache) == weights
+
+
+def test_partial_files_that_nothing_will_resume_are_removed(hub, cache, weights, small, copy_of):
+    interrupt_near_the_end(hub)
+    retrained = copy_of(small)
+    new_weights = weights[:-1] + bytes([weights[-1] ^ 1])
+    (retrained / "model.safetensors").write_bytes(new_weights)
+    hub.publish(MODEL, retrained.iterdir())
+    hub.commit = "d" * 40
+    (ours,) = partial_files(cache)
+    ours.with_name(f"{hashlib.sha256(new_weights).hexdigest()}.0123abcd.incomplete").touch()  # as the library leaves
+    fetch()
+    assert partial_files(cache) == []
+
+
+def test_weights_are_cached_once_on_a_system_without_symbolic_links(hub, cache, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_SYMLINKS", True)
+    fetch()
+    assert list(cache.glob("*/blobs/*")) == []
+
+
+def test_weights_never_go_through_xet_whose_buffers_no_budget_counts(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr("huggingface_hub.file_download.xet_get", lambda **_: pytest.fail("Xet was used"))
+    hub.offers_xet = True
+    fetch()
+
+
+@pytest.mark.parametrize("matching", ["GET api/", "HEAD .*config.json", "HEAD .*safetensors"])
+@pytest.mark.parametrize("headers", [{"Retry-After": 37}, {"RateLimit": '"api";r=0;t=37'}], ids=str)
+def test_a_busy_hub_is_waited_for_as_long_as_it_says(hub, waits, matching, headers):
+    hub.refusals.append(Refusal(HTTPStatus.TOO_MANY_REQUESTS, headers, matching))
+    with pytest.warns(GlimmerWarning, match="Trying again in 37 s"):
+        fetch()
+    assert waits == [37]
+
+
+def test_a_plan_waits_for_a_busy_hub_while_it_reads_headers(hub, waits):
+    hub.refusals.append(Refusal(HTTPStatus.SERVICE_UNAVAILABLE, matching="GET .*safetensors"))
+    assert glimmer("plan", "-m", MODEL, "--device", "cuda", "--vram-budget", "2GB").exit_code == 0
+    assert waits == [1]
+
+
+def test_a_wait_of_hours_is_reported_with_the_hubs_reason(hub):
+    hub.refusals.append(Refusal(HTTPStatus.TOO_MANY_REQUESTS, {"Retry-After": 7200, "X-Error-Message": "Over quota."}))
+    assert "429 Too Many Requests (Over quota). Try again in 7,200 s." in refusal(*BRIEF_CHAT)
+
+
+def test_a_bad_token_is_reported_with_the_hubs_reason(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "hf_not_a_token")
+    hub.refusals.append(Refusal(HTTPStatus.UNAUTHORIZED, {"X-Error-Message": "The token is expired"}))
+    assert "refused your token (The token is expired). Correct or unset HF_TOKEN" in refusal(*BRIEF_CHAT)
+
+
+def test_a_model_still_loads_offline_after_one_file_of_a_new_commit_was_fetched(hub, monkeypatch):
+    fetch()
+    hub.commit = "d" * 40
+    huggingface_hub.hf_hub_download(MODEL, "config.json")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    fetch()
+
+
+def test_weights_cached_at_an_earlier_commit_need_no_room_and_no_download(hub):
+    huggingface_hub.hf_hub_download(MODEL, "model.safetensors")
+    hub.commit = "d" * 40
+    hub.claimed_weight_bytes = 10**18
+    hub.requests.clear()
+    assert fetch() == []
+    assert hub.weight_bytes_sent() == 0
