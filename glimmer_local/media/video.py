@@ -141,8 +141,10 @@ def _open_stream(path: Path) -> Iterator[tuple[Any, Any]]:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"Cannot read the video {path}: {reason}.") from error
+    # Before release 19, PyAV refuses a file whose tags are not UTF-8 unless it is given this, which 19 does not take.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with file, av.open(file, "r", options={"format_whitelist": CONTAINERS}, metadata_errors="ignore") as container:
+        with file, av.open(file, "r", options={"format_whitelist": CONTAINERS}, **lenient) as container:
             stream = container.streams.best("video")
             if stream is None:
                 raise ValueError("it has no picture")

@@ -121,3 +121,11 @@ def test_a_bad_video_is_named(toy, small, tmp_path, monkeypatch):
         assert name in refused(tmp_path / name)
     monkeypatch.setitem(sys.modules, "av", None)
     assert "[media]" in refused(tmp_path / "whole.mp4")
+
+
+def test_a_video_whose_title_is_not_utf_8_is_read(toy, tmp_path):
+    """`.ci/smoke.py` does the same with the oldest and the newest PyAV."""
+    clip = write_clip(tmp_path / "clip.mkv", 4, codec="mpeg4")
+    clip.write_bytes(clip.read_bytes().replace(b"Lavf", b"L\xe9vf"))
+    reply = chat_json("What?", "-m", toy / "nvfp4", "--video", clip, "--max-tokens", 1)
+    assert reply["usage"]["image_tokens"] > 0
