@@ -56,6 +56,24 @@ def test_a_damaged_cache_file_is_compiled_again(run_from_source, tmp_path):
     assert run_from_source(1) == (1, "compiled")
 
 
+def test_a_kernel_is_compiled_if_no_cache_folder_can_be_written(run_from_source, tmp_path, monkeypatch):
+    """Files stand where Numba's three folders would be, since permissions do not stop root."""
+    for name in ("cache", "__pycache__", "home"):
+        (tmp_path / name).touch()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    assert run_from_source(1) == (1, "compiled")
+    assert run_from_source(1) == (1, "compiled")
+
+
+def test_a_kernel_is_compiled_if_its_cache_file_cannot_be_read_or_replaced(run_from_source, tmp_path):
+    run_from_source(1)
+    (path,) = tmp_path.rglob("*.kernel")
+    path.unlink()
+    path.mkdir()
+    assert run_from_source(1) == (1, "compiled")
+
+
 def test_a_kernel_depends_on_the_modules_that_its_own_imports_and_on_no_others(monkeypatch):
     from quantized.kernels.cpu.sweep import sweep_kernel
 
