@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from os import PathLike, fspath
+from os import PathLike, environ, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack, get_args
 
@@ -45,6 +45,12 @@ from glimmer_local.options import (
 )
 from glimmer_local.tasks.doctor.check import Check
 from glimmer_local.tasks.profiles import Profile, read_profile
+
+# By default OpenMP's threads spin for milliseconds after each kernel. On busy cores they spin away the time that
+# another needs to finish it. OpenMP reads these once, as torch is imported. docs/usage.md has the measurements.
+if "OMP_WAIT_POLICY" not in environ:
+    environ.setdefault("GOMP_SPINCOUNT", "1000")
+    environ.setdefault("KMP_BLOCKTIME", "1")  # in milliseconds, for Intel's and LLVM's runtimes
 
 # These classes' modules are slow to import, so each is imported when its class is first asked for.
 _LAZY_MODULES = {
@@ -108,6 +114,7 @@ __all__ = [
 ]
 
 _MAX_BANDWIDTH_GB_S = 1e6  # A larger number was probably meant as bytes a second.
+_LEAST_EVALUATED_TOKENS = 2
 
 
 def load(
@@ -134,12 +141,7 @@ def load(
     name = _model_name(model)
     load_options = LoadOptions.of(options)
     profile_path = None if memory_profile is None else writable(memory_profile, "--memory-profile")
-
-    def confirm_if_it_fits(repository: str, nbytes: int) -> bool:
-        plan(name, **options)  # This raises for a model that would be refused, which is not worth a large download.
-        return confirm_download(repository, nbytes)
-
-    path = _locate(name, load_options, on_progress, confirm_if_it_fits)
+    path = _locate(name, load_options, on_progress, confirm_download)
     from glimmer_local.engine.load import load_path
 
     return load_path(name, path, load_options, on_progress, confirm_download, profile_path)
@@ -185,7 +187,9 @@ def evaluate(
     """
     load_options = LoadOptions.of(options)
     RequestOptions(max_tokens=max_tokens)  # This checks it as it would be checked in a request.
-    path = _locate(_model_name(model), replace(load_options, text_only=True), on_progress, confirm_download)
+    # The text sets the context, so a download is refused only if the model would not fit with the shortest.
+    least_options = replace(load_options.without_drafts(), text_only=True, context=_LEAST_EVALUATED_TOKENS)
+    path = _locate(_model_name(model), least_options, on_progress, confirm_download)
     from glimmer_local.tasks.evaluate import evaluate_path
 
     return evaluate_path(path, text, max_tokens, load_options, on_progress)
@@ -210,7 +214,7 @@ def quantize(
     from glimmer_local.tasks.quantize import quantize_path
 
     check_destination(folder, overwrite)  # before the download
-    path = _locate(_model_name(model), load_options, on_progress, confirm_download)
+    path = _locate(_model_name(model), load_options, on_progress, confirm_download, runs_model=False)
     return quantize_path(path, folder, load_options, overwrite, on_progress)
 
 
@@ -252,7 +256,16 @@ def _model_name(model: str | PathLike[str] | None) -> str:
     return default_model() if model is None else fspath(model)
 
 
-def _locate(name: str, options: LoadOptions, on_progress: OnProgress, confirm_download: ConfirmDownload) -> Path:
-    from glimmer_local.checkpoint.locate import locate
+def _locate(
+    name: str, options: LoadOptions, on_progress: OnProgress, confirm_download: ConfirmDownload, runs_model: bool = True
+) -> Path:
+    """The model's path. All that can be checked is checked before it is downloaded."""
+    from glimmer_local.checkpoint.locate import locate, resolve_model
 
+    resolve_model(name)  # This refuses a wrong name before torch is imported.
+    from glimmer_local.planning.preflight import check_machine, only_if_it_fits
+
+    check_machine(options, runs_model)
+    if runs_model:
+        confirm_download = only_if_it_fits(name, options, confirm_download)
     return locate(name, options, on_progress, confirm_download)

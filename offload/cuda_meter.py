@@ -7,6 +7,8 @@ import pynvml
 import torch
 from torch import cuda
 
+from offload import ram
+
 # What lies outside the allocator is taken to be this where the driver has no figure for each process, as on Windows,
 # in WSL2 and in most containers.
 ASSUMED_OUTSIDE_BYTES = 576 << 20
@@ -34,8 +36,7 @@ class CudaMeter:
         cuda.reset_peak_memory_stats(where)
 
     def capacity(self) -> tuple[int, int]:
-        free, _ = cuda.mem_get_info(self._where)
-        return min(free + self.used_bytes(), self._total), self._total
+        return min(self._free_bytes() + self.used_bytes(), self._total), self._total
 
     def used_bytes(self) -> int:
         reserved = cuda.memory_reserved(self._where)
@@ -59,6 +60,17 @@ class CudaMeter:
     def close(self) -> None:
         cuda.empty_cache()
         cuda.set_per_process_memory_fraction(self._former_share, self._where)
+
+    def _free_bytes(self) -> int:
+        """CUDA counts the page cache as used on an integrated GPU, and may ignore other processes on Windows."""
+        if cuda.get_device_properties(self._where).is_integrated:
+            available, _ = ram.capacity()
+            return available
+        free, _ = cuda.mem_get_info(self._where)
+        if self._card:
+            with suppress(pynvml.NVMLError):
+                return min(free, int(pynvml.nvmlDeviceGetMemoryInfo(self._card).free))
+        return free
 
     def _measure_outside(self, reserved: int) -> None:
         """Update `_outside_bytes` from the driver's figure, given what the allocator held a moment ago."""

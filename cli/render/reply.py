@@ -102,7 +102,7 @@ def closing_line(reply: Reply, model: "Model") -> str:
     usage = reply.usage
     timings = reply.timings
     plan = model.plan
-    parts = []
+    parts = [plan.device]
     if usage.image_tokens:
         parts.append(f"vision {timings.vision_s:.1f} s")
     if usage.cached_tokens:
@@ -113,6 +113,8 @@ def closing_line(reply: Reply, model: "Model") -> str:
     resident = format_bytes(model.resident_bytes)
     transient = format_bytes(model.peak_bytes - model.resident_bytes)
     parts.append(f"{_peak(model)} ({resident} resident, {transient} transient)")
+    if "context" in plan.automatic:
+        parts.append(f"context {plan.context:,}")
     if "head" in plan.automatic and plan.settings["head"] != "exact":
         parts.append(f"{plan.settings['head']} head")
     if _was_drafted(reply, model):

@@ -14,6 +14,7 @@ from offload.meter import Meter
 # A budget that is not given, or not free, becomes all that is free less these margins.
 MARGIN_BYTES = 512 * MIB
 HOST_MARGIN_BYTES = 4 * GIB  # Pinned memory cannot be swapped out, and CUDA's libraries and images need RAM too.
+SHARED_MARGIN_BYTES = 2 * GIB  # An integrated GPU's memory must also hold Python, CUDA's libraries and images.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ def resolve_budgets(options: LoadOptions, target: Target, meter: Meter | None) -
     """Without a meter, the device is a GPU that is not here."""
     asked = None if options.vram_budget is None else parse_budget(options.vram_budget, "--vram-budget")
     if meter:
-        device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", meter.capacity(), MARGIN_BYTES)
+        margin = SHARED_MARGIN_BYTES if target.shares_ram else MARGIN_BYTES
+        device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", meter.capacity(), margin)
     elif target.card:
         capacity = target.card.memory_bytes, target.card.memory_bytes
         device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", capacity, MARGIN_BYTES)

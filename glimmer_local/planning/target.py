@@ -7,6 +7,7 @@ import torch
 from glimmer_local.errors import InputError
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.cards import Card, installed_card
+from glimmer_local.planning.requirements import gpu_fault
 from offload.cpu import CpuDevice
 from offload.cuda import CudaDevice
 from offload.cuda_meter import CudaMeter
@@ -28,14 +29,15 @@ class Target:
         """A GPU need not be present, so that one can be planned for."""
         name = options.device
         if name == "auto":
-            name = "cuda" if torch.cuda.is_available() else "cpu"
+            name = "cpu" if gpu_fault(0) else "cuda"
         where = torch.device(name)
         exact = options.dtype == "float32"
         if where.type == "cpu":
             return cls(where, torch.float32, exact)
         target = cls(torch.device("cuda", where.index or 0), torch.float32, exact)
+        usable = gpu_fault(target.where.index) is None
         # Cards before Ampere lack bfloat16, and nothing shows that this model's activations fit float16.
-        if exact or (target.present and torch.cuda.get_device_capability(target.where) < BFLOAT16_CAPABILITY):
+        if exact or (usable and torch.cuda.get_device_capability(target.where) < BFLOAT16_CAPABILITY):
             return target
         return cls(target.where, torch.bfloat16, exact)
 
@@ -78,14 +80,13 @@ class Target:
     @property
     def shares_ram(self) -> bool:
         """An integrated GPU's memory is the host's, so host banks would spend the budget a second time."""
-        if not (torch.cuda.is_available() and self.present):
+        if not (self.where.type == "cuda" and torch.cuda.is_available() and self.present):
             return False
         return bool(torch.cuda.get_device_properties(self.where).is_integrated)
 
     def require(self) -> None:
-        if not self.present:
-            cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no such GPU"
-            raise InputError(f"Cannot use {self.where}: {cause}. Check the driver and torch, or use --device cpu.")
+        if self.where.type == "cuda" and (fault := gpu_fault(self.where.index)):
+            raise InputError(f"Cannot use {self.where}: {fault}")
 
     def open(self) -> Device:
         return CudaDevice(self.where) if self.is_cuda else CpuDevice()

@@ -10,6 +10,7 @@ from glimmer_local.errors import GlimmerError
 from glimmer_local.events import ConfirmDownload, OnProgress
 from glimmer_local.options import LoadOptions
 from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
+from glimmer_local.planning.preflight import only_if_it_fits
 from glimmer_local.planning.target import Target
 from glimmer_local.tasks.doctor import machine
 from glimmer_local.tasks.doctor.check import PLEASE_REPORT, Check
@@ -34,13 +35,15 @@ def examine(
         yield _failure("device", error)
         return
     yield from _run("device", lambda: [machine.check_device(target, chosen_by_user=options.device != "auto")])
+    if target.where.type == "cuda":
+        yield machine.check_triton()
     yield from _run("memory", lambda: machine.check_bandwidths(target))
     yield from _run("pinning", lambda: [machine.check_pinning(target)])
 
     if not target.is_cuda and options.image_max_tokens is None:
         options = replace(options, image_max_tokens=CPU_IMAGE_TOKENS)
     try:
-        path = locate(name, options, on_progress, confirm_download)
+        path = locate(name, options, on_progress, only_if_it_fits(name, options, confirm_download))
         checkpoint = open_checkpoint(path, options)
         spec = read_model_spec(checkpoint, options)
     except GlimmerError as error:

@@ -8,10 +8,10 @@ from contextlib import closing, suppress
 from importlib import metadata
 from pathlib import Path
 
-import pynvml
 import torch
 
 from glimmer_local.planning.bandwidths import Bandwidth, Bandwidths
+from glimmer_local.planning.requirements import NvidiaCard, triton_fault, unused_card_fault
 from glimmer_local.planning.target import Target
 from glimmer_local.tasks.doctor.check import Check
 from glimmer_local.units import MIB, format_bytes
@@ -48,8 +48,9 @@ def check_device(target: Target, chosen_by_user: bool) -> Check:
 def _check_gpu(device: torch.device, memory: str) -> Check:
     card = torch.cuda.get_device_properties(device)
     free_ram, _ = ram.capacity()
+    found = NvidiaCard.find()
     detail = (
-        f"{card.name}, sm_{card.major}{card.minor}, driver {_driver_version()}, {memory}; "
+        f"{card.name}, sm_{card.major}{card.minor}, driver {found.driver if found else 'unknown'}, {memory}; "
         f"{format_bytes(free_ram)} of RAM free"
     )
     remedy = "Cards before Ampere (RTX 30) lack bfloat16 and Triton's support, and run slowly in float32."
@@ -61,20 +62,17 @@ def _check_cpu(memory: str, chosen_by_user: bool) -> Check:
     from quantized.kernels.cpu.vectors import instruction_set  # which imports Numba
 
     detail = f"CPU ({platform.machine()}, {instruction_set().name}), {torch.get_num_threads()} threads, {memory}"
-    driver = _driver_version()
-    if driver and not chosen_by_user:
-        remedy = "Install a CUDA build of torch that this driver supports: https://pytorch.org/get-started/locally/"
-        return Check("device", "failed", f"{detail}. torch cannot use the NVIDIA card (driver {driver})", remedy)
+    if not chosen_by_user and (fault := unused_card_fault()):
+        cause, _, remedy = fault.partition(". ")
+        return Check("device", "failed", f"{detail}; {cause}", remedy)
     return Check("device", "ok", detail)
 
 
-def _driver_version() -> str | None:
-    """None unless there is an NVIDIA driver with a card."""
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        if pynvml.nvmlDeviceGetCount():
-            return str(pynvml.nvmlSystemGetDriverVersion())
-    return None
+def check_triton() -> Check:
+    if fault := triton_fault():
+        cause, _, remedy = fault.partition(". ")
+        return Check("triton", "failed", cause, remedy)
+    return Check("triton", "ok", "it has what it needs to build its launcher")
 
 
 def check_threads() -> Check:

@@ -9,7 +9,7 @@ from glimmer_local.tasks.doctor import published
 from offload.streamer import Streamer
 from quantized.kernels.cpu import packed
 from tests.support.commands import GLIMMER, glimmer, process
-from tests.support.gpu.fake_cuda import FakeCuda
+from tests.support.gpu.fake_cuda import FakeCuda, pretend_machine
 
 USUAL_CHECKS = {"versions", "device", "memory", "kernels at load", "bfloat16 products", "peak memory", "streaming"}
 PUBLISHED_CHECKS = {"published answer", "published logits", "published text"}
@@ -96,11 +96,10 @@ def test_a_model_that_does_not_fit_fails_and_the_later_checks_still_run(small):
 
 
 def test_a_card_that_torch_cannot_use_and_a_missing_model_both_fail(tmp_path, monkeypatch):
-    monkeypatch.setattr("glimmer_local.tasks.doctor.machine._driver_version", lambda: "580.1")
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    pretend_machine(monkeypatch, torch_cuda=None)
     checks = run_doctor("-m", tmp_path / "missing")
     assert with_status(checks, "failed") == {"device", "model"}
-    assert "CUDA build" in checks["device"]["remedy"]
+    assert "pip install --force-reinstall torch" in checks["device"]["remedy"]
 
 
 def test_published_outputs_are_checked_on_the_weights_that_they_came_from(toy, monkeypatch):

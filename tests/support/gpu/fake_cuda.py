@@ -21,6 +21,29 @@ from offload.cuda import CudaDevice
 POISON = 0xFF  # NaN in every float format
 
 
+def pretend_machine(monkeypatch, name="RTX 3090", capability=(8, 6), driver="580.65", torch_cuda="13.0"):
+    """What NVML and torch say of a card, its driver and torch's build. Nothing can be run on that card."""
+    least_driver = {None: float("inf"), "12.6": 525, "13.0": 580}[torch_cuda]
+    architectures = (50, 60, 70, 75, 80, 86, 90) if torch_cuda == "12.6" else (75, 80, 86, 90, 100, 120)
+    answers = {
+        "pynvml.nvmlInit": None,
+        "pynvml.nvmlDeviceGetCount": 1,
+        "pynvml.nvmlDeviceGetHandleByIndex": "card",
+        "pynvml.nvmlDeviceGetName": name,
+        "pynvml.nvmlDeviceGetCudaComputeCapability": capability,
+        "pynvml.nvmlSystemGetDriverVersion": driver,
+        "torch.cuda.is_available": float(driver) >= least_driver,
+        "torch.cuda.device_count": 1,
+        "torch.cuda.get_device_name": name,
+        "torch.cuda.get_device_capability": capability,
+        "torch.cuda.get_arch_list": [f"sm_{number}" for number in architectures],
+    }
+    for function, answer in answers.items():
+        monkeypatch.setattr(function, lambda *_, answer=answer: answer)
+    monkeypatch.setattr("torch.version.cuda", torch_cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
 class FakeCuda:
     """`first` is the stream that runs whenever it can. `dropped` names a kind of wait to ignore.
 
@@ -40,6 +63,8 @@ class FakeCuda:
         self.copied_bytes = 0
         self.free = 20 * 10**9
         self.total = 24 * 10**9
+        self.unseen = 0  # what other processes hold that NVML counts and CUDA does not, as on Windows
+        self.integrated = False
         self.share = 1.0  # of the total, that the allocator may take
         self.outside = 300 << 20  # the context
         self.reserved = 0
@@ -61,6 +86,7 @@ class FakeCuda:
             return [SimpleNamespace(pid=pid, usedGpuMemory=used) for pid, used in [(1, 10**9), (os.getpid(), ours)]]
 
         monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
+        monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda _: SimpleNamespace(free=self.free - self.unseen))
         return self
 
     def open(self, monkeypatch):
@@ -84,7 +110,12 @@ class FakeCuda:
         return self.free, self.total
 
     def get_device_properties(self, _):
-        return SimpleNamespace(uuid=0, multi_processor_count=self.sms, max_threads_per_multi_processor=self.sm_threads)
+        return SimpleNamespace(
+            uuid=0,
+            is_integrated=self.integrated,
+            multi_processor_count=self.sms,
+            max_threads_per_multi_processor=self.sm_threads,
+        )
 
     def get_per_process_memory_fraction(self, _):
         return self.share
