@@ -45,7 +45,8 @@ GREEDY = {"do_sample": False, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|start|>{{ m.role }}<|message|>"
     "{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{{ '<|patch|>' if part.type == 'image' else part.text }}{% endfor %}"
+    "{% for part in m.content %}"
+    "{{ '<|patch|>' if part.type == 'image' else '<|video|>' if part.type == 'video' else part.text }}{% endfor %}"
     "{% endif %}<|eot|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 
