@@ -1,29 +1,35 @@
 """How fast the CPU kernels read one decoder block's weights, against a loop that does nothing but read them.
 
 python -m benchmarks.cpu_kernels [FORMAT...]
+python -m benchmarks.cpu_kernels Q2_K Q3_K IQ3_XXS --llama-bench PATH/TO/llama-bench    # both on the same GGUF file
 NUMBA_CPU_NAME=znver3 NUMBA_CPU_FEATURES=+avx2,+fma,+f16c python -m benchmarks.cpu_kernels    # AVX2 on a newer CPU
 """
 
-import sys
+import argparse
+import tempfile
 import time
 from functools import partial
 from itertools import cycle
 from math import ceil, prod
+from pathlib import Path
 from statistics import median
 
 import numba
 import torch
 
 from benchmarks import synthetic
+from benchmarks.llama_bench import DECODE, NEW_TOKENS, SETTINGS, theirs
 from benchmarks.report import print_header, print_row
+from benchmarks.synthetic_gguf import write_gguf
+from glimmer_local import load
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
 from offload.bank import HostBank, Layout
 from quantized.formats import ggml
 from quantized.formats.dense import Dense
-from quantized.formats.fp8 import FP8
-from quantized.formats.int4 import Int4
+from quantized.formats.fp8 import FP8, BlockFP8
+from quantized.formats.int4 import AsymmetricInt4, Int4
 from quantized.formats.int8 import Int8
 from quantized.formats.matrix import Matrix, random_matrix
 from quantized.formats.nf4 import NF4
@@ -32,9 +38,12 @@ from quantized.kernels.cpu.vectors import instruction_set
 from quantized.kernels.select import Kernels
 
 FORMATS = {"NVFP4": NVFP4(), "INT4": Int4(), "NF4": NF4(), "FP4": NF4("fp4"), "FP8": FP8(), "int8": Int8()}
-FORMATS |= {type(format).__name__: format for format in ggml.FORMATS.values()}
+FORMATS |= {"FP8-block": BlockFP8(), "AWQ": AsymmetricInt4(32), "GGUF-NVFP4": ggml.NVFP4()}
+FORMATS |= {type(format).__name__: format for format in ggml.FORMATS.values() if format != ggml.NVFP4()}
 FORMATS |= {"bf16": Dense(), "F16": Dense(torch.float16)}
 ROUNDS = 15
+PEER_ROUNDS = 5
+PEER_BLOCKS = 3
 BANK_BYTES = 500_000_000  # far more than any cache holds
 BLOCK = Decoder(read_config(ConfigReader(synthetic.config(1, 1), "")).text).block_units()[0]
 
@@ -132,8 +141,41 @@ def measure(name):
     print_row(name, f"{read_speed:.1f}", f"{decode_speed:.1f}", f"{share:.0%}", *rates)
 
 
-if __name__ == "__main__":
-    print(f"{instruction_set().name}, {torch.get_num_threads()} threads, medians of {ROUNDS} alternating rounds\n")
+def compare(name, program, folder):
+    """Whole decode steps of both programs on one file, against llama.cpp at whichever setting is faster."""
+    settings = synthetic.config(PEER_BLOCKS, 1, {"vocab_size": 512})
+    path = write_gguf(folder / "model.gguf", settings, FORMATS[name])
+    weights = PEER_BLOCKS * sum(map(prod, BLOCK.matrices.values()))
+
+    def their_rate(flags):
+        return theirs(program, path, [DECODE], flags)[DECODE]
+
+    with load(path, device="cpu", text_only=True, context=512) as model:
+        runs = [partial(their_rate, flags) for flags in SETTINGS["cpu"].values()]
+        runs.append(lambda: model.bench(1, NEW_TOKENS, rounds=1, latencies=False).decode_tokens_s)
+        *peers, ours = zip(*([run() for run in runs] for _ in range(PEER_ROUNDS)), strict=True)
+    peer = max(peers, key=median)
+    ratio = median(rate / peer_rate for rate, peer_rate in zip(ours, peer, strict=True))
+    print_row(name, *(f"{median(rates) * weights / 1e9:.1f}" for rates in (peer, ours)), f"{ratio:.2f}")
+
+
+def main(names, program):
+    rounds = PEER_ROUNDS if program else ROUNDS
+    print(f"{instruction_set().name}, {torch.get_num_threads()} threads, medians of {rounds} alternating rounds\n")
+    if program:
+        print_header("Weights", "llama.cpp, billions a second", "glimmer", "x llama.cpp")
+        with tempfile.TemporaryDirectory() as folder:
+            for name in names:
+                compare(name, program, Path(folder))
+        return
     print_header("Weights", "Read loop, GB/s", "1 token, GB/s", "Share", "16 tokens, GFLOP/s", "256 tokens, GFLOP/s")
-    for name in sys.argv[1:] or FORMATS:
+    for name in names:
         measure(name)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("formats", nargs="*", metavar="FORMAT", default=list(FORMATS))
+    parser.add_argument("--llama-bench", type=Path)
+    arguments = parser.parse_args()
+    main(arguments.formats, arguments.llama_bench)

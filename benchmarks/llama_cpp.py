@@ -5,8 +5,6 @@ python -m benchmarks.llama_cpp PATH/TO/llama-bench --device cuda --blocks 52 --v
 """
 
 import argparse
-import json
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -17,6 +15,7 @@ from statistics import median
 import torch
 
 from benchmarks import cpu_kernels, synthetic
+from benchmarks.llama_bench import DECODE, NEW_TOKENS, SETTINGS, theirs
 from benchmarks.report import print_header, print_row
 from benchmarks.synthetic_gguf import write_gguf
 from glimmer_local import load
@@ -25,25 +24,11 @@ from glimmer_local.planning.bandwidths import Bandwidths
 from glimmer_local.planning.target import Target
 from offload.bank import HostBank
 
-# A test is named by its prompt's length, as in llama-bench.
-DECODE = 0
+# A test is named by its prompt's length.
 PASS = 16
 SHORT_PROMPT = 100
 TESTS = {"cpu": (256, DECODE), "cuda": (4096, SHORT_PROMPT, PASS, DECODE)}
-PEER_SETTINGS = {
-    "cpu": {"default": [], "`--repack 0`": ["--repack", 0]},
-    "cuda": {"`-fa 1`": ["-ngl", 99, "-fa", 1]},
-}
 DECODE_FROM = 256
-NEW_TOKENS = 32
-
-
-def theirs(program, path, tests, flags):
-    """Tokens a second in each test. Its decode and its pass start from an empty cache, which favours it."""
-    prompts = ",".join(str(test) for test in tests if test != DECODE)
-    command = [program, "-m", path, "-p", prompts, "-n", NEW_TOKENS, "-r", 1, "-t", torch.get_num_threads(), *flags]
-    output = subprocess.run([*map(str, command), "-o", "json"], capture_output=True, check=True).stdout
-    return {test["n_prompt"]: test["avg_ts"] for test in json.loads(output)}
 
 
 def ours(model, tests):
@@ -99,7 +84,7 @@ def main(arguments, folder):
         write_gguf(q4_k, settings)
     peers = {
         f"llama.cpp, Q4_K, {name}": partial(theirs, arguments.program, q4_k, tests, flags)
-        for name, flags in PEER_SETTINGS[device].items()
+        for name, flags in SETTINGS[device].items()
     }
     draft = "ngram" if PASS in tests else "none"  # with drafts, a pass of 16 rows is a step
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The text model of a synthetic checkpoint as a GGUF file with random Q4_K weights, which llama.cpp runs too."""
+"""The text model of a synthetic checkpoint as a GGUF file with random weights, which llama.cpp runs too."""
 
 import gguf
 import numpy as np
@@ -9,16 +9,17 @@ from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.gguf.tensors import TEXT_BLOCK
 from glimmer_local.model.config import read_config
 from glimmer_local.model.decoder import Decoder
+from quantized.formats.decoding import describe
 from quantized.formats.ggml import Q4_K
 from quantized.formats.matrix import random_matrix
 
 ARCHITECTURE = "muse-glimmer"
-_, Q4_K_BLOCK_BYTES = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q4_K]
-MEAN_CODE = 7.5  # A code has four bits.
-RANDOM_BLOCK_RMS = 250  # A random block's values have about this root mean square, in units of the block's scale.
+Q4_K_FORMAT = Q4_K()
+SAMPLE_ROWS = 16
 
 
-def write_gguf(path, settings):
+def write_gguf(path, settings, format=Q4_K_FORMAT):
+    """The format must be one whose scales are float16."""
     text = read_config(ConfigReader(settings, "config")).text
     writer = gguf.GGUFWriter(path, ARCHITECTURE, use_temp_file=True)
     for key, value in _metadata(text).items():
@@ -26,13 +27,13 @@ def write_gguf(path, settings):
         value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, value_type)
 
-    _add_matrix(writer, "token_embd", (text.vocabulary, text.width))
-    _add_matrix(writer, "output", (text.vocabulary, text.width))
+    _add_matrix(writer, "token_embd", (text.vocabulary, text.width), format)
+    _add_matrix(writer, "output", (text.vocabulary, text.width), format)
     _add_norm(writer, "output_norm", text.width)
     for layer, unit in enumerate(Decoder(text).block_units()):
         for gguf_name, module in TEXT_BLOCK.items():
             if module in unit.matrices:
-                _add_matrix(writer, f"blk.{layer}.{gguf_name}", unit.matrices[module])
+                _add_matrix(writer, f"blk.{layer}.{gguf_name}", unit.matrices[module], format)
             else:
                 _add_norm(writer, f"blk.{layer}.{gguf_name}", text.width)
         _add_norm(writer, f"blk.{layer}.attn_q_norm", text.head_size, text.glimmer.query_scale)
@@ -45,15 +46,20 @@ def write_gguf(path, settings):
     return path
 
 
-def _add_matrix(writer, name, shape):
+def _add_matrix(writer, name, shape, format):
     """Adds random blocks whose values are centred on 0 and keep activations near 1."""
     tensors_so_far = len(writer.tensors[0])
-    blocks = random_matrix(Q4_K(), shape, seed=tensors_so_far).tensors["weight"]
-    scale = 1 / (RANDOM_BLOCK_RMS * shape[1] ** 0.5)
-    # A block starts with two float16 values: the scale of its codes, and the scale of what is subtracted from them.
-    halves = blocks.view(-1, Q4_K_BLOCK_BYTES).view(torch.float16)
-    halves[:, :2] = torch.tensor([scale, MEAN_CODE * scale])
-    writer.add_tensor(f"{name}.weight", blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType.Q4_K)
+    matrix = random_matrix(format, shape, seed=tensors_so_far)
+    blocks = matrix.tensors["weight"]
+    halves = blocks.view(-1, format.block_bytes).view(torch.float16)
+    places = [address // 2 for address in format.float16_addresses]
+    # The first is the scale of the codes. A second is the scale of what is subtracted, which is made their mean.
+    mean_code = (len(describe(format.decode).levels) - 1) / 2
+    scales = torch.tensor([1, mean_code][: len(places)])
+    halves[:, places] = scales.half()
+    spread = matrix.expand(slice(SAMPLE_ROWS)).std()
+    halves[:, places] = (scales / (spread * shape[1] ** 0.5)).half()
+    writer.add_tensor(f"{name}.weight", blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType(format.number))
 
 
 def _add_norm(writer, name, size, value=1.0):

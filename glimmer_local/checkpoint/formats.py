@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
-from math import ceil
+from math import ceil, gcd
 
 import torch
 from torch import Tensor
@@ -10,14 +10,15 @@ from torch import Tensor
 from glimmer_local.checkpoint.source import damaged_error
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.errors import CheckpointError
-from quantized.formats import nf4
+from quantized.formats import ggml, nf4
+from quantized.formats.decoding import PERIOD
 from quantized.formats.dense import Dense
-from quantized.formats.fp8 import FP8
-from quantized.formats.int4 import Int4
+from quantized.formats.fp8 import FP8, BlockFP8
+from quantized.formats.int4 import AsymmetricInt4, Int4
 from quantized.formats.matrix import FLOATS, Format, Stored
 from quantized.formats.nvfp4 import NVFP4, ModelOptNVFP4
 
-FORMATS_READ = "glimmer reads floats, NVFP4, FP8, symmetric INT4, and bitsandbytes' NF4 and FP4."
+FORMATS_READ = "glimmer reads floats, NVFP4, FP8, INT4, and bitsandbytes' NF4 and FP4."
 # A weight-only runtime has no use for these: scales for activations and caches, and what it knows or can work out.
 UNUSED_SUFFIXES = (
     ".input_global_scale",
@@ -30,6 +31,7 @@ UNUSED_SUFFIXES = (
     ".bitsandbytes__nf4",
     ".bitsandbytes__fp4",
 )
+FP8_BLOCK_SIDES = (128, 256, 64, 32, 16, 1)  # The usual one is first.
 BITSANDBYTES_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 BITSANDBYTES_DEFAULT_BLOCK_SIZE = 64
 MAX_QUANT_STATE_BYTES = 4096  # A real quant_state is one short line of JSON.
@@ -46,6 +48,10 @@ def find_matrix(index: Index, module: str, shape: tuple[int, int]) -> StoredMatr
     format = _detect_format(index, module, shape)
     if isinstance(format, nf4.NF4):
         index = _bitsandbytes_tensors(index, module, shape, format)
+    elif isinstance(format, BlockFP8):
+        index = {**index, **_scales_by_row(index, module, shape, format)}
+    elif isinstance(format, AsymmetricInt4):
+        index = {**index, **_zero_points_by_row(index, module, shape, format)}
     wanted = storage(format, module, shape)
     tensors = {name: _find_tensor(index, f"{module}.{name}", stored) for name, stored in wanted.items()}
     return StoredMatrix(format, tensors)
@@ -73,9 +79,13 @@ def _detect_format(index: Index, module: str, shape: tuple[int, int]) -> Format:
     has_global_scale = f"{module}.weight_global_scale" in index
 
     if weight and weight.format:
+        if isinstance(weight.format, ggml.NVFP4):
+            return ggml.NVFP4(scaled=f"{module}.scale" in index)
         return weight.format
     if packed and packed.dtype == torch.int32 and not has_global_scale:
         group_size = shape[1] // scale_columns if scale_columns > 1 else None
+        if f"{module}.weight_zero_point" in index:
+            return AsymmetricInt4(group_size or gcd(shape[1], PERIOD), _float_dtype(scale))
         return Int4(group_size, _float_dtype(scale))
     if packed or has_global_scale:
         return NVFP4()
@@ -84,6 +94,8 @@ def _detect_format(index: Index, module: str, shape: tuple[int, int]) -> Format:
     if f"{module}.weight_scale_2" in index or (weight and scale and weight.dtype == torch.uint8):
         return ModelOptNVFP4()
     if weight and weight.dtype == torch.float8_e4m3fn:
+        if scale_columns > 1 or scale_rows not in (1, shape[0]):
+            return BlockFP8(_float_dtype(scale), run=_block_side(shape[1], scale_columns))
         return FP8(_float_dtype(scale), per_row=scale_rows > 1)
     return Dense(_float_dtype(weight))
 
@@ -109,6 +121,49 @@ def _find_tensor(index: Index, name: str, wanted: Stored) -> StoredTensor:
 def _float_dtype(tensor: StoredTensor | None) -> torch.dtype:
     """The tensor's dtype if it is a float. Otherwise any float will do, since `_find_tensor` then refuses it."""
     return tensor.dtype if tensor and tensor.dtype in FLOATS else FLOATS[0]
+
+
+def _block_side(length: int, blocks: int) -> int:
+    """Of FP8's blocks, of which the last may be cut short. If none gives so many, the scales' shape is refused."""
+    return next((side for side in FP8_BLOCK_SIDES if ceil(length / side) == blocks), FP8_BLOCK_SIDES[0])
+
+
+def _scales_by_row(index: Index, module: str, shape: tuple[int, int], format: BlockFP8) -> dict[str, StoredTensor]:
+    """Each block's scale is repeated for its rows as it is read, which adds under 2% to the matrix."""
+    name = f"{module}.weight_scale"
+    rows, columns = shape
+    runs = ceil(columns / format.run)
+    height = _block_side(rows, index[name].shape[0])
+    scales = _find_tensor(index, name, Stored(format.scale_dtype, (ceil(rows / height), runs)))
+
+    def repeat(blocks: Tensor) -> Tensor:
+        return blocks.repeat_interleave(height, 0)[:rows]
+
+    return {name: scales.converted(repeat, scales.dtype, (rows, runs))}
+
+
+def _zero_points_by_row(
+    index: Index, module: str, shape: tuple[int, int], format: AsymmetricInt4
+) -> dict[str, StoredTensor]:
+    """compressed-tensors packs the zero points of eight rows in an int32. Each is given a byte as it is read.
+
+    Where a whole row has one scale and one zero point, they are repeated for each of its runs.
+    """
+    rows, columns = shape
+    by_run = rows, columns // format.run
+    scale_name = f"{module}.weight_scale"
+    zero_name = f"{module}.weight_zero_point"
+    stored_runs = 1 if scale_name in index and index[scale_name].shape == (rows, 1) else by_run[1]
+    scales = _find_tensor(index, scale_name, Stored(format.scale_dtype, (rows, stored_runs)))
+    zero_points = _find_tensor(index, zero_name, Stored(torch.int32, (ceil(rows / 8), stored_runs)))
+
+    def unpack(words: Tensor) -> Tensor:
+        pairs = words.view(torch.uint8).view(len(words), stored_runs, 4).mT  # [words, pairs of rows, runs]
+        return torch.stack([pairs & 0xF, pairs >> 4], 2).flatten(0, 2)[:rows].expand(by_run)
+
+    if scales.shape != by_run:
+        scales = scales.converted(lambda by_row: by_row.expand(by_run), scales.dtype, by_run)
+    return {scale_name: scales, zero_name: zero_points.converted(unpack, torch.uint8, by_run)}
 
 
 def _quant_state_name(module: str, kind: str) -> str:

@@ -67,6 +67,6 @@ class _Converted:
 
     def read(self, pieces: Iterable[tuple[int, Tensor]]) -> None:
         tensor = self.convert(self.source.read())
-        data = tensor.reshape(-1).view(torch.uint8).numpy()
+        data = tensor.contiguous().view(-1).view(torch.uint8).numpy()
         for offset, into in pieces:
             into.numpy()[:] = data[offset : offset + len(into)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from glimmer_local.checkpoint.drafters import DrafterCheckpoint
-from glimmer_local.checkpoint.formats import FORMATS_READ, UNUSED_SUFFIXES, find_matrix
+from glimmer_local.checkpoint.formats import FORMATS_READ, UNUSED_SUFFIXES, StoredMatrix, find_matrix
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.errors import CheckpointError, InputError
@@ -50,14 +50,22 @@ CODEBOOKS = ("candidate_selector.predecessor_codebook", "candidate_selector.succ
 class Embedding:
     """The table stays in its file: only the rows in use are read."""
 
-    table: StoredTensor
+    matrix: StoredMatrix
     width: int
 
+    @property
+    def table(self) -> StoredTensor:
+        """The values, or their codes."""
+        return next(iter(self.matrix.tensors.values()))
+
     def rows(self, token_ids: Sequence[int]) -> Tensor:
-        rows = self.table.rows(token_ids)
-        if not self.table.format:
-            return rows
-        return Matrix(self.table.format, (len(rows), self.width), {"weight": rows}).expand()
+        if isinstance(self.matrix.format, Dense):
+            return self.table.rows(token_ids)
+        tensors = {
+            name: tensor.read() if tensor.shape == (1,) else tensor.rows(token_ids)  # One scale may be for all rows.
+            for name, tensor in self.matrix.tensors.items()
+        }
+        return Matrix(self.matrix.format, (len(token_ids), self.width), tensors).expand()
 
 
 @dataclass(frozen=True)
@@ -139,7 +147,8 @@ def read_model_spec(checkpoint: Checkpoint, options: LoadOptions) -> ModelSpec:
         head_format=head_format if head.to_pack else "exact",  # One that is stored packed stays as it is.
         vision=_read_vision(checkpoint, config.vision, options) if config.vision and not options.text_only else None,
     )
-    outside_banks = [decoder.embedding_name]
+    embedding_module = decoder.embedding_name.removesuffix(".weight")
+    outside_banks = [f"{embedding_module}.{part}" for part in spec.embedding.matrix.tensors]
     if options.text_only:
         outside_banks += VISION_PREFIXES
     _check_all_used(index, spec.bank_specs, outside_banks)
@@ -166,12 +175,13 @@ def with_drafter(spec: ModelSpec, checkpoint: DrafterCheckpoint, options: LoadOp
 
 def _find_table(index: Index, name: str, shape: tuple[int, int]) -> Embedding:
     matrix = find_matrix(index, name.removesuffix(".weight"), shape)
-    table, *scales = matrix.tensors.values()
-    if scales:
+    embedding = Embedding(matrix, shape[1])
+    if isinstance(matrix.format, NF4):  # Its blocks run on from one row into the next.
+        file_name = embedding.table.file.path.name
         raise CheckpointError(
-            f"{name} in {table.file.path.name} is quantized. Get a release that leaves it in 16 bits."
+            f"{name} in {file_name} is packed by bitsandbytes. Get a release that leaves it alone."
         )
-    return Embedding(table, shape[1])
+    return embedding
 
 
 def choose_codec(name: str | None, head_size: int) -> Codec | None:

@@ -5,7 +5,7 @@ Every format here gives 16 neighbouring columns, a *group*, one scale, and repea
     value = levels[code] * scale - offset
 
 A format's `decode` is written for all the groups of a period at once. It works out their addresses in NumPy, and asks a
-`Reader` for what lies there. One reader computes with tensors, one emits LLVM vector code and one writes Triton.
+`Reader` for what lies there. One reader computes with tensors, and the others write LLVM, CUDA and Triton.
 """
 
 import operator
@@ -37,6 +37,8 @@ E2M1 = _MAGNITUDES + tuple(-magnitude for magnitude in _MAGNITUDES)
 # What each code stands for. A range is indexed by the whole byte, and a table of 16 by its low four bits. With a dtype,
 # the codes are that float's bits.
 Levels = range | tuple[float, ...] | torch.dtype
+
+Grid = tuple[int, ...]  # a table that is part of a format, of int32 words. Its length is a power of two.
 
 
 class Lanes:
@@ -110,7 +112,14 @@ class Reader(Protocol):
     def look_up(self, name: str, index: Lanes, run: int) -> Lanes:
         """Elements of a whole float32 tensor. The index is the same for each `run` of groups."""
 
+    def grid(self, entries: Grid, index: Lanes) -> Lanes:
+        """The entries at these indices. A format has at most one grid."""
+
     def constant(self, integers: np.ndarray) -> Lanes: ...
+
+    def real_constant(self, value: float) -> Lanes:
+        """The same float32 for every group."""
+        return Lanes(self, float(value))
 
     def apply(self, name: str, a: Any, b: Any) -> Any:
         """The function of this name in `operator`, on the values of two Lanes."""
@@ -132,6 +141,11 @@ def paired_codes(read: Reader, name: str, first_is_high: bool = False) -> list[L
         high = low >> 4
         codes += [high, low] if first_is_high else [low, high]
     return codes
+
+
+def spread_bits(bits: Lanes, place: int) -> Lanes:
+    """The low four bits, each at this place of a byte of its own. The product's four copies do not overlap."""
+    return ((bits & 0xF) * (0x00204081 << place)) & (EACH_BYTE << place)
 
 
 def signed_bytes(read: Reader, name: str, at: np.ndarray) -> list[Lanes]:
@@ -185,6 +199,9 @@ class _TensorReader(Reader):
         table = self._tensors[name].view(-1)
         return Lanes(self, table[index.value.clamp(max=len(table) - 1)])  # a row's padding may look past the end
 
+    def grid(self, entries: Grid, index: Lanes) -> Lanes:
+        return Lanes(self, torch.tensor(entries, dtype=torch.int32, device=self._device)[index.value])
+
     def constant(self, integers: np.ndarray) -> Lanes:
         return Lanes(self, torch.tensor(integers.tolist(), dtype=torch.int32, device=self._device))
 
@@ -230,6 +247,7 @@ class Outline:
     offset: bool  # whether it has one
     read: frozenset[str]  # the tensors that are read row by row
     codes_at: tuple[int, ...]  # each group's address in the first words that are read
+    grid: Grid  # which is empty if it has none
 
 
 class _OutlineReader(Reader):
@@ -240,6 +258,7 @@ class _OutlineReader(Reader):
     def __init__(self) -> None:
         self.names: set[str] = set()
         self.word_addresses: list[tuple[int, ...]] = []
+        self.entries: Grid = ()
 
     def words(self, name: str, at: np.ndarray, count: int) -> list[Lanes]:
         self.word_addresses.append(tuple(at.tolist()))
@@ -252,14 +271,19 @@ class _OutlineReader(Reader):
     def real(self, name: str, at: np.ndarray, dtype: torch.dtype) -> Lanes:
         return self.byte(name, at)
 
+    def grid(self, entries: Grid, index: Lanes) -> Lanes:
+        self.entries = entries
+        return self._unknown()
+
     def _unknown(self, *_: Any, **__: Any) -> Lanes:
         return Lanes(self, None)
 
-    to_float = position = look_up = constant = apply = fields = _unknown
+    to_float = position = look_up = real_constant = constant = apply = fields = _unknown
 
 
 def describe(decode: Callable[[Reader], Decoded]) -> Outline:
     reader = _OutlineReader()
     decoded = decode(reader)
     has_offset = decoded.offset is not None
-    return Outline(decoded.levels, decoded.order, has_offset, frozenset(reader.names), reader.word_addresses[0])
+    codes_at = reader.word_addresses[0]
+    return Outline(decoded.levels, decoded.order, has_offset, frozenset(reader.names), codes_at, reader.entries)

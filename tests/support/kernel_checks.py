@@ -23,8 +23,8 @@ from glimmer_local.model.config import Layer, read_config
 from glimmer_local.model.tree import PATH_ROWS
 from quantized.formats import ggml
 from quantized.formats.dense import Dense
-from quantized.formats.fp8 import FP8
-from quantized.formats.int4 import Int4
+from quantized.formats.fp8 import FP8, BlockFP8
+from quantized.formats.int4 import AsymmetricInt4, Int4
 from quantized.formats.int8 import Int8
 from quantized.formats.matrix import Matrix, random_matrix
 from quantized.formats.nf4 import NF4
@@ -39,10 +39,16 @@ from tests.support.drafts import random_tree
 
 FORMATS = [NVFP4(), Int8(), FP8(), Int4(), NF4(), *ggml.FORMATS.values()]
 VARIANTS = [ModelOptNVFP4(), FP8(torch.bfloat16, True), Int4(None), Int4(32, torch.float16), NF4("fp4", 128, False)]
+VARIANTS += [BlockFP8(torch.bfloat16), AsymmetricInt4(32), ggml.NVFP4(scaled=True)]
 CUDA_FORMATS = [*FORMATS, *VARIANTS, Dense(torch.float16)]
 # Rows and columns that leave every kind of remainder in every vector width and tile.
 SHAPES = [(1, 16), (37, 48), (50, 640), (26, 1280)]
 CODECS = [Codec(5, 4, 128), Codec(8, 8, 64), Codec(6, 4, 64), Codec(4, 2, 64)]
+
+
+def in_batches(formats, size=4):
+    """For a GPU's tests, each of which has a time limit."""
+    return [formats[first : first + size] for first in range(0, len(formats), size)]
 
 
 def matrices(format, shapes=SHAPES, device="cpu"):
@@ -135,10 +141,10 @@ def check_cpu_dense(dtype):
 
 
 def check_instruction_set():
-    """Between them these use every vector operation: tables, transposition, wide codes and each kind of float."""
+    """Between them these use every vector operation: tables, grids, transposition, wide codes and each kind of float."""
     from quantized.kernels.cpu import kvarn, panels, vectors
 
-    for format, digits in [(NVFP4(), 1), (NF4(), 0), (ggml.Q8_0(), 2), (ggml.Q6_K(), 1), (ggml.Q5_K(), 2)]:
+    for format, digits in [(NVFP4(), 1), (NF4(), 0), (ggml.Q8_0(), 2), (ggml.IQ3_XXS(), 1), (ggml.Q5_K(), 2)]:
         check_cpu(format, digits)
     blocked = [NVFP4(), ggml.Q4_K(), ggml.Q4_0(), ggml.Q6_K()]  # a table, offsets, a bias, and wide levels
     for format in blocked if panels.panel_for(NVFP4(), False) else blocked[:1]:

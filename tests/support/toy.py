@@ -14,6 +14,7 @@ import numpy as np
 STORED = Path(__file__).parents[1] / "data" / "toy"
 TEMPLATE = STORED / "common" / "chat_template.jinja"
 CHECKPOINTS = ("bf16", "nvfp4")
+E2M1_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5)
 
 # From llama.cpp's name for a matrix to the checkpoint's, for each kind of file. {} stands for a block's number.
 BLOCK_MATRICES = {
@@ -72,6 +73,7 @@ def unpack_toy(folder):
         else:
             _unpack_file(path, folder / name)
     _fill_bf16(folder / "bf16" / "model.safetensors", shards=(folder / "nvfp4").glob("*.safetensors"))
+    restore_nvfp4_codes(folder / "nvfp4", folder / "bf16")
     for path in (folder / "gguf").iterdir():
         _insert_template(path)
     for name, (checkpoint, names) in DERIVED.items():
@@ -107,6 +109,26 @@ def _fill_bf16(path, shards):
     path.write_bytes(data)
 
 
+def restore_nvfp4_codes(folder, bf16):
+    """The codes are stored XORed with a guess at them from the bf16 weights, which is nearly always right."""
+    weights = _tensor_bytes((bf16 / "model.safetensors").read_bytes())
+    shards = {path: bytearray(path.read_bytes()) for path in folder.glob("*.safetensors")}
+    tensors = {name: view for data in shards.values() for name, view in _tensor_bytes(data).items()}
+    for module in (name.removesuffix("_packed") for name in tensors if name.endswith("_packed")):
+        scale_bits = np.frombuffer(tensors[f"{module}_scale"], np.uint8).astype(np.int32)
+        scales = np.ldexp(1 + (scale_bits & 7) / 8, (scale_bits >> 3) - 7)
+        (divisor,) = np.frombuffer(tensors[f"{module}_global_scale"], np.float32)
+        values = _widened(weights[module]).reshape(-1, 16) * divisor / scales[:, None]
+        guess = (np.searchsorted(E2M1_MIDPOINTS, np.abs(values)) + 8 * (values < 0)).astype(np.uint8).flatten()
+        np.frombuffer(tensors[f"{module}_packed"], np.uint8)[:] ^= guess[::2] | (guess[1::2] << 4)
+    for path, data in shards.items():
+        path.write_bytes(data)
+
+
+def _widened(bf16_bytes):
+    return (np.frombuffer(bf16_bytes, np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
 def _fill_gguf(path, checkpoint, names):
     """Converts the matrices of a bf16 checkpoint as llama.cpp's converter does."""
     sources = _tensor_bytes((checkpoint / "model.safetensors").read_bytes())
@@ -114,8 +136,7 @@ def _fill_gguf(path, checkpoint, names):
         if not (source := checkpoint_name(tensor.name, names)):
             continue
         columns, rows = tensor.shape
-        high_bits = np.frombuffer(sources[source], np.uint16)
-        values = (high_bits.astype(np.uint32) << 16).view(np.float32)
+        values = _widened(sources[source])
         if names is TEXT_NAMES and (".attn_q." in tensor.name or ".attn_k." in tensor.name):
             # llama.cpp rotates neighbouring rows together, where transformers pairs the two halves of a head.
             head_size = json.loads((checkpoint / "config.json").read_text())["text_config"]["head_dim"]

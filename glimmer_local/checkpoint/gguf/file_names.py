@@ -67,6 +67,12 @@ def towers(paths: Iterable[Path], model: Path) -> list[Path]:
     return sorted(mmproj_files, key=score, reverse=True)
 
 
+def nominal_bits(path: Path) -> int:
+    """The bits for a weight that a name claims, as the 4 of Q4_K_M. A name with no such mark counts as 16."""
+    mark = re.search(r"q(\d)", path.name.lower())
+    return int(mark[1]) if mark else 16
+
+
 def list_names(paths: list[Path]) -> str:
     return ", ".join(path.name for path in paths[:MAX_NAMES_LISTED])
 

@@ -40,7 +40,6 @@ STRING_TYPE = 8
 ARRAY_TYPE = 9
 # ggml's types of tensors that are not quantized.
 FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 30: torch.bfloat16}
-TYPES_READ = ", ".join(["F32", "F16", "BF16", *(type(format).__name__ for format in ggml.FORMATS.values())])
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,10 @@ class Strings:
             length = int.from_bytes(self.data[position:start], "little")
             position = start + length
             yield self.data[start:position].decode(errors="replace")
+
+
+class UnreadTypeError(CheckpointError):
+    """A sound file, with a tensor of a type that no format here describes."""
 
 
 @dataclass(frozen=True)
@@ -191,10 +194,7 @@ def _locate_tensor(entry: _TensorEntry, path: Path, file: File, data_start: int)
     if format := ggml.FORMATS.get(entry.ggml_type):
         (stored,) = format.storage(prod(entry.shape[:-1]), entry.shape[-1]).values()
         return StoredTensor(file, offset, stored.dtype, stored.shape, format)
-    raise CheckpointError(
-        f"{entry.name} in {path} is {_type_name(entry.ggml_type)}. "
-        f"glimmer reads {TYPES_READ}: get a file such as Q4_K_M."
-    )
+    raise UnreadTypeError(f"{entry.name} in {path} is {_type_name(entry.ggml_type)}, which glimmer does not read.")
 
 
 def _type_name(ggml_type: int) -> str:

@@ -1,5 +1,6 @@
 """Opens Muse Glimmer's GGUF files: the text model with its vision tower, or the drafter."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.checkpoint.gguf import configs, file_names, tokenizer
-from glimmer_local.checkpoint.gguf.header import GgufFile, read_gguf
+from glimmer_local.checkpoint.gguf.header import GgufFile, UnreadTypeError, read_gguf
 from glimmer_local.checkpoint.gguf.tensors import drafter_tensors, text_tensors, vision_tensors
 from glimmer_local.checkpoint.source import Checkpoint, Files, LocalFiles
 from glimmer_local.checkpoint.tensors import Index
@@ -23,6 +24,7 @@ from glimmer_local.errors import CheckpointError
 
 # What to say of a file that was given as the text model, by its architecture.
 OTHER_ROLES = {"clip": "a vision tower: give it as --mmproj", "dflash": "a drafter: give it as --draft"}
+MOST_HEADERS_TRIED = 6  # in the search for a file to suggest. On the hub, each is a download of several MB.
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,10 @@ class _TowerFile:
 
 def open_gguf(path: Path, files: Files, mmproj: Path | None, text_only: bool) -> Checkpoint:
     """Without `mmproj`, the tower is looked for beside the model."""
-    model = _read_parts(path, files)
+    try:
+        model = _read_parts(path, files)
+    except UnreadTypeError as error:
+        raise CheckpointError(f"{error} {_name_a_readable_model(path, files)}") from error
     metadata = model.metadata
     if role := OTHER_ROLES.get(str(metadata.get("general.architecture"))):
         raise CheckpointError(f"{path} is {role}. For -m, give the text model's file.")
@@ -112,6 +117,16 @@ def _settings_by_version(
     if ratio is None and (is_1_5 or uses_ij):
         notes.append(f"{tower.path.name} does not record a video_compression_ratio, so video frames are not pooled.")
     return {"use_ij_pos_encoding": uses_ij, "video_compression_ratio": ratio}, notes
+
+
+def _name_a_readable_model(path: Path, files: Files) -> str:
+    """It is the one with the fewest bits. A name does not list all of a file's types, so headers are read."""
+    others = [other for other in file_names.text_models(files.beside(path)) if other != file_names.parts(path)[0]]
+    for other in sorted(others, key=file_names.nominal_bits)[:MOST_HEADERS_TRIED]:
+        with suppress(CheckpointError):
+            _read_parts(other, files)
+            return f"Take {other.name}, from the same place, which it does."
+    return "Get a file of two bits or more, such as Q4_K_M."
 
 
 def _read_parts(path: Path, files: Files) -> GgufFile:

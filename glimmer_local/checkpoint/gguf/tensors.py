@@ -134,7 +134,7 @@ def _undo_rope_interleaving(index: dict[str, StoredTensor], heads_by_module: Map
             continue
         if parameter == "weight":
             index[name] = replace(tensor, interleaved_heads=heads)
-        else:
+        elif parameter == "bias":
             index[name] = tensor.converted(partial(_deinterleave_bias, heads), tensor.dtype, tensor.shape)
 
 

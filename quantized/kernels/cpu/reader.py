@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from llvmlite import ir
 
-from quantized.formats.decoding import PERIOD_GROUPS, Lanes, Outline
+from quantized.formats.decoding import PERIOD_GROUPS, Grid, Lanes, Outline
 from quantized.kernels.cpu.vectors import (
     E4M3_FACTOR,
     F32,
@@ -86,11 +86,13 @@ class VectorReader:
             return [Lanes(self, v.spread(scalar, v.lanes)) for scalar in scalars]
         indices, misalignments = np.divmod(at - first, WORD_BYTES)
         span = int(indices.max()) + count
-        if span <= 2 * v.lanes and not misalignments.any():
+        most_vectors = 2 if count == 4 else 3  # Beyond that, the ways below take fewer instructions.
+        if span <= most_vectors * v.lanes and not misalignments.any():
             loaded = self._load(name, first, I32, span)
             return [Lanes(self, v.pick(loaded, loaded, (indices + i).tolist())) for i in range(count)]
-        assert count == 4
-        return [Lanes(self, word) for word in self._scattered_words(name, at)]
+        if count == 4:
+            return [Lanes(self, word) for word in self._scattered_words(name, at)]
+        return [Lanes(self, self._gather_elements(name, at + WORD_BYTES * i, I32)) for i in range(count)]
 
     def byte(self, name: str, at: np.ndarray) -> Lanes:
         return Lanes(self, self.b.zext(self._elements(name, at, I8), self.v.ints))
@@ -123,6 +125,12 @@ class VectorReader:
             return b.load(b.gep(floats, [clamped]))
 
         return Lanes(self, self._gather(self.group // run, element))
+
+    def grid(self, entries: Grid, index: Lanes) -> Lanes:
+        return Lanes(self, self.v.look_up_words(entries, index.value))
+
+    def real_constant(self, value: float) -> Lanes:
+        return Lanes(self, self.v.floats(float(value)))
 
     def constant(self, integers: np.ndarray) -> Lanes:
         return Lanes(self, self.v.ints(integers.tolist()))
@@ -157,6 +165,9 @@ class VectorReader:
         if indices.max() < self.v.lanes:
             loaded = self._load(name, first, element, int(indices.max()) + 1)
             return self.v.pick(loaded, loaded, indices.tolist())
+        return self._gather_elements(name, at, element)
+
+    def _gather_elements(self, name: str, at: np.ndarray, element: ir.IntType) -> Value:
         return self._gather(at, lambda lane: self._load_scalar(name, int(at[lane]), element))
 
     def _gather(self, keys: np.ndarray, scalar: Callable[[int], Value]) -> Value:

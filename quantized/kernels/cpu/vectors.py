@@ -4,8 +4,9 @@ LLVM aborts the process when it meets an intrinsic that the target lacks, so the
 of the very target that Numba compiles for (which NUMBA_CPU_FEATURES can narrow), never from the host's name.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 from quantized.formats.decoding import EACH_BYTE
-from quantized.kernels.cpu.floats import HALF_FACTOR, HALF_FIELDS, HALF_SHIFT
+from quantized.kernels.cpu.floats import HALF_FACTOR, HALF_FIELDS, HALF_SHIFT, MANTISSA_BITS
 
 Value = Any  # an llvmlite IR value
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
@@ -105,6 +106,21 @@ class Portable:
         """table[n & 15] for each 32-bit n."""
         return self._gather(ir.VectorType(F32, 16)(list(table)), self.b.and_(values, self.ints(15)), self.floats)
 
+    def look_up_words(self, table: Sequence[int], indices: Value) -> Value:
+        """table[n] for each 32-bit n, from a table in memory."""
+        b = self.b
+        words = self._constant_array(table)
+        out = self.ints(None)
+        for lane in map(I32, range(self.lanes)):
+            address = b.gep(words, [I32(0), b.extract_element(indices, lane)])
+            out = b.insert_element(out, b.load(address), lane)
+        return out
+
+    def _constant_array(self, words: Sequence[int]) -> Value:
+        module = self.b.module
+        name = f"table_{hash(tuple(words)):x}"
+        return module.globals.get(name) or cgutils.global_constant(module, name, ir.ArrayType(I32, len(words))(words))
+
     def _gather(self, table: Value, indices: Value, kind: ir.VectorType) -> Value:
         """LLVM makes one table instruction of this where there is one, as on ARM."""
         out = kind(None)
@@ -119,7 +135,9 @@ class Portable:
             return b.fmul(self.widen_e4m3_unscaled(bits), self.floats(E4M3_FACTOR))
         if dtype == torch.float16:
             return self._widen_halves(bits)
-        if dtype == torch.bfloat16:
+        if dtype == torch.float8_e8m0fnu:
+            bits = b.shl(b.zext(bits, self.ints), self.ints(MANTISSA_BITS))
+        elif dtype == torch.bfloat16:
             bits = b.shl(b.zext(bits, self.ints), self.ints(16))
         return b.bitcast(bits, self.floats)
 
@@ -234,6 +252,34 @@ class Avx512(Avx2):
     shuffle = "llvm.x86.avx512.pshuf.b.512"
     byte_products = "llvm.x86.avx512.pmaddubs.w.512"
     word_products = "llvm.x86.avx512.pmaddw.d.512"
+
+    def look_up_words(self, table: Sequence[int], indices: Value) -> Value:
+        """By shuffles of 64 entries at a time, which take a fraction of a gather's time.
+
+        They have 16 bits, so this is for tables whose bytes each hold a nibble, or two values of two bits.
+        """
+        b = self.b
+        # The high half is moved into the bits that the low half leaves free.
+        used_bits = reduce(operator.or_, table)
+        shift = next((shift for shift in (2, 4) if not used_bits & (used_bits << shift)), None)
+        if shift is None:
+            return super().look_up_words(table, indices)
+        halves = [(word & 0xFFFF) | (word >> 16 << shift) for word in table]
+        short_indices = b.bitcast(indices, self.shorts)
+        vectors = [self.shorts(halves[first : first + 32]) for first in range(0, len(table), 32)]
+        found = []
+        for low, high in zip(vectors[::2], vectors[1::2], strict=True):
+            shuffled = self.call("llvm.x86.avx512.vpermi2var.hi.512", self.shorts, low, short_indices, high)
+            found.append(b.bitcast(shuffled, self.ints))
+        bit = 64
+        while len(found) > 1:
+            is_set = b.icmp_unsigned("!=", b.and_(indices, self.ints(bit)), self.ints(0))
+            found = [b.select(is_set, odd, even) for even, odd in zip(found[::2], found[1::2], strict=True)]
+            bit *= 2
+        (entries,) = found
+        low_half = b.and_(entries, self.ints(used_bits & 0xFFFF))
+        high_half = b.and_(b.shl(entries, self.ints(16 - shift)), self.ints(used_bits & ~0xFFFF))
+        return b.or_(low_half, high_half)
 
     def look_up_floats(self, table: Sequence[float], values: Value) -> Value:
         return self.call("llvm.x86.avx512.permvar.sf.512", self.floats, self.floats(list(table)), values)

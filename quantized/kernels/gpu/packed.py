@@ -16,7 +16,7 @@ from quantized.formats.decoding import E2M1, GROUP, PERIOD, describe
 from quantized.formats.matrix import Format, Matrix
 from quantized.kernels.fused import Launch
 from quantized.kernels.gpu import TRITON_TOKENS
-from quantized.kernels.gpu.reader import LIFT, TENSORS, decoder
+from quantized.kernels.gpu.reader import LIFT, TENSORS, decoder, table_for
 from quantized.kernels.products import MOST_STACKED, BindableMatmul, Stack
 
 FEW_TOKENS = 16
@@ -234,12 +234,11 @@ class TritonProduct(BindableMatmul):
     """For up to TRITON_TOKENS tokens. For more, it expands rows of the matrix."""
 
     def __init__(self, format: Format, columns: int, device: torch.device) -> None:
-        levels = describe(format.decode).levels
         self._format = format
         self._kernels = launches(format)
         self._constants = constants(format, columns)
         self._names = list(format.period_bytes())
-        self._table = torch.tensor(levels if isinstance(levels, tuple) else [0], dtype=torch.float32, device=device)
+        self._table = table_for(describe(format.decode)).to(device)
 
     def bind(self, x: Tensor, stack: Stack) -> Launch:
         tokens = len(x)

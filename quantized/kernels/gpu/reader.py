@@ -20,11 +20,12 @@ import torch
 import triton
 import triton.language as tl
 
-from quantized.formats.decoding import E2M1, GROUP, PERIOD, Decoded, Lanes, Reader
+from quantized.formats.decoding import E2M1, GROUP, PERIOD, Decoded, Grid, Lanes, Outline, Reader
 from quantized.formats.matrix import Format
 
 TENSORS = 5  # the most that a format has
 WIDEST_TILE_GROUPS = 32  # which every kernel's tile divides
+GRID_START = 16  # in `table`, after the levels
 LIFT = 2.0**63
 E2M1_UNIT = 2.0**14
 E4M3_UNIT = 2.0**8
@@ -53,7 +54,8 @@ class SourceReader(Reader):
         return self._names[expression]
 
     def words(self, name: str, at: np.ndarray, count: int) -> list[Lanes]:
-        size = gcd(8, self._period_bytes[name], self._storage[name].nbytes, *at.tolist())  # as wide as is aligned
+        # Each load is as wide as is aligned.
+        size = gcd(8, 4 * count, self._period_bytes[name], self._storage[name].nbytes, *at.tolist())
         loads = [self._load(name, at + start, size) for start in range(0, 4 * count, size)]
         if size == 8:
             words = [f"({load} >> {shift}).to(tl.int32)" for load in loads for shift in (0, 32)]
@@ -80,6 +82,12 @@ class SourceReader(Reader):
 
     def look_up(self, name: str, index: Lanes, run: int) -> Lanes:
         return Lanes(self, self.let(f"tl.load({self._pointer(name, 'float32')} + {index.value}, inside, 0.0)"))
+
+    def grid(self, entries: Grid, index: Lanes) -> Lanes:
+        return Lanes(self, self.let(f"tl.load(table.to(tl.pointer_type(tl.int32)) + {GRID_START} + {index.value})"))
+
+    def real_constant(self, value: float) -> Lanes:
+        return Lanes(self, str(float(value)))
 
     def constant(self, integers: np.ndarray) -> Lanes:
         """Any table of 16 is a sum over sets of the group's bits, and for ours nearly all the terms are zero."""
@@ -137,9 +145,18 @@ def _float(bits: str, dtype: torch.dtype) -> str:
     """From the low bits of an int32. An E4M3 comes out 256 times too small."""
     if dtype == torch.float8_e4m3fn:
         return _float(f"({bits} << 24 >> 17 & 0xBF80)", torch.float16)
+    if dtype == torch.float8_e8m0fnu:
+        return _float(f"({bits} << 23)", torch.float32)
     if dtype == torch.float16:
         return f"{bits}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)"
     return f"({bits} << {32 - 8 * dtype.itemsize}).to(tl.float32, bitcast=True)"
+
+
+def table_for(outline: Outline) -> torch.Tensor:
+    """What a decoder takes as `table`: a format's levels if it lists them, and then the bits of its grid."""
+    levels = outline.levels if isinstance(outline.levels, tuple) else [0] * GRID_START
+    grid = torch.tensor(outline.grid, dtype=torch.int32)
+    return torch.cat([torch.tensor(levels, dtype=torch.float32).view(torch.int32), grid]).view(torch.float32)
 
 
 @cache

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from glimmer_local import load
 from tests.support.commands import chat_json, refusal
 
 MODULE = "model.language_model.layers.2.mlp.up_proj"
@@ -29,7 +30,7 @@ def change_tensors(folder, change):
             "[5, 64], but the model's settings imply [512, 64]",
         ),
         (lambda t: t.update({f"{MODULE}.weight_packed": torch.ones(96, 8).int()}), "is stored as int32"),
-        (lambda t: t.update({f"{MODULE}.weight_zero_point": torch.ones(1)}), "symmetric INT4"),
+        (lambda t: t.update({f"{MODULE}.weight_zero_point": torch.ones(1)}), "unexpected tensor"),
         (lambda t: t.update({"model.layers.0.post_attn_norm.weight": torch.ones(64)}), "legacy tensor names"),
     ],
 )
@@ -101,3 +102,19 @@ def test_other_floats_and_files_saved_on_windows_load(small_bf16, copy_of, dtype
         path.write_text(path.read_text("utf-8"), "utf-8-sig", newline="\r\n")
     flags = ("Hi", "--max-tokens", 4, "--dtype", "float32")
     assert chat_json(*flags, "-m", folder)["token_ids"] == chat_json(*flags, "-m", small_bf16)["token_ids"]
+
+
+@pytest.mark.parametrize("scales_shape", [(1,), (512, 1), (4, 1)], ids=["for the table", "for each row", "for blocks"])
+def test_an_embedding_table_in_fp8_is_read_a_few_rows_at_a_time(small, copy_of, scales_shape):
+    name = "model.language_model.embed_tokens.weight"
+    path = copy_of(small) / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    codes = tensors[name].to(torch.float8_e4m3fn)
+    scales = 1 + torch.rand(scales_shape, generator=torch.Generator().manual_seed(0))
+    values = codes.float() * scales.view(-1, 1).repeat_interleave(len(codes) // len(scales), 0)
+    rows = []
+    for stored in ({name: codes, f"{name}_scale": scales}, {name: values}):
+        save_file(tensors | stored, path)
+        with load(path.parent, text_only=True) as model:
+            rows.append(model._engine.runner.spec.embedding.rows([300, 5, 511]))
+    assert torch.equal(*rows)

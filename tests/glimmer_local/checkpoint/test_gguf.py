@@ -22,7 +22,7 @@ from glimmer_local.prompt.tokenizer import Tokenizer
 from quantized.formats import ggml
 from quantized.formats.matrix import Matrix, random_matrix
 from tests.support import oracle
-from tests.support.checkpoints.gguf_files import gguf_inventory, rewritten
+from tests.support.checkpoints.gguf_files import gguf_inventory, rewritten, sparse_gguf_release
 from tests.support.commands import ask, chat_json, refusal
 from tests.support.placement import least_budget_streams
 
@@ -55,7 +55,9 @@ def test_the_f16_toy_matches_the_bf16_one(toy, files, tmp_path):
 @pytest.mark.slow
 def test_types_mix_freely_and_stream(files, tmp_path, monkeypatch):
     """Against the same file with each tensor as the gguf package dequantizes it. It can pack only some types."""
-    kinds, chosen = cycle([*map(Type, ggml.FORMATS), Type.BF16, Type.F32, Type.F16]), {}
+    names = "Q4_0 Q8_0 Q4_K Q5_K Q6_K IQ4_XS Q3_K IQ3_XXS MXFP4 BF16 F32 F16"
+    kinds = cycle(Type[name] for name in names.split())
+    chosen = {}
 
     def packed(tensor):
         if tensor.data.ndim == 1:
@@ -80,6 +82,37 @@ def test_types_mix_freely_and_stream(files, tmp_path, monkeypatch):
     assert (logprobs(mixed) - expected).abs().max() < 2e-3
     assert (logprobs(mixed, dtype="auto")[0] - expected[0]).abs().max() < 0.3
     least_budget_streams(monkeypatch, mixed)
+
+
+def test_nvfp4s_scale_of_a_whole_matrix_multiplies_its_product(files, tmp_path):
+    """The converter leaves the scale out where it is 1, as for the keys here."""
+    scales = {"blk.0.attn_q": 0.02, "blk.0.attn_k": None, "blk.1.ffn_down": 0.01, "token_embd": 0.5}
+    shapes = {tensor.name: tensor.data.shape for tensor in gguf.GGUFReader(files[0]).tensors}
+    packed = {}
+    plain = {}
+    for module, scale in scales.items():
+        name = f"{module}.weight"
+        blocks = random_matrix(ggml.NVFP4(), shapes[name]).tensors["weight"].numpy()
+        packed[name] = blocks, Type.NVFP4
+        plain[name] = gguf.dequantize(blocks, Type.NVFP4) * np.float32(scale or 1), Type.F32
+    added = {f"{module}.scale": np.float32([scale]) for module, scale in scales.items() if scale}
+    found = logprobs(rewritten(files[0], tmp_path / "a.gguf", change=lambda t: packed.get(t.name), added=added))
+    expected = logprobs(rewritten(files[0], tmp_path / "b.gguf", change=lambda t: plain.get(t.name)))
+    assert (found - expected).abs().max() < 2e-3
+
+
+def test_a_type_that_is_not_read_is_named_with_a_file_beside_it_that_is(toy, files, tmp_path):
+    def one_bit(tensor):
+        return tensor.name == "output.weight" and (np.zeros((768, 50), "u1"), Type.IQ1_S)
+
+    unreadable = rewritten(files[0], tmp_path / "toy-UD-IQ1_S.gguf", change=one_bit)
+    assert "such as Q4_K_M" in refusal("plan", "-m", unreadable)
+    shutil.copy(unreadable, tmp_path / "toy-UD-IQ2_XXS.gguf")  # Its name does not say all that it holds.
+    shutil.copy(files[0], tmp_path)
+    shutil.copy(toy / "gguf" / "toy-Q4_K_M.gguf", tmp_path)
+    message = refusal("plan", "-m", unreadable)
+    assert "is IQ1_S" in message
+    assert "Take toy-Q4_K_M.gguf" in message
 
 
 def test_split_files_and_the_other_spellings(toy, files, tmp_path):
@@ -131,7 +164,7 @@ def test_a_tower_from_another_model_is_named_but_does_not_stop_text(toy, files, 
         ({"keys": {"tokenizer.ggml.pre": "qwen2"}}, 'tokenizer.ggml.pre is "qwen2"'),
         ({"keys": {"tokenizer.chat_template": None}}, "chat_template is missing"),
         ({"keys": {"muse-glimmer.rope.scaling.type": "yarn"}}, '"yarn"'),
-        ({"change": lambda t: t.name == "output.weight" and (np.zeros((768, 110), "u1"), Type.Q3_K)}, "is Q3_K"),
+        ({"change": lambda t: t.name == "output.weight" and (np.zeros((768, 50), "u1"), Type.IQ1_S)}, "is IQ1_S"),
         ({"change": lambda t: t.name == "output.weight" and (t.data[:5], Type.F16)}, "[5, 256]"),
         ({"change": lambda t: t.name == "blk.1.attn_k_norm.weight" and (t.data * 2, Type.F32)}, "not the constant"),
     ],
@@ -147,7 +180,7 @@ def test_the_wrong_kind_of_file_is_named(toy, files, tmp_path):
     assert "git lfs pull" in refusal("chat", "Hi", "-m", tmp_path / "a.gguf")
     assert "give it as --mmproj" in refusal("chat", "Hi", "-m", files[1])
     assert "is a drafter" in refusal("chat", "Hi", "-m", toy / "gguf" / "dflash-toy-Q8_0.gguf")
-    assert "toy-F16.gguf, toy-Q4_K_M.gguf" in refusal("chat", "Hi", "-m", toy / "gguf")
+    assert "toy-F16.gguf, toy-Q4_K_M.gguf, toy-lowbit.gguf" in refusal("chat", "Hi", "-m", toy / "gguf")
     assert "for a GGUF model" in refusal("chat", "Hi", "-m", toy / "bf16", "--mmproj", files[1])
 
 
@@ -188,6 +221,17 @@ def test_the_30b_files_are_planned_with_every_tensor_under_its_name(shared, rele
     assert index.keys() == {row["hf_name"] for row in rows} - {"-"}
     turned = {row["hf_name"] for row in rows if "interleave" in row["transform"] and row["hf_name"].endswith("weight")}
     assert {name for name, tensor in index.items() if tensor.interleaved_heads} == turned
+
+
+def test_files_of_the_size_of_ud_iq3_xxs_stream_nothing_on_a_16_gb_card(shared, releases, tmp_path):
+    """The file's size is published and its mix of types is not, so this is a mix that has that size."""
+    types = {"ffn_gate": "IQ3_XXS", "ffn_up": "IQ3_XXS", "ffn_down": "Q4_K", "attn_v": "Q4_K", "token_embd": "IQ3_XXS"}
+    path = sparse_gguf_release(shared, releases["bf16"], tmp_path, types)
+    found = plan(path, gpu="RTX 4080", draft=releases["dflash"])
+    assert path.stat().st_size == pytest.approx(13.1e9, rel=0.005)
+    assert found.context == 131072
+    assert found.blocks["vision"]["streamed"] == 50
+    assert found.blocks["decoder"]["streamed"] == 0
 
 
 def test_the_rebuilt_tokenizer_encodes_as_the_real_one(releases):

@@ -10,7 +10,7 @@ from glimmer_local.options import LoadOptions
 from glimmer_local.planning.model_spec import read_model_spec
 from tests.support.checkpoints.releases import inventory
 
-RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf"]
+RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf", "gguf/toy-lowbit.gguf"]
 ANSWERS = {
     "hello": ("A greeting.", "Hello! How can I help?"),
     "count": ("I will count.", ", ".join(map(str, range(1, 31))) + "."),

@@ -74,11 +74,16 @@ def test_a_random_glimmer_matches_transformers(checkpoint, sizes, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("format", "shape"), [("int4", "wide"), ("modelopt", "wide"), ("nf4", "wide"), ("fp4", "wide"), ("nf4", "odd")]
+    ("format", "shape"),
+    [(format, "wide") for format in ("int4", "awq", "awq-by-row", "modelopt", "nf4", "fp4")]
+    + [("nf4", "odd"), ("fp8-block", "odd")],
 )
 @pytest.mark.slow
 def test_formats_packed_by_their_own_libraries_match_transformers(tmp_path, monkeypatch, format, shape):
-    """In the odd shape, bitsandbytes' blocks run on from one row into the next, in the tower too."""
+    """In the odd shape, bitsandbytes' blocks run on from one row into the next, in the tower too.
+
+    FP8's last blocks are cut short there, in rows and in columns.
+    """
     reference = oracle.write_random_glimmer(tmp_path, SHAPES[shape], format)
     exact, tuned = errors(reference, tmp_path, TEXT, [oracle.noise_image(tmp_path / "a.png", 112, 56)])
     assert exact < EXACT

@@ -110,6 +110,7 @@ def test_nvfp4_matches_the_reference_on_a_gpu(dtype, tolerance):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", [*FORMATS[1:], *VARIANTS], ids=str)
-def test_each_other_format_matches_the_reference_on_a_gpu(format):
-    kernel_checks.check_triton(format, SHAPES[-1:], (1, 2, 17, 65), "cuda", torch.bfloat16, 1e-2)
+@pytest.mark.parametrize("formats", kernel_checks.in_batches([*FORMATS[1:], *VARIANTS]))
+def test_each_other_format_matches_the_reference_on_a_gpu(formats):
+    for format in formats:
+        kernel_checks.check_triton(format, SHAPES[-1:], (1, 2, 17, 65), "cuda", torch.bfloat16, 1e-2)

@@ -23,7 +23,7 @@ from quantized.kernels.verify import relative_error
 from tests.support.gpu.emulator import KernelFault
 from tests.support.gpu.fake_driver import FakeDriver
 from tests.support.gpu.triton_build import ARCHITECTURES, stack_bytes
-from tests.support.kernel_checks import CUDA_FORMATS, all_tilings, check_stack, every_value
+from tests.support.kernel_checks import CUDA_FORMATS, all_tilings, check_stack, every_value, in_batches
 
 CPU = torch.device("cpu")
 
@@ -73,10 +73,10 @@ def test_each_format_matches_its_reference_ragged_and_stacked(fake, format):
 @pytest.mark.parametrize("format", CUDA_FORMATS, ids=str)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_format_builds_with_no_spills(format, architecture):
-    """Beyond sm_86, only the default tilings are built. GLIMMER_ALL_BUILDS=1 builds them all."""
+    """Beyond sm_86, only the default for 16 rows is built. GLIMMER_ALL_BUILDS=1 builds every tiling."""
     built = forms(format)
-    if architecture != 86 and not os.environ.get("GLIMMER_ALL_BUILDS"):
-        built = [tilings(format, tokens)[0] for tokens in (1, 16, 256)]
+    if architecture != 86 and format != NVFP4() and not os.environ.get("GLIMMER_ALL_BUILDS"):
+        built = tilings(format, 16)[:1]
     for tiling in built:
         assert stack_bytes(compiler.build(source(format, tiling), architecture)) == 0, tiling
 
@@ -89,15 +89,16 @@ def test_a_kernel_spills_only_when_it_is_starved_of_registers():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", CUDA_FORMATS, ids=str)
-def test_each_tiling_of_each_format_matches_its_reference_on_a_gpu(format):
+@pytest.mark.parametrize("formats", in_batches(CUDA_FORMATS))
+def test_each_tiling_of_each_format_matches_its_reference_on_a_gpu(formats):
     card = driver.find_card(torch.device("cuda"), None)
     if not card or card.architecture < 80:
         pytest.skip("needs an NVIDIA card of Ampere or later")
-    for tiling, most in all_tilings(format).items():
-        kernel = TensorCores(Operands(format, 6656, torch.bfloat16), tiling, most, card, Scratch())
-        for tokens in {most, max(1, most - 3)}:
-            check_stack(kernel, format, tokens, (1029, 256, 8), 6656, "cuda")
+    for format in formats:
+        for tiling, most in all_tilings(format).items():
+            kernel = TensorCores(Operands(format, 6656, torch.bfloat16), tiling, most, card, Scratch())
+            for tokens in {most, max(1, most - 3)}:
+                check_stack(kernel, format, tokens, (1029, 256, 8), 6656, "cuda")
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 33, 256])

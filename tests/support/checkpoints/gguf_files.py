@@ -9,7 +9,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 
-def rewritten(source, path, keys=(), change=lambda tensor: None, **options):
+def rewritten(source, path, keys=(), change=lambda tensor: None, added=(), **options):
     """`keys` replace the metadata's, or with None remove them. `change` may give a tensor other data and a type."""
     reader = gguf.GGUFReader(source)
     values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")} | dict(keys)
@@ -17,6 +17,8 @@ def rewritten(source, path, keys=(), change=lambda tensor: None, **options):
     for tensor in reader.tensors:
         data, kind = change(tensor) or (tensor.data, tensor.tensor_type)
         writer.add_tensor(tensor.name, data, raw_dtype=kind)
+    for name, data in dict(added).items():
+        writer.add_tensor(name, data)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -32,8 +34,11 @@ def _writer(path, values, **options):
     return writer
 
 
-def sparse_gguf_release(shared, bf16, folder):
-    """With the real tokenizer, as llama.cpp's converter lists it, and the keys as Meta's files spell them."""
+def sparse_gguf_release(shared, bf16, folder, types=None):
+    """With the real tokenizer, as llama.cpp's converter lists it, and the keys as Meta's files spell them.
+
+    `types` gives other types to the matrices, by their modules' names.
+    """
     real = json.loads((bf16 / "tokenizer.json").read_text("utf-8"))
     vocabulary, special = real["model"]["vocab"], [token["content"] for token in real["added_tokens"]]
     text = {
@@ -61,7 +66,10 @@ def sparse_gguf_release(shared, bf16, folder):
     tower = {"general.architecture": "clip", "clip.projector_type": "muse-glimmer"}
     tower |= {f"clip.vision.{key}": value for key, value in vision.items()}
     _sparse(folder / "mmproj-Muse-Glimmer-30B-Q4_K_M.gguf", tower, gguf_inventory(shared, "mmproj"))
-    return _sparse(folder / "Muse-Glimmer-30B-KQuant-17GB-Q4_K_M.gguf", model, gguf_inventory(shared, "text-17gb"))
+    rows = gguf_inventory(shared, "text-17gb")
+    for row in rows:
+        row["type"] = (types or {}).get(row["gguf_name"].split(".")[-2], row["type"])
+    return _sparse(folder / "Muse-Glimmer-30B-KQuant-17GB-Q4_K_M.gguf", model, rows)
 
 
 def sparse_dflash(shared, folder):

@@ -7,7 +7,13 @@ from functools import partial
 import torch
 from compressed_tensors import ModelCompressor
 from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8, unpack_fp4_from_uint8
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+from compressed_tensors.quantization import (
+    QuantizationArgs,
+    QuantizationConfig,
+    QuantizationScheme,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
 from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
@@ -26,16 +32,21 @@ def compressed_tensors(scheme, folder, stored, reference):
     )
     modules = {name: module for name, module in stored.named_modules() if hasattr(module, "weight_scale")}
     for name, module in modules.items():
-        groups = module.weight.data.float().unflatten(1, (-1, scheme.weights.group_size))
-        divisor = generate_gparam(groups.min(), groups.max()) if scheme is NVFP4 else None
-        scales, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, divisor)
+        arguments = scheme.weights
+        lows, highs = _ranges(module.weight.data.float(), arguments)
+        divisor = generate_gparam(lows.min(), highs.max()) if scheme is NVFP4 else None
+        scales, zero_points = calculate_qparams(lows, highs, arguments, divisor)
         if scheme is NVFP4:
             module.weight_scale.data = scales
             module.weight_global_scale.data, module.input_global_scale.data = divisor, torch.ones(1)
+            continue
+        module.weight_scale.data = scales = scales.bfloat16()
+        if arguments.symmetric:
+            zero_points = None
         else:
-            module.weight_scale.data = scales = scales.bfloat16()
-            codes = quantize(module.weight.data, scales, None, scheme.weights, dtype=torch.int8)
-            reference.get_submodule(name).weight.data = dequantize(codes, scales.float(), args=scheme.weights)
+            module.weight_zero_point.data = zero_points
+        codes = quantize(module.weight.data, scales, zero_points, arguments, dtype=arguments.pytorch_dtype())
+        reference.get_submodule(name).weight.data = dequantize(codes, scales.float(), zero_points, args=arguments)
     compressor = ModelCompressor.from_pretrained_model(stored)
     compressor.compress_model(stored)
     for name, module in modules.items() if scheme is NVFP4 else ():
@@ -49,6 +60,19 @@ def compressed_tensors(scheme, folder, stored, reference):
         )
     plain(folder, stored)
     compressor.update_config(folder)
+
+
+def _ranges(weight, arguments):
+    """The least and the greatest value under each scale."""
+    height, width = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
+    return tuple(
+        sign * torch.nn.functional.max_pool2d(sign * weight[None], (height, width), ceil_mode=True)[0]
+        for sign in (-1, 1)
+    )
+
+
+def weights_only(**arguments):
+    return QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**arguments))
 
 
 def bitsandbytes(kind, folder, stored, reference):
@@ -110,6 +134,9 @@ WRITERS = {
     "bf16": plain,
     "nvfp4": partial(compressed_tensors, NVFP4),
     "int4": partial(compressed_tensors, preset_name_to_scheme("W4A16", ["Linear"])),
+    "awq": partial(compressed_tensors, weights_only(num_bits=4, symmetric=False, strategy="group", group_size=32)),
+    "awq-by-row": partial(compressed_tensors, weights_only(num_bits=4, symmetric=False, strategy="channel")),
+    "fp8-block": partial(compressed_tensors, weights_only(type="float", strategy="block", block_structure=[128, 128])),
     "nf4": partial(bitsandbytes, "nf4"),
     "fp4": partial(bitsandbytes, "fp4"),
     "modelopt": modelopt,

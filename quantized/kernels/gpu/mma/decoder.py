@@ -7,7 +7,7 @@ from textwrap import indent
 
 import numpy as np
 
-from quantized.formats.decoding import PERIOD
+from quantized.formats.decoding import PERIOD, describe
 from quantized.formats.matrix import Format
 from quantized.kernels.gpu.mma.levels import level_pairs, weight_pairs
 from quantized.kernels.gpu.mma.reader import LOAD_TYPES, PERIOD_GROUPS, CudaReader, Unreadable, by_slot, float_from
@@ -66,6 +66,8 @@ def _decoder(format: Format, own_bits: int) -> Decoder:
         _braced(f"INLINE void decode(const Raw& raw, {place}, int own, u32 (&pairs)[8])", branches),
         _braced("INLINE float row_scaled(float sum, const Part& part, int row)", [f"return {_row_scaled(format)};"]),
     ]
+    if grid := describe(format.decode).grid:  # Threads read it at different places, which the L1 cache serves best.
+        code.insert(0, f"__device__ const int GRID[] = {{{', '.join(map(str, grid))}}};")
     return Decoder("\n".join(code), len(read.loads), read.raw_words)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from quantized.formats.decoding import GROUP, PERIOD, Lanes, Reader
+from quantized.formats.decoding import GROUP, PERIOD, Grid, Lanes, Reader
 from quantized.formats.matrix import Format
 
 PERIOD_GROUPS = PERIOD // GROUP
@@ -21,6 +21,7 @@ LOAD_TYPES = {1: "u8", 2: "u16", 4: "u32", 8: "uint2", 16: "uint4"}
 OPERATORS = {"add": "+", "sub": "-", "mul": "*", "and_": "&", "or_": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
 FLOATS = {  # from the low bits of a word
     torch.float8_e4m3fn: "__int_as_float((int)({} << 24) >> 4 & 0x87F00000) * 0x1p120f",
+    torch.float8_e8m0fnu: "__int_as_float(({} & 255) << 23)",
     torch.float16: "from_float16({})",
     torch.bfloat16: "__int_as_float({} << 16)",
     torch.float32: "__int_as_float({})",
@@ -36,6 +37,7 @@ class Address(NamedTuple):
     start: int  # in bytes from the base
     alignment: int  # of every base
     adjacent: bool  # whether the widest loads of a quad make one run of bytes
+    whole_words: bool  # whether every period begins and ends on a word
 
 
 def by_slot(values: np.ndarray) -> str:
@@ -92,6 +94,12 @@ class CudaReader(Reader):
     def look_up(self, name: str, index: Lanes, run: int) -> Lanes:
         return Lanes(self, self.let(f"load<float>((const float*){self._tensor(name)} + {index.value})"))
 
+    def grid(self, entries: Grid, index: Lanes) -> Lanes:
+        return Lanes(self, self.let(f"GRID[{index.value}]"))
+
+    def real_constant(self, value: float) -> Lanes:
+        return Lanes(self, f"{float(value)}f")
+
     def constant(self, integers: np.ndarray) -> Lanes:
         return Lanes(self, f"(int){by_slot(integers[self._groups])}")
 
@@ -113,6 +121,7 @@ class CudaReader(Reader):
             start=int(starts[0]),
             alignment=gcd(WIDEST_LOAD, period_bytes, *offsets.tolist()),
             adjacent=bool((np.diff(offsets.reshape(-1, QUAD)) == WIDEST_LOAD).all()),
+            whole_words=period_bytes % 4 == 0,
         )
 
     def _field(self, address: Address, nbytes: int) -> str:
@@ -126,6 +135,8 @@ class CudaReader(Reader):
         return f"({self._aligned(address, address.start - skipped)} >> {8 * skipped})"
 
     def _words(self, address: Address, count: int) -> list[str]:
+        if address.alignment < 4 and (address.alignment % 2 or address.start % 2):
+            return self._unaligned_words(address, count)
         if address.alignment < 4:
             return self._half_aligned_words(address, count)
         skipped = address.start % 4
@@ -140,14 +151,21 @@ class CudaReader(Reader):
 
         Those earlier bytes are in the tensor, since it begins on a word.
         """
-        if address.alignment < 2 or address.start % 2:
-            raise Unreadable("the codes are not aligned to two bytes")
         odd = address.start % 4
         early = f"(((u64){address.base} + {odd}) & 2)"  # how many bytes before the start the first word begins
         first = f"{address.base} - {early} + {address.start}"
         words = [self._load(f"{first} + {4 * n}", 4)[0] for n in range(count)]
         words += self._load(f"{address.base} + {address.start + 4 * count - 2}", 2)
         return [f"__funnelshift_r({words[n]}, {words[n + 1]}, 8 * (u32){early})" for n in range(count)]
+
+    def _unaligned_words(self, address: Address, count: int) -> list[str]:
+        """The aligned words from the one that holds the byte before the start, to the one that holds the last byte."""
+        if not address.start or not address.whole_words:
+            raise Unreadable("the words around the codes may lie outside their period")
+        before = f"{address.base} + {address.start - 1}"
+        skipped = f"((u64)({before}) & 3)"
+        words = [self._load(f"{before} - {skipped} + {4 * n}", 4)[0] for n in range(count + 1)]
+        return [f"__funnelshift_rc({words[n]}, {words[n + 1]}, 8 * (u32){skipped} + 8)" for n in range(count)]
 
     def _aligned(self, address: Address, start: int) -> str:
         """The register that holds the byte at `start`, from a load as wide as every slot's address allows."""

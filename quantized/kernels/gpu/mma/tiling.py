@@ -12,7 +12,9 @@ TILE_TOKENS = 8
 # For sums, decoded weights and loaded bytes, of a thread's 255. The rest hold addresses and activations.
 DATA_REGISTERS = 176
 EARLY_REGISTERS = 40  # with 64 tokens, the compiler loads about so many more activations ahead of their use
+GRID_REGISTERS = 8  # for a row's look-ups in a grid, with their addresses, while they are under way
 LIGHT_DATA_REGISTERS = 40  # of 64, which lets a multiprocessor hold LIGHT_THREADS
+LIGHT_LOADS = 2
 LIGHT_THREADS = 1024
 
 
@@ -49,7 +51,8 @@ def registers(format: Format, tiling: Tiling, prefetch: bool) -> int:
     decoded = 8 * thread_rows
     loaded = decoder(format, tiling.groups).raw_words * thread_rows
     early = EARLY_REGISTERS if tiling.block_tokens >= 64 else 0
-    return sums + decoded + early + (2 * loaded if prefetch else loaded)
+    grid = GRID_REGISTERS * thread_rows if describe(format.decode).grid else 0
+    return sums + decoded + early + grid + (2 * loaded if prefetch else loaded)
 
 
 def prefetches(format: Format, tiling: Tiling) -> bool:
@@ -62,7 +65,8 @@ def resident_blocks(format: Format, tiling: Tiling) -> int:
     levels = describe(format.decode).levels
     holds_table = isinstance(levels, tuple) and levels != E2M1
     light = registers(format, tiling, prefetch=True) <= LIGHT_DATA_REGISTERS and not holds_table
-    return LIGHT_THREADS // tiling.threads if light else 1
+    few_addresses = decoder(format, tiling.groups).loads <= LIGHT_LOADS
+    return LIGHT_THREADS // tiling.threads if light and few_addresses else 1
 
 
 @cache

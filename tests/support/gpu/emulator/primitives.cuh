@@ -2,6 +2,7 @@
 // It includes no header, which keeps a build to a fraction of a second.
 #define INLINE static inline
 #define __global__
+#define __device__
 #define __grid_constant__
 #define __launch_bounds__(threads, ...)
 #define __shared__ static
@@ -28,6 +29,7 @@ float from_float16(u32 bits);
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE float __int_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 INLINE u32 __funnelshift_r(u32 low, u32 high, u32 by) { return ((u64)high << 32 | low) >> (by & 31); }
+INLINE u32 __funnelshift_rc(u32 low, u32 high, u32 by) { return ((u64)high << 32 | low) >> (by < 32 ? by : 32); }
 INLINE const u8* advanced(const u8* base, u32 count, u32 stride) { return base + (u64)count * stride; }
 
 template <class T> INLINE T load(const void* at) {

@@ -1,0 +1,21 @@
+"""Runs llama.cpp's own benchmark program."""
+
+import json
+import subprocess
+
+import torch
+
+DECODE = 0  # A test is named by its prompt's length, as in llama-bench.
+NEW_TOKENS = 32
+SETTINGS = {
+    "cpu": {"default": [], "`--repack 0`": ["--repack", 0]},
+    "cuda": {"`-fa 1`": ["-ngl", 99, "-fa", 1]},
+}
+
+
+def theirs(program, path, tests, flags):
+    """Tokens a second in each test. Its decode and its pass start from an empty cache, which favours it."""
+    prompts = ",".join(str(test) for test in tests if test != DECODE) or 0
+    command = [program, "-m", path, "-p", prompts, "-n", NEW_TOKENS, "-r", 1, "-t", torch.get_num_threads(), *flags]
+    output = subprocess.run([*map(str, command), "-o", "json"], capture_output=True, check=True).stdout
+    return {test["n_prompt"]: test["avg_ts"] for test in json.loads(output)}
