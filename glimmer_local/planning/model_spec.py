@@ -178,9 +178,7 @@ def _find_table(index: Index, name: str, shape: tuple[int, int]) -> Embedding:
     embedding = Embedding(matrix, shape[1])
     if isinstance(matrix.format, NF4):  # Its blocks run on from one row into the next.
         file_name = embedding.table.file.path.name
-        raise CheckpointError(
-            f"{name} in {file_name} is packed by bitsandbytes. Get a release that leaves it alone."
-        )
+        raise CheckpointError(f"{name} in {file_name} is packed by bitsandbytes. Get a release that leaves it alone.")
     return embedding
 
 

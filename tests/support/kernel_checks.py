@@ -141,7 +141,7 @@ def check_cpu_dense(dtype):
 
 
 def check_instruction_set():
-    """Between them these use every vector operation: tables, grids, transposition, wide codes and each kind of float."""
+    """These use every vector operation: tables, grids, transposition, wide codes and each kind of float."""
     from quantized.kernels.cpu import kvarn, panels, vectors
 
     for format, digits in [(NVFP4(), 1), (NF4(), 0), (ggml.Q8_0(), 2), (ggml.IQ3_XXS(), 1), (ggml.Q5_K(), 2)]:

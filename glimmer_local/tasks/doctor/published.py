@@ -48,6 +48,9 @@ REMEDY = f"Download the model again, and try --dtype float32 --head exact. If it
 def check_published_outputs(model: Model, checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[Check]:
     final_norm = checkpoint.index[spec.decoder.final_norm].read().float()
     first_weights = final_norm[: len(GLIMMER.final_norm)]
+    if checkpoint.version and checkpoint.version.number != "1":
+        yield Check("published outputs", "skipped", f"none are known for version {checkpoint.version.number}")
+        return
     if not torch.allclose(first_weights, torch.tensor(GLIMMER.final_norm), atol=NORM_TOLERANCE):
         yield Check("published outputs", "skipped", "these are not Muse Glimmer 30B's weights")
         return
