@@ -68,6 +68,8 @@ def check_server():
             url = _read_url(server.stderr)
             status, _ = _ask(url, "another-key")
             assert status == HTTPStatus.UNAUTHORIZED, status
+            status, _ = _ask(url, "another-key", host="localhost/health?")  # Old releases took it for the path.
+            assert status == HTTPStatus.UNAUTHORIZED, status
             _, answer = _ask(url, KEY)
             assert answer == "Hello! How can I help?", answer
             schema = {"name": "choice", "schema": {"enum": ["yes"]}}
@@ -85,10 +87,10 @@ def _read_url(log):
     raise AssertionError("The server ended before it was ready.")
 
 
-def _ask(url, key, **fields):
+def _ask(url, key, host="localhost", **fields):
     """The status, and the answer or the error."""
     body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "temperature": 0, **fields}
-    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json", "Host": host}
     request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
     try:
         with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:

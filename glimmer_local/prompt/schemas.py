@@ -124,6 +124,24 @@ def make_standalone(schema: Schema, root: Schema) -> Schema:
     return standalone | {"$defs": definitions}
 
 
+def depth_through_references(schema: Schema) -> int:
+    """A bound on how deep a reader goes if it follows references, and follows none twice on its way down.
+
+    It needs no reference to be resolved, so it holds for every kind of them, and for cycles.
+    """
+    deepest_use: dict[str, int] = {}  # of each reference
+    pending: list[tuple[object, int]] = [(schema, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, list):
+            pending += [(item, depth + 1) for item in value]
+        elif isinstance(value, Mapping):
+            pending += [(inner, depth + 1) for inner in value.values()]
+            if isinstance(reference := value.get("$ref"), str):
+                deepest_use[reference] = max(depth, deepest_use.get(reference, 0))
+    return sum(deepest_use.values())
+
+
 def _find_target(reference: str, root: Schema) -> object:
     """The part of `root` that a JSON Pointer (RFC 6901) names, or None."""
     document, *steps = unquote(reference).split("/")

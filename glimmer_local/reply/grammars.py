@@ -17,7 +17,15 @@ from typing import Any, NamedTuple
 
 from glimmer_local.errors import InputError
 from glimmer_local.options import Schema
-from glimmer_local.prompt.schemas import allowed_types, allowed_values, as_list, conjuncts, make_standalone, resolve
+from glimmer_local.prompt.schemas import (
+    allowed_types,
+    allowed_values,
+    as_list,
+    conjuncts,
+    depth_through_references,
+    make_standalone,
+    resolve,
+)
 from glimmer_local.prompt.tools import Tool
 
 PARAMETER_END = "</atem:parameter>"
@@ -25,6 +33,9 @@ NO_CLOSING_TAG = r"~/(?s:.*<\/atem:parameter>.*)/"
 ANY_TEXT = "(?s:.*)"
 # With free whitespace, a model that does not know what to write could go on for ever.
 JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
+
+# llguidance follows references by recursion. On a stack of 8 MB it survived a depth of 2,048 and crashed at 4,096.
+MAX_DEPTH_THROUGH_REFERENCES = 1500
 
 # The keywords that bear on a string.
 STRING_KEYWORDS = {"type", "const", "enum", "pattern", "minLength", "maxLength", "anyOf", "oneOf", "not", "if"}
@@ -139,6 +150,11 @@ def _json_fragment(schemas: list[Any], root: Schema, label: str) -> Fragment:
 
 
 def _json_expression(schema: Schema) -> str:
+    if (depth := depth_through_references(schema)) > MAX_DEPTH_THROUGH_REFERENCES:
+        raise InputError(
+            f"A schema cannot be enforced: its references could nest {depth:,} deep, and the limit is "
+            f"{MAX_DEPTH_THROUGH_REFERENCES:,}. Use fewer definitions."
+        )
     return f"%json {json.dumps({**schema, **JSON_STYLE})}"
 
 

@@ -21,7 +21,8 @@ def make_app(model: Model, name: str, queue: RequestQueue, guard: Guard) -> Fast
     started = int(time.time())
 
     async def admit(request: Request) -> None:
-        guard.check(request.headers, needs_key=request.url.path != "/health")
+        # `request.url` is put together from the Host header, so a client could make its path anything.
+        guard.check(request.headers, needs_key=request.scope["path"] != "/health")
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(admit)])
     if guard.allowed_origins:
@@ -66,7 +67,7 @@ def make_app(model: Model, name: str, queue: RequestQueue, guard: Guard) -> Fast
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
         message = (
-            f"There is no {request.method} {request.url.path:.200}. "
+            f"There is no {request.method} {request.scope['path']:.200}. "
             "Chat is a POST to /v1/chat/completions or /v1/messages."
         )
         return error_response(_guess_dialect(request), ApiError(error.status_code, message))
@@ -75,7 +76,7 @@ def make_app(model: Model, name: str, queue: RequestQueue, guard: Guard) -> Fast
 
 
 def _guess_dialect(request: Request) -> Dialect:
-    if "anthropic-version" in request.headers or "/messages" in request.url.path:
+    if "anthropic-version" in request.headers or "/messages" in request.scope["path"]:
         return anthropic
     return openai
 

@@ -244,6 +244,12 @@ def test_reasoning_can_be_left_out_of_the_reply(server, stream):
     assert server.replies[-1].reasoning == "A greeting."
 
 
+def chained_schema(count):
+    """Each definition refers to the next."""
+    links = [{"type": "object", "properties": {"a": {"$ref": f"#/$defs/{number + 1}"}}} for number in range(count)]
+    return links[0] | {"$defs": {str(number): link for number, link in enumerate([*links, {"type": "null"}])}}
+
+
 def nested_schema(depth):
     return {"type": "array", "items": nested_schema(depth - 1)} if depth else {}
 
@@ -280,6 +286,8 @@ def with_schema(schema):
         (CHAT, {"tools": [{"name": 'a"b'}]}, "letters, digits"),
         (CHAT, {"tools": [{"name": "f", "parameters": nested_schema(70)}]}, "64 deep"),
         (CHAT, with_schema(nested_schema(70)), "64 deep"),
+        (CHAT, with_schema(chained_schema(1000)), "limit is 1,500"),
+        (CHAT, {"tools": [{"name": "f", "parameters": chained_schema(1000)}], "tool_choice": "required"}, "1,500"),
         (CHAT, with_schema({"not": {"type": "string"}}), "cannot be enforced"),
         (CHAT, with_schema({"not": {}, "x-guidance": {"lenient": True}}), "cannot be enforced"),
         (CHAT, {"response_format": {"type": "grammar"}}, "response_format"),
@@ -392,3 +400,8 @@ def test_no_odd_value_anywhere_in_a_body_is_a_500(server, path):
 
     assert server.status(path, full_body | {"max_tokens": 1}) == 200
     check()
+
+
+def test_a_chain_of_references_at_the_limit_is_enforced(server):
+    body = {"messages": user("Hello"), "max_tokens": 40} | with_schema(chained_schema(375))
+    assert server.call(CHAT, body)["choices"][0]["message"]["content"].startswith("{")
