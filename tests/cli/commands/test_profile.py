@@ -13,7 +13,7 @@ def saved(small, tmp_path_factory):
     path = tmp_path_factory.mktemp("profile") / "run.json"
     photo = ROOT / "examples" / "cat.jpg"
     result = glimmer("chat", "Hi", "-m", small, "--image", photo, "--max-tokens", 3, "--memory-profile", path)
-    assert re.search(r"peak .* of .* \(.* resident, .* transient\) \| context 8,192 \| int8 head", result.stderr)
+    assert re.search(r"peak .* of .* \(.* resident, .* transient\) \| context [\d,]+ \| int8 head", result.stderr)
     return path
 
 

@@ -10,7 +10,7 @@ from glimmer_local.options import LoadOptions
 from glimmer_local.planning.model_spec import read_model_spec
 from tests.support.checkpoints.releases import inventory
 
-RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf", "gguf/toy-lowbit.gguf"]
+RELEASES = ["bf16", "nvfp4", "gguf/toy-F16.gguf", "gguf/toy-Q4_K_M.gguf"]
 ANSWERS = {
     "hello": ("A greeting.", "Hello! How can I help?"),
     "count": ("I will count.", ", ".join(map(str, range(1, 31))) + "."),
@@ -21,7 +21,13 @@ ANSWERS = {
 
 @pytest.mark.parametrize("dtype", ["auto", "float32"])
 @pytest.mark.parametrize(
-    ("release", "quantize"), [(release, "auto") for release in RELEASES] + [("bf16", "nvfp4"), ("bf16", "nf4")]
+    ("release", "quantize"),
+    [
+        *((release, "auto") for release in RELEASES),
+        ("bf16", "nvfp4"),
+        ("bf16", "nf4"),
+        pytest.param("gguf/toy-lowbit.gguf", "auto", marks=pytest.mark.slow),  # It compiles eleven formats.
+    ],
 )
 def test_the_toy_gives_its_expected_answers(toy, release, quantize, dtype):
     expected = json.loads((toy / "expected.json").read_text())
