@@ -9,8 +9,6 @@ from glimmer_local.checkpoint.gguf.header import Strings
 # llama.cpp's types of tokens that are matched whole, before any splitting.
 CONTROL = 3
 USER_DEFINED = 4
-STOP_TOKENS = ("<|end_of_text|>", "<|eot|>")
-END_OF_MESSAGE = "<|eom|>"  # It ends the reasoning, and the reply goes on.
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
@@ -38,13 +36,9 @@ def named_tokens(metadata: ConfigReader) -> ConfigReader:
 
 
 def stop_ids(metadata: ConfigReader) -> list[int]:
-    """Converters disagree on which stop token is "eos", so both count. `<|eom|>` never does, whatever the file says."""
+    """Converters disagree on which stop token is "eos", so both count. The engine applies Muse Glimmer's own rule."""
     listed = {_token_id(metadata, name) for name in ("eos", "eot") if metadata.get(f"tokenizer.ggml.{name}_token_id")}
-    return [
-        token_id
-        for token_id, token in enumerate(_read_strings(metadata, "tokens"))
-        if token in STOP_TOKENS or (token_id in listed and token != END_OF_MESSAGE)
-    ]
+    return sorted(listed)
 
 
 def tokenizer_json(metadata: ConfigReader) -> str:
