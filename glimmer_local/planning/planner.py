@@ -291,18 +291,25 @@ def plan_from_headers(
 ) -> MemoryPlan:
     """The plan that `load` would make, with its speed. No weight is read, and the device need not be here."""
     target = Target.choose(options) if gpu is None else _target_named(gpu, options)
+    rates = Bandwidths.typical(target, device_gb_s, link_gb_s)
+    planner = planner_from_headers(model, checkpoint, options, target, rates)
+    memory_plan = planner.plan()
+    if card := target.card:
+        memory_plan.settings["gpu"] = card.name
+    return replace(memory_plan, speed=planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s)))
+
+
+def planner_from_headers(
+    model: str, checkpoint: Checkpoint, options: LoadOptions, target: Target, rates: Bandwidths | None = None
+) -> Planner:
+    """The planner that `load` would have, with its budgets and its drafter."""
     if target.present:
         with closing(target.meter()) as meter:
             budgets = resolve_budgets(options, target, meter)
     else:
         budgets = resolve_budgets(options, target, None)
     spec = read_model_spec(checkpoint, options)
-    rates = Bandwidths.typical(target, device_gb_s, link_gb_s)
-    planner = Planner(checkpoint, spec, options, target, budgets, rates=rates).drafting(model)
-    memory_plan = planner.plan()
-    if card := target.card:
-        memory_plan.settings["gpu"] = card.name
-    return replace(memory_plan, speed=planner.speed(Bandwidths.here(target, device_gb_s, link_gb_s)))
+    return Planner(checkpoint, spec, options, target, budgets, rates=rates).drafting(model)
 
 
 def _target_named(gpu: str, options: LoadOptions) -> Target:

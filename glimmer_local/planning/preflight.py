@@ -9,7 +9,7 @@ from glimmer_local.checkpoint.locate import open_headers
 from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import ConfirmDownload
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.planner import plan_from_headers
+from glimmer_local.planning.planner import planner_from_headers
 from glimmer_local.planning.requirements import triton_fault, unused_card_fault
 from glimmer_local.planning.target import Target
 
@@ -31,7 +31,7 @@ def only_if_it_fits(model: str, options: LoadOptions, confirm: ConfirmDownload) 
     """A `confirm` that first plans from the hub's headers, and so raises for a model that would be refused."""
 
     def plan_and_confirm(repository: str, nbytes: int) -> bool:
-        plan_from_headers(model, open_headers(model, options), options, None, None, None)
+        planner_from_headers(model, open_headers(model, options), options, Target.choose(options)).plan()
         return confirm(repository, nbytes)
 
     return plan_and_confirm
