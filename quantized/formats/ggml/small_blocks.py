@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from quantized.formats.decoding import E2M1, GROUP, GROUP_WORDS, Decoded, Reader, signed_bytes, spread_bits
@@ -9,7 +10,16 @@ from quantized.formats.ggml.blocks import IQ4_LEVELS, WEIGHT, Ggml, bit_fields, 
 from quantized.formats.matrix import Matrix, Stored
 
 
-class Q8_0(Ggml):
+class SmallBlocks(Ggml):
+    """A period holds several blocks."""
+
+    def _locate(self, read: Reader) -> tuple[np.ndarray, np.ndarray]:
+        """The address of each group's block, and the group's number within it."""
+        block, group = divmod(read.group, self.block_columns // GROUP)
+        return block * self.block_bytes, group
+
+
+class Q8_0(SmallBlocks):
     """d, qs[32]."""
 
     number = 8
@@ -17,13 +27,12 @@ class Q8_0(Ggml):
     block_bytes = 34
 
     def decode(self, read: Reader) -> Decoded:
-        block, half = divmod(read.group, 2)
-        start = block * self.block_bytes
+        start, half = self._locate(read)
         codes = signed_bytes(read, WEIGHT, start + 2 + GROUP * half)
         return Decoded(codes, range(-128, 128), read.real(WEIGHT, start, torch.float16))
 
 
-class Q4_0(Ggml):
+class Q4_0(SmallBlocks):
     """d, qs[16]. The low nibbles are the first 16 columns, and the high nibbles the last 16."""
 
     number = 2
@@ -31,13 +40,12 @@ class Q4_0(Ggml):
     block_bytes = 18
 
     def decode(self, read: Reader) -> Decoded:
-        block, half = divmod(read.group, 2)
-        start = block * self.block_bytes
+        start, half = self._locate(read)
         codes = bit_fields(read, start + 2, shift=4 * half, mask=0xF)
         return Decoded(codes, range(-8, 8), read.real(WEIGHT, start, torch.float16))
 
 
-class Q5_0(Ggml):
+class Q5_0(SmallBlocks):
     """d, qh[4], qs[16]. The nibbles are as in Q4_0, and bit i of `qh` is the fifth bit of column i."""
 
     number = 6
@@ -45,8 +53,7 @@ class Q5_0(Ggml):
     block_bytes = 22
 
     def decode(self, read: Reader) -> Decoded:
-        block, half = divmod(read.group, 2)
-        start = block * self.block_bytes
+        start, half = self._locate(read)
         nibbles = bit_fields(read, start + 6, shift=4 * half, mask=0xF)
         fifth_bits = word_at(read, start + 2) >> (GROUP * half)
         codes = [nibbles[i] | spread_bits(fifth_bits >> (4 * i), place=4) for i in range(GROUP_WORDS)]
@@ -63,7 +70,7 @@ class IQ4_NL(Q4_0):
         return Decoded(decoded.codes, IQ4_LEVELS, decoded.scale)
 
 
-class MXFP4(Ggml):
+class MXFP4(SmallBlocks):
     """e, qs[16]. The nibbles are as in Q4_0, and are 4-bit floats. The scale `e` is only an exponent."""
 
     number = 39
@@ -71,8 +78,7 @@ class MXFP4(Ggml):
     block_bytes = 17
 
     def decode(self, read: Reader) -> Decoded:
-        block, half = divmod(read.group, 2)
-        start = block * self.block_bytes
+        start, half = self._locate(read)
         codes = bit_fields(read, start + 1, shift=4 * half, mask=0xF)
         return Decoded(codes, E2M1, read.real(WEIGHT, start, torch.float8_e8m0fnu))
 
@@ -82,7 +88,7 @@ class MXFP4(Ggml):
 
 
 @dataclass(frozen=True)
-class NVFP4(Ggml):
+class NVFP4(SmallBlocks):
     """d[4], qs[32]. Each group has an E4M3 scale and eight bytes, whose low nibbles are its first eight columns.
 
     The converter writes the scale of the whole matrix as a tensor of its own, unless it is 1.
@@ -105,8 +111,7 @@ class NVFP4(Ggml):
         return tensors
 
     def decode(self, read: Reader) -> Decoded:
-        block, group = divmod(read.group, 4)
-        start = block * self.block_bytes
+        start, group = self._locate(read)
         first, second = read.words(WEIGHT, start + 4 + 8 * group, 2)
         scale = read.real(WEIGHT, start + group, torch.float8_e4m3fn)
         return Decoded([first, second, first >> 4, second >> 4], E2M1, scale)
