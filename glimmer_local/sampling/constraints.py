@@ -21,6 +21,9 @@ from glimmer_local.prompt.tools import Tool
 from glimmer_local.reply.grammars import answer_grammar, call_grammar
 from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammar
 
+# The most memory that checking, compiling and running one request's grammars takes, within the limits on schemas.
+GRAMMAR_WORK_BYTES = 32 * 2**20
+
 Rule = Callable[[Tensor], Tensor]  # from the model's logits, [vocabulary], to those that are sampled from
 
 
