@@ -6,6 +6,7 @@ The safetensors library does not tell where a tensor lies, maps whole files, and
 
 import json
 from collections.abc import Iterable, Mapping
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,9 @@ SHARD_BYTES = 5 * 10**9
 LENGTH_BYTES = 8  # The header's length is a little-endian uint64.
 ALIGNMENT_BYTES = 8  # The header is padded to a multiple of the widest dtype.
 MAX_HEADER_BYTES = 16 << 20  # The largest release's header is under 0.5 MiB.
+MAX_HEADER_VALUES = 1 << 20  # A parsed value takes up to 30 times its text, so values are counted as well.
+MAX_DIMENSIONS = 8
+MAX_ELEMENTS = 1 << 48
 DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -44,6 +48,8 @@ def index_shard(path: Path, file: File, read: Read) -> dict[str, StoredTensor]:
     if not 0 < header_bytes <= min(MAX_HEADER_BYTES, file.size - LENGTH_BYTES):
         raise damaged_error(path, "it has no safetensors header")
     encoded = read(header_bytes)
+    if sum(encoded.count(mark) for mark in b",[{") > MAX_HEADER_VALUES:
+        raise damaged_error(path, "its header has too many values")
     data_start = LENGTH_BYTES + header_bytes
     try:
         entries = json.loads(encoded).items()
@@ -56,9 +62,15 @@ def index_shard(path: Path, file: File, read: Read) -> dict[str, StoredTensor]:
 
 def _parse_entry(entry: dict[str, Any], file: File, data_start: int) -> StoredTensor:
     begin, end = entry["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (begin, end, *entry["shape"])):
+    shape = tuple(entry["shape"])
+    if not all(type(number) is int and number >= 0 for number in (begin, end, *shape)):
         raise ValueError("a size is not a whole number")
-    tensor = StoredTensor(file, data_start + begin, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+    if len(shape) > MAX_DIMENSIONS:
+        raise ValueError(f"a shape has {len(shape):,} dimensions")
+    # The file's length does not bound the other sizes of an empty tensor, from which torch still works out strides.
+    if max(end, prod(size for size in shape if size)) > MAX_ELEMENTS:
+        raise ValueError("a size is too large")
+    tensor = StoredTensor(file, data_start + begin, DTYPES[entry["dtype"]], shape)
     if tensor.nbytes != end - begin:
         raise ValueError("a shape and its size disagree")
     return tensor

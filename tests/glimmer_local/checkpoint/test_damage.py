@@ -102,3 +102,20 @@ def test_a_config_with_an_odd_value_loads_or_is_refused(small, copy_of):
         loads_or_is_refused(path.parent)
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("entry", "reason"),
+    [
+        ({"shape": [0, 10**20]}, "too large"),
+        ({"shape": [0, 2**31, 2**31, 2**31]}, "too large"),
+        ({"shape": [0] + [2] * 1000}, "dimensions"),
+        ({"shape": [0], "note": [[]] * 600_000}, "too many values"),
+    ],
+)
+def test_a_safetensors_header_with_absurd_sizes_is_refused(small, copy_of, entry, reason):
+    path = copy_of(small) / "model.safetensors"
+    text = json.dumps({"empty": {"dtype": "U8", "data_offsets": [0, 0]} | entry}).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    with pytest.raises(InputError, match=f"is damaged: .*{reason}"):
+        load(path.parent)
