@@ -3,22 +3,48 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from glimmer_local.files import read_text_file
+from glimmer_local.errors import InputError
+from glimmer_local.files import read_text
+from glimmer_local.media.snapshot import Snapshot
 
 Kind = Literal["image", "video", "file"]
 
+PAGED_SIGNATURES = (b"%PDF-", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # PDF, TIFF and BigTIFF
 
-def attachment(kind: Kind, path: str) -> dict[str, Any]:
-    """A part for a message's content. A text file's part is its name and then its text."""
+
+def attachment(kind: Kind, path: str, pages: str | None = None) -> dict[str, Any]:
+    """A part for a message's content. A text file's part is its name and then its text.
+
+    A PDF or a TIFF may be given as a file or as an image. `pages`, such as "1-3,7", chooses among its pages.
+    """
     if kind == "file":
-        text = read_text_file(path).rstrip("\n")
-        return {"type": "text", "text": f"{Path(path).name}:\n{text}\n\n"}
-    # These import NumPy and Pillow, which the command line must not wait for as it starts.
-    from glimmer_local.media.picture import Picture
-    from glimmer_local.media.video import Video
-
+        return _file_part(path, pages)
     if kind == "video":
+        from glimmer_local.media.video import Video  # It imports NumPy, which the command must not wait for to start.
+
         return {"type": "video", "video": Video.open(path)}
-    picture = Picture.open(path)
-    picture.check()
-    return {"type": "image", "image": picture}
+    return _pictures_part(path, pages)
+
+
+def _file_part(path: str, pages: str | None) -> dict[str, Any]:
+    """The file is opened only once, since it may be a pipe."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            start = file.peek()
+            is_named_pdf = Path(path).suffix.lower() == ".pdf" and b"%PDF-" in start  # Its header may come late.
+            if is_named_pdf or start.startswith(PAGED_SIGNATURES):
+                return _pictures_part(Snapshot(str(path), file), pages)
+            text = read_text(file, str(path)).rstrip("\n")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    return {"type": "text", "text": f"{Path(path).name}:\n{text}\n\n"}
+
+
+def _pictures_part(source: str | Snapshot, pages: str | None) -> dict[str, Any]:
+    from glimmer_local.media.document import Document  # It imports NumPy and Pillow.
+
+    document = Document.open(source, pages)
+    document.pages[0].check()  # The others wait until it is known that they fit the context.
+    if document.is_paged:
+        return {"type": "file", "file": document}
+    return {"type": "image", "image": document.pages[0]}

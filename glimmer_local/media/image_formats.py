@@ -27,13 +27,14 @@ DECODE_BYTES_PER_PIXEL = {
 }
 JPEG_COEFFICIENT_BYTES = 2  # A progressive JPEG is also held as one coefficient a channel and pixel, until it ends.
 HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
+PDF_HEADER_BYTES = 1024
 FILE_TYPE_BOX_BYTES = 32  # This much of a HEIF or AVIF file holds its brands.
 
 
 @contextmanager
 def open_image(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Image]:
     """Reads only the header. An error in the block, where the pixels may be decoded, is blamed on the file too."""
-    try:
+    with blaming_file(name):
         if isinstance(source, Image.Image):
             yield source
             return
@@ -41,10 +42,18 @@ def open_image(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Imag
         if "HEIF" not in Image.OPEN and _is_heif(source):
             _register_heif(name)
         formats = [format for format in DECODE_BYTES_PER_PIXEL if format in Image.OPEN]
-        with warnings.catch_warnings(action="ignore"):  # Pillow warns of odd metadata, and of sizes that we allow.
-            image = Image.open(source.rewound(), formats=formats)
-        with image:
-            yield image
+        with source.locked() as file:
+            with warnings.catch_warnings(action="ignore"):  # Pillow warns of odd metadata, and of sizes that we allow.
+                image = Image.open(file, formats=formats)
+            with image:
+                yield image
+
+
+@contextmanager
+def blaming_file(name: str) -> Iterator[None]:
+    """Turns what Pillow raises into a refusal of the file."""
+    try:
+        yield
     except UnidentifiedImageError as error:
         raise InputError(f"{name} is not an image that glimmer can read. Save it as PNG, JPEG or WebP.") from error
     except Image.DecompressionBombError as error:
@@ -53,6 +62,26 @@ def open_image(name: str, source: Snapshot | Image.Image) -> Iterator[Image.Imag
         raise
     except Exception as error:  # Each decoder has errors of its own.
         raise InputError(f"{name} is damaged or incomplete ({error}). Save or download it again.") from error
+
+
+def is_pdf(source: Snapshot) -> bool:
+    """Viewers accept a header that follows some stray bytes. An image's metadata may also hold one that early."""
+    start = source.rewound().read(PDF_HEADER_BYTES)
+    if b"%PDF-" not in start:
+        return False
+    try:
+        with open_image(source.name, source):
+            return False
+    except InputError:
+        return True
+
+
+def seek_frame(image: Image.Image, frame: int) -> None:
+    """Only a TIFF has pages. In other formats, the frame that Pillow opens is the one that a viewer shows."""
+    if image.format == "TIFF" and image.tell() != frame:
+        with warnings.catch_warnings(action="ignore"):
+            image.info.pop("icc_profile", None)  # Pillow would keep another page's.
+            image.seek(frame)
 
 
 def format_of(image: Image.Image) -> str:

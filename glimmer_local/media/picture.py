@@ -6,7 +6,6 @@ a photograph is in memory at full size only once.
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
@@ -18,7 +17,7 @@ from glimmer_local.errors import InputError
 from glimmer_local.media import image_formats
 from glimmer_local.media.colour import srgb_transform, to_rgb_on_white
 from glimmer_local.media.image_formats import DECODE_BYTES_PER_PIXEL, MAX_PIXELS, open_image
-from glimmer_local.media.orientation import SIDEWAYS, read_orientation, stored_box, turn_upright
+from glimmer_local.media.orientation import SIDEWAYS, UPRIGHT, read_orientation, stored_box, turn_upright
 from glimmer_local.media.snapshot import UNNAMED, Snapshot
 
 STRIP_PIXELS = 1 << 20
@@ -35,11 +34,12 @@ MIN_SHRUNK_SIDE = 8
 class Picture:
     name: str  # What messages call it.
     source: Snapshot | Image.Image
-    orientation: int  # EXIF's
     height: int  # when upright
     width: int
-    pixel_bytes: int  # The memory that decoding takes for each pixel.
-    can_shrink: bool
+    frame: int = 0  # Which of the file's images it is.
+    orientation: int = UPRIGHT  # EXIF's
+    pixel_bytes: int = 0  # The memory that decoding takes for each pixel.
+    can_shrink: bool = False
     shrink: int = 1  # It is decoded with each side divided by this.
 
     @classmethod
@@ -48,26 +48,38 @@ class Picture:
         if isinstance(source, Picture):
             return source
         contents = _capture(source)
-        is_file = isinstance(contents, Snapshot)
         name = contents.name if isinstance(contents, Snapshot) else UNNAMED
         with open_image(name, contents) as image:
-            width, height = image.size
-            orientation = read_orientation(image, contents)
-            pixel_bytes = image_formats.decode_bytes_per_pixel(image) if is_file else 0
-            can_shrink = is_file and image_formats.can_decode_smaller(image)
+            return cls.of_frame(name, contents, image, image.tell())
+
+    @classmethod
+    def of_frame(cls, name: str, source: Snapshot | Image.Image, image: Image.Image, frame: int) -> "Picture":
+        """Reads one frame's header from an image that `open_image` has opened from `source`."""
+        image_formats.seek_frame(image, frame)
+        width, height = image.size
         if width * height == 0:
             raise InputError(f"{name} has no pixels.")
         if width * height > MAX_PIXELS:
             raise image_formats.too_many_pixels_error(name)
+        orientation = read_orientation(image, source)
         if orientation in SIDEWAYS:
             width, height = height, width
-        return cls(name, contents, orientation, height, width, pixel_bytes, can_shrink)
+        picture = cls(name, source, height, width, frame, orientation)
+        if not isinstance(source, Snapshot):
+            return picture
+        return replace(
+            picture,
+            pixel_bytes=image_formats.decode_bytes_per_pixel(image),
+            can_shrink=image_formats.can_decode_smaller(image),
+        )
 
     @cached_property
     def digest(self) -> bytes:
         """Two pictures have the same digest only if they have the same contents."""
-        if isinstance(self.source, Snapshot):
+        if isinstance(self.source, Snapshot) and self.frame == 0:
             return self.source.digest
+        if isinstance(self.source, Snapshot):
+            return hashlib.blake2s(self.source.digest + f"frame {self.frame}".encode()).digest()
         hasher = hashlib.sha256(f"{self.height} {self.width}".encode())
         for strip in self.strips():
             hasher.update(strip.data)
@@ -96,14 +108,14 @@ class Picture:
         """Decodes the pixels and discards them, to find damage before minutes go into loading a model."""
         smallest = [self, *self.shrunk()][-1]
         if smallest.decode_bytes <= MAX_CHECK_BYTES:
-            with smallest._decode():
-                pass
+            smallest._decode()
 
     def strips(self) -> Iterator[np.ndarray]:
         """Yields uint8 [rows, width, 3], from top to bottom."""
         height, width = self.decoded_size
         strip_rows = max(1, STRIP_PIXELS // width)
-        with self._decode() as image:
+        image = self._decode()
+        with image_formats.blaming_file(self.name):
             to_srgb = srgb_transform(image)
             for top in range(0, height, strip_rows):
                 bottom = min(top + strip_rows, height)
@@ -111,13 +123,13 @@ class Picture:
                 strip = to_rgb_on_white(strip, to_srgb)
                 yield np.array(turn_upright(strip, self.orientation))
 
-    @contextmanager
-    def _decode(self) -> Iterator[Image.Image]:
+    def _decode(self) -> Image.Image:
         with open_image(self.name, self.source) as image:
+            image_formats.seek_frame(image, self.frame)
             if self.shrink > 1:
                 image.draft(None, (image.width // self.shrink, image.height // self.shrink))
             image.load()
-            yield image
+        return image
 
 
 def _capture(source: object) -> Snapshot | Image.Image:
@@ -130,6 +142,8 @@ def _capture(source: object) -> Snapshot | Image.Image:
         return source
     is_first_frame = source.tell() == 0
     if not is_first_frame or image_formats.format_of(source) not in DECODE_BYTES_PER_PIXEL:
+        return source
+    if source.format == "TIFF" and getattr(source, "is_animated", False):  # Its file would stand for all its pages.
         return source
     file.seek(0)
     return Snapshot(UNNAMED, file)

@@ -1,0 +1,68 @@
+"""A file as the pictures of its pages: a PDF, a TIFF of several, or an ordinary image, which has one."""
+
+from dataclasses import dataclass, replace
+
+from PIL import Image
+
+from glimmer_local.media.image_formats import is_pdf, open_image
+from glimmer_local.media.page_ranges import parse_pages, select_pages
+from glimmer_local.media.pdf.pages import PdfPage, open_page, read_page_sizes
+from glimmer_local.media.picture import Picture
+from glimmer_local.media.snapshot import UNNAMED, Snapshot
+from glimmer_local.media.tiff import page_frames
+
+UNNAMED_PDF = "The PDF"
+
+
+@dataclass(frozen=True)
+class Document:
+    name: str  # What messages call it.
+    source: Snapshot | Image.Image
+    pages: tuple[Picture, ...]  # those that were chosen
+    page_count: int  # of the whole file
+    selection: str | None  # The text that chose the pages, or None for all of them.
+
+    @classmethod
+    def open(cls, source: object, pages: str | None = None, name: str | None = None) -> "Document":
+        """Reads the pages' sizes from a path, a data URL or a file's bytes. A PIL image or a Picture is one page.
+
+        `pages` is like "1-3,7". It does not apply to an ordinary image.
+        """
+        if isinstance(source, Document):
+            return source
+        if pages is not None:
+            parse_pages(pages)
+        if isinstance(source, Picture | Image.Image):
+            picture = Picture.open(source)
+            return cls._of_one(replace(picture, name=name) if name else picture)
+        snapshot = Snapshot.take(source, name)
+        name = name or snapshot.name
+        if is_pdf(snapshot):
+            return cls._open_pdf(UNNAMED_PDF if name == UNNAMED else name, snapshot, pages)
+        with open_image(name, snapshot) as image:
+            frames = page_frames(name, image)
+            if len(frames) == 1:
+                return cls._of_one(Picture.of_frame(name, snapshot, image, frames[0]))
+            numbers = select_pages(pages, len(frames), name)
+            chosen = [Picture.of_frame(_page_name(name, n), snapshot, image, frames[n - 1]) for n in numbers]
+        return cls(name, snapshot, tuple(chosen), len(frames), pages)
+
+    @property
+    def is_paged(self) -> bool:
+        """Whether it is a PDF or has several pages, and so is more than an ordinary image."""
+        return self.page_count > 1 or isinstance(self.pages[0], PdfPage)
+
+    @classmethod
+    def _of_one(cls, picture: Picture) -> "Document":
+        return cls(picture.name, picture.source, (picture,), 1, None)
+
+    @classmethod
+    def _open_pdf(cls, name: str, snapshot: Snapshot, pages: str | None) -> "Document":
+        sizes = read_page_sizes(name, snapshot)
+        numbers = select_pages(pages, len(sizes), name)
+        chosen = [open_page(_page_name(name, n), snapshot, n - 1, sizes[n - 1]) for n in numbers]
+        return cls(name, snapshot, tuple(chosen), len(sizes), pages)
+
+
+def _page_name(name: str, number: int) -> str:
+    return f"{name}, page {number}"

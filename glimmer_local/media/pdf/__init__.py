@@ -1,0 +1,1 @@
+"""PDFs, drawn by PDFium in a child process."""
