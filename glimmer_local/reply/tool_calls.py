@@ -6,102 +6,179 @@
     </atem:invoke>
     </atem:function_calls>
 
-So a closing tag counts only where what follows it could follow a value, and only a schema can tell "007" from a number.
+So a value's closing tag counts only where what follows it could follow a value.
 """
 
 import re
+import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from glimmer_local.errors import InputError
+from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import ToolCall
-from glimmer_local.prompt.control_tokens import MESSAGE
-from glimmer_local.prompt.schemas import allowed_types, as_list, branches, has_type, parse_json
+from glimmer_local.prompt.schemas import as_list, resolve
 from glimmer_local.prompt.tools import Tool
+from glimmer_local.reply.arguments import convert_value, parse_arguments
+from glimmer_local.reply.tags import Tag
 
-CALL_OPENING = "<atem:"
-_WRAPPER_END = "</atem:function_calls>"
-_WRAPPER = re.compile(r"(?:\s|</?atem:function_calls>)*")
-# The model may echo its header here, and put `<|message|>` inside the name or in the place of the closing `">`.
-_INVOKE = re.compile(r'<atem:invoke\s+name="((?:[^"<>\s]|<\|message\|>)*)(?:"\s*>|(?<=\|>))')
-_PARAMETER = re.compile(r'\s*<atem:parameter\s+name="([^"]*)"\s*>')
-_VALUE_END = re.compile(
-    r"</atem:parameter>(?=\s*(?:<atem:(?:parameter|invoke)\s|</atem:(?:invoke|function_calls)>|\Z))"
-)
-_INVOKE_END = re.compile(r"\s*</atem:invoke>")
-_AFTER_UNCLOSED_INVOKE = re.compile(r"\s*(?:<atem:invoke\s|</atem:function_calls>|\Z)")
-_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
+_CALL_ENDS = ("/invoke", "/function_calls")
+_AFTER_VALUE = ("parameter", "invoke", "function_calls", *_CALL_ENDS)
+# What a value that was never closed may end with: the call's other closing tags, or a piece of one.
+_TRAILING_TAGS = re.compile(r"(?:\n?</atem:\w{0,16}>?\s{0,8}){1,3}\Z")
+_TRAILING_CHARACTERS = 128
 
 
-def parse_calls(body: str, recipient: str, tools: Mapping[str, Tool], whole: bool) -> tuple[list[ToolCall], str]:
-    """The calls that open a message, and the rest of it as text. `whole` is false if a limit cut the message short."""
-    calls: list[ToolCall] = []
-    position = 0
-    while parsed := _parse_invoke(body, _skip_wrapper(body, position), recipient, tools, whole):
-        call, end = parsed
-        calls.append(call)
-        position = _skip_wrapper(body, end)
-    rest = body[position:]
-    if calls and _WRAPPER_END.startswith(rest):  # the last tag was cut short
-        rest = ""
-    return calls, rest
+@dataclass
+class _Value:
+    key: str | None  # None for a JSON object that holds all of the arguments
+    pieces: list[str] = field(default_factory=list)
+    closed_at: int | None = None  # the index in `pieces` of the latest closing tag
+    may_end: bool = False  # whether nothing but white space has followed that tag
+
+    def add(self, item: str | Tag) -> None:
+        if isinstance(item, str):
+            self.may_end = self.may_end and item.isspace()
+            self.pieces.append(item)
+            return
+        self.may_end = item.kind == "/parameter"
+        if self.may_end:
+            self.closed_at = len(self.pieces)
+        self.pieces.append(item.text)
+
+    def ends_before(self, tag: Tag) -> bool:
+        if self.key is None:
+            return tag.kind in _CALL_ENDS
+        return self.may_end and tag.kind in _AFTER_VALUE
+
+    def text(self) -> str:
+        text = "".join(self.pieces[: self.closed_at])
+        if self.closed_at is not None:
+            return text
+        trailing = _TRAILING_TAGS.search(text, max(len(text) - _TRAILING_CHARACTERS, 0))
+        return text[: trailing.start()] if trailing else text
 
 
-def _skip_wrapper(body: str, position: int) -> int:
-    wrapper = _WRAPPER.match(body, position)
-    return wrapper.end() if wrapper else position
+@dataclass
+class _Invoke:
+    tool: Tool | None  # None if no tool has its name
+    joined_parameter: str  # the `path` of the name `read.path`
+    texts: dict[str | None, str] = field(default_factory=dict)  # of each value that has ended, by its key
+    value: _Value | None = None  # the one that is being written
+    space: list[str] = field(default_factory=list)  # the white space since the opening tag
+
+    def end_value(self) -> None:
+        if self.value:
+            self.texts[self.value.key] = self.value.text()
+            self.value = None
 
 
-def _parse_invoke(
-    body: str, position: int, recipient: str, tools: Mapping[str, Tool], whole: bool
-) -> tuple[ToolCall, int] | None:
-    """The call at `position` and where it ends, or None if no complete call to a known tool is there."""
-    opening = _INVOKE.match(body, position)
-    if not opening:
-        return None
-    name = opening[1].replace(MESSAGE, "") or recipient
-    tool, joined_parameter = _find_tool(name, tools)
-    if tool is None:
-        return None
-    if tool.strict and tool.name != recipient:  # only a message that is addressed to it was held to its schema
-        return None
+class CallParser:
+    """Takes a message's tags and text, and gives back its calls and the text outside them, in order.
 
-    parsed = _parse_parameters(body, opening.end(), joined_parameter)
-    if parsed is None:
-        return None
-    texts, position = parsed
-    if joined_parameter and not texts:
-        return None
+    `recipient` stands in for a name that the model leaves out. `is_constrained` is false if the message had no proper
+    header, in which case no grammar was applied to it.
+    """
 
-    if closing := _INVOKE_END.match(body, position):
-        position = closing.end()
-    elif not (whole and texts and _AFTER_UNCLOSED_INVOKE.match(body, position)):
-        # A missing closing tag is forgiven only if the model itself moved on, after at least one whole parameter.
-        return None
-    arguments = {key: _convert_value(text, key, tool) for key, text in texts.items()}
-    return ToolCall(tool.name, arguments), position
+    def __init__(self, tools: Mapping[str, Tool], recipient: str, is_constrained: bool) -> None:
+        self._tools = tools
+        self._recipient = recipient
+        self._is_constrained = is_constrained
+        self._invoke: _Invoke | None = None
+        # A message to a tool may be nothing but the arguments in JSON.
+        self._may_be_json = find_tool(recipient, tools)[0] is not None
+
+    @property
+    def in_call(self) -> bool:
+        return self._invoke is not None
+
+    @property
+    def in_value(self) -> bool:
+        return self._invoke is not None and self._invoke.value is not None and not self._invoke.value.may_end
+
+    def feed(self, item: str | Tag) -> list[str | ToolCall]:
+        invoke = self._invoke
+        if invoke and invoke.value:
+            if isinstance(item, str) or not invoke.value.ends_before(item):
+                invoke.value.add(item)
+                return []
+            invoke.end_value()
+        if isinstance(item, str):
+            return self._feed_text(item)
+        return [*self._feed_tag(item)]
+
+    def finish(self, whole: bool) -> list[ToolCall]:
+        """A call that is still open is made only if the model itself ended the message, and not a limit."""
+        return self._end_invoke(closed=False) if whole else []
+
+    def _feed_text(self, text: str) -> list[str | ToolCall]:
+        """Takes text that is not in a value."""
+        opens_json = text.lstrip().startswith("{")
+        if self._may_be_json and not text.isspace():
+            self._may_be_json = False
+            if opens_json:
+                self._begin_invoke(self._recipient)
+        invoke = self._invoke
+        if invoke is None:
+            return [text]
+
+        invoke.space.append(text)
+        if text.isspace():
+            return []
+        text = "".join(invoke.space)
+        if invoke.joined_parameter:
+            # In `name="read.path">VALUE</atem:parameter>`, the first parameter has no opening tag of its own.
+            invoke.value = _Value(invoke.joined_parameter, [text])
+        elif opens_json:
+            invoke.value = _Value(None, [text])
+        else:  # the tag was only mentioned, or the model gave up on the call
+            self._invoke = None
+            _warn_of_call("that is malformed")
+            return [text]
+        return []
+
+    def _feed_tag(self, tag: Tag) -> list[ToolCall]:
+        """Takes a tag that is not in a value. One that has no place here is dropped."""
+        self._may_be_json = False
+        calls = []
+        if tag.kind in _CALL_ENDS:
+            calls = self._end_invoke(closed=tag.kind == "/invoke")
+        elif tag.kind == "invoke":
+            if self._invoke and self._invoke.texts:  # without any, the model has only begun again
+                calls = self._end_invoke(closed=False)
+            self._begin_invoke(tag.name or self._recipient)
+            if tag.text.endswith("/>"):
+                calls += self._end_invoke(closed=True)
+        elif tag.kind == "parameter" and "name" in tag.text:
+            invoke = self._invoke or self._begin_invoke(self._recipient)
+            invoke.value = _Value(tag.name)
+        return calls
+
+    def _begin_invoke(self, name: str) -> _Invoke:
+        self._invoke = _Invoke(*find_tool(name, self._tools))
+        return self._invoke
+
+    def _end_invoke(self, closed: bool) -> list[ToolCall]:
+        invoke = self._invoke
+        self._invoke = None
+        if invoke is None:
+            return []
+        invoke.end_value()
+        tool = invoke.tool
+        if tool is None:
+            _warn_of_call("to a tool that was not offered")
+            return []
+        if tool.strict and not (self._is_constrained and tool.name == self._recipient):
+            _warn_of_call("to a strict tool in a message that was not held to its schema")
+            return []
+        arguments = _read_arguments(invoke, tool)
+        if arguments is None or not (closed or _has_required(arguments, tool)):
+            _warn_of_call("that is malformed")
+            return []
+        return [ToolCall(tool.name, arguments)]
 
 
-def _parse_parameters(body: str, position: int, joined_parameter: str) -> tuple[dict[str, str], int] | None:
-    """The text of each parameter by name, and where the last one ends. It is None if a value is never closed."""
-    texts = {}
-    if joined_parameter and not (_PARAMETER.match(body, position) or _INVOKE_END.match(body, position)):
-        # In `name="read.path">VALUE</atem:parameter>`, the first parameter has no opening tag of its own.
-        closing = _VALUE_END.search(body, position)
-        if not closing:
-            return None
-        texts[joined_parameter] = body[position : closing.start()]
-        position = closing.end()
-    while opening := _PARAMETER.match(body, position):
-        closing = _VALUE_END.search(body, opening.end())
-        if not closing:
-            return None
-        texts[opening[1]] = body[opening.end() : closing.start()]
-        position = closing.end()
-    return texts, position
-
-
-def _find_tool(name: str, tools: Mapping[str, Tool]) -> tuple[Tool | None, str]:
+def find_tool(name: str, tools: Mapping[str, Tool]) -> tuple[Tool | None, str]:
     """The tool that a name means, and the parameter whose name was joined to the tool's, if any.
 
     The template offers a tool `read` as the recipient `read.*`, which invites `read.read` and `read.path`. Apart from
@@ -117,25 +194,19 @@ def _find_tool(name: str, tools: Mapping[str, Tool]) -> tuple[Tool | None, str]:
     return tools.get(name.removeprefix("functions.")), ""
 
 
-def _convert_value(text: str, key: str, tool: Tool) -> Any:
-    """A parameter's value, of the type that its schema gives it.
-
-    A value that does not have that type stays text, so that the caller can tell the model what it got.
-    """
-    schema = tool.properties.get(key, tool.parameters.get("additionalProperties"))
-    for branch in branches(schema, tool.parameters):
-        if text == branch.get("const") or text in as_list(branch.get("enum")):
-            return text
-
-    types = allowed_types(schema, tool.parameters)
-    may_be_string = not types or "string" in types
-    json_text = text if may_be_string else _PYTHON_LITERALS.get(text.strip(), text)
-    try:
-        value = parse_json(json_text, key)
-    except InputError:
-        return text
-    if isinstance(value, str):  # strings are written bare, so these quotes are part of the value
-        return text
-    if value is None and not may_be_string:  # this is how a model leaves out what is optional
+def _read_arguments(invoke: _Invoke, tool: Tool) -> dict[str, Any] | None:
+    if None in invoke.texts:
+        return parse_arguments(invoke.texts[None])
+    if invoke.joined_parameter and not invoke.texts:
         return None
-    return value if not types or has_type(value, types) else text
+    return {key: convert_value(text, key, tool) for key, text in invoke.texts.items() if key is not None}
+
+
+def _has_required(arguments: Mapping[str, Any], tool: Tool) -> bool:
+    required = as_list(resolve(tool.parameters, tool.parameters).get("required"))
+    return all(key in arguments for key in required if isinstance(key, str))
+
+
+def _warn_of_call(which: str) -> None:
+    """The text has nothing of the model's in it, since Python remembers each different warning."""
+    warnings.warn(f"The model wrote a call {which}, so the reply leaves it out.", GlimmerWarning, stacklevel=2)

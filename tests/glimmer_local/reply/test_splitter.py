@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from glimmer_local import Content, Reasoning, ToolCall
 from glimmer_local.prompt.tools import read_tools
-from glimmer_local.reply.splitter import PARTIAL_HEADER, ReplySplitter
+from glimmer_local.reply.headers import PARTIAL_HEADER
+from glimmer_local.reply.splitter import ReplySplitter
 from tests.support.serving import encode_reply, invoke
 
 TOY_VOCABULARY = 768
@@ -40,6 +41,7 @@ def test_only_control_tokens_change_a_replys_channel(tokenizer, raw, reasoning, 
     splitter = ReplySplitter(tokenizer)
     for token in encode_reply(tokenizer, raw):
         splitter.feed(token)
+    splitter.finish(whole=True)
     assert splitter.reasoning == reasoning
     assert splitter.content == content
 
@@ -58,6 +60,7 @@ def split(tokenizer, tokens):
     return {"reasoning": splitter.reasoning, "content": splitter.content, "calls": calls, "stop": splitter.stops.found}
 
 
+@pytest.mark.filterwarnings("ignore:The model wrote a call")
 def test_the_splitter_gives_the_same_however_the_text_is_tokenized(tokenizer):
     """The same text as the tokenizer would divide it, as single bytes, and cut at each character."""
     token_of = {tokenizer.bytes_of(token): token for token in range(TOY_VOCABULARY)}

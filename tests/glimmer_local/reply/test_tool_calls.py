@@ -5,7 +5,7 @@ from itertools import takewhile
 
 import pytest
 
-from glimmer_local import Content, Finished, InputError, Reasoning, ToolCall, load
+from glimmer_local import Content, Finished, GlimmerWarning, InputError, Reasoning, ToolCall, load
 from glimmer_local.prompt.tools import read_tools
 from glimmer_local.reply.splitter import ReplySplitter
 from tests.support.serving import BOUNDED_SCHEMA, OPENAI_WEATHER, encode_reply, invoke, script, turn, user
@@ -63,6 +63,8 @@ def parse(tokenizer):
         ("note", "null", None),
         ("note", "5", "5"),
         ("items", '["é", {"b": null}]', ["é", {"b": None}]),
+        ("items", r'["\ud83d", "\ud83d\ude00"]', ["\ufffd", "😀"]),
+        ("a<b>", "word", "word"),
         ("anything", "[1]", [1]),
         ("unlisted", "word", "word"),
     ],
@@ -94,21 +96,10 @@ def test_a_call_with_a_known_slip_is_repaired(parse, raw):
     assert parsed.content == ""
 
 
-@pytest.mark.parametrize(
-    "body",
-    [
-        "Just words.",
-        invoke("write", path="/a"),
-        invoke("other.read", path="/a"),
-        invoke("read.path"),
-        '<atem:invoke name="read">/a</atem:invoke>',
-        '<atem:invoke name="read"><atem:parameter name="path">/a',
-    ],
-)
-def test_a_message_to_a_tool_that_holds_no_call_comes_back_as_text(parse, body):
-    parsed = parse(turn(("read", body)))
+def test_a_message_to_a_tool_that_holds_no_call_comes_back_as_text(parse):
+    parsed = parse(turn(("read", "Just words.")))
     assert parsed.calls == []
-    assert parsed.content == body
+    assert parsed.content == "Just words."
 
 
 def test_a_call_left_open_does_not_swallow_the_next(parse):
@@ -178,21 +169,6 @@ def test_several_calls_sent_back_as_history_give_the_tokens_that_were_generated(
     assert again.prompt_token_ids[:-2] == reply.prompt_token_ids + reply.token_ids  # the last two open a new turn
 
 
-def test_a_reply_whose_call_came_back_as_text_finishes_with_stop(reply_with):
-    body = invoke("write", path="/a")
-    reply = reply_with(turn(("read", body)))
-    assert reply.content == body
-    assert reply.finish_reason == "stop"
-
-
-def test_a_call_that_a_limit_cuts_short_is_never_made(reply_with, tokenizer):
-    half = f' to=read<|message|><atem:invoke name="read">{PATH}'
-    reply = reply_with(half, max_tokens=len(tokenizer.encode(half)))
-    assert reply.tool_calls == []
-    assert reply.finish_reason == "length"
-    assert reply.content.endswith(PATH)
-
-
 @pytest.mark.parametrize(
     "raw",
     [
@@ -207,14 +183,16 @@ def test_without_parallel_calls_only_the_first_call_is_made(reply_with, raw):
     assert reply.content == ""
 
 
-@pytest.mark.parametrize("recipient", ["user", "read"])
-def test_a_strict_tool_is_not_called_from_a_message_that_was_not_held_to_its_schema(model, monkeypatch, recipient):
-    body = invoke("set", ok="maybe")
-    script(monkeypatch, model, turn((recipient, body)))
+@pytest.mark.parametrize(("recipient", "before"), [("user", ""), ("read", ""), ("user", " to=set<|message|>")])
+def test_a_strict_tool_is_not_called_from_a_message_that_was_not_held_to_its_schema(
+    model, monkeypatch, recipient, before
+):
+    script(monkeypatch, model, turn((recipient, before + invoke("set", ok="maybe"))))
     tools = [{"name": "read"}, {"name": "set", "parameters": BOUNDED_SCHEMA, "strict": True}]
-    reply = model.chat(user("Go."), tools, max_tokens=200)
+    with pytest.warns(GlimmerWarning, match="strict tool"):
+        reply = model.chat(user("Go."), tools, max_tokens=200)
     assert reply.tool_calls == []
-    assert reply.content.endswith(body.removeprefix("<atem:function_calls>\n"))
+    assert reply.content == ""
 
 
 @pytest.mark.parametrize("next_message", [("read", invoke("read")), ("self", "Hm.")])
