@@ -3,8 +3,10 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,7 +60,7 @@ class GlimmerVideos:
         settings.choice("frame_timestamp_format", [None, "Time: {timestamp:.1f}s"])
 
     def clips(self, video: Video) -> list[Clip]:
-        pairs = _group(self._sample_frames(video), self.slots)
+        pairs = self._sample_pairs(video)
         pairs_that_fit = self._max_clip_tokens // (self.slots * self._pair_tokens(video))
         clip_pairs = max(1, min(MAX_CLIP_PAIRS, pairs_that_fit))
         return [Clip(video, group) for group in _group(pairs, clip_pairs)]
@@ -69,8 +71,8 @@ class GlimmerVideos:
     def expansion(self, video: Video) -> str:
         """The text that takes the place of the video's one placeholder in the prompt."""
         placeholders = self.placeholder * self._pair_tokens(video)
-        first_frames = self._sample_frames(video)[:: self.slots]
-        pair_texts = [f"Time: {number / video.fps:.1f}s{placeholders}" for number in first_frames]
+        seconds = video.timeline.seconds
+        pair_texts = [f"Time: {seconds[pair[0]]:.1f}s{placeholders}" for pair in self._sample_pairs(video)]
         return "<|vid_start|>" + "<|vid_frame_separator|>".join(pair_texts) + "<|vid_end|>"
 
     def pixels(self, clip: Clip) -> Tensor:
@@ -87,7 +89,19 @@ class GlimmerVideos:
         resized_pixels = self.slots * self.tokens(clip) * self._token_side**2
         return clip.video.decode_bytes + NORMALIZE_BYTES_PER_PIXEL * resized_pixels
 
-    def _sample_frames(self, video: Video) -> list[int]:
+    def _sample_pairs(self, video: Video) -> list[tuple[int, ...]]:
+        """Frame numbers. A pair that only repeats the one before it, as a long still gives, is left out."""
+        numbers = self._sample_by_number(video) if video.timeline.is_constant_rate else self._sample_by_time(video)
+        return [pair for pair, _ in groupby(_group(numbers, self.slots))]
+
+    def _sample_by_time(self, video: Video) -> list[int]:
+        """The frames that are on the screen at evenly spaced times, from the first to the last."""
+        timeline = video.timeline
+        count = min(int(timeline.duration * self._fps), self._max_frames)
+        whole_pairs = max(1, count // self.slots)
+        return timeline.frames_at(np.linspace(0, timeline.duration, whole_pairs * self.slots))
+
+    def _sample_by_number(self, video: Video) -> list[int]:
         """Evenly spaced frame numbers, as transformers picks them. The last is repeated if its pair is short."""
         total = video.frame_count
         count = min(int(total * self._fps / video.fps), self._max_frames, total)

@@ -1,25 +1,42 @@
-"""A video file: how many frames it has, and any of them, upright. It is read where it lies, and never held."""
+"""A video file, and any of its frames as a player shows them. It is read where it lies, and never held."""
 
 import hashlib
 import math
-from array import array
-from bisect import bisect_right
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from glimmer_local.errors import GlimmerError, InputError
+from glimmer_local.errors import GlimmerError, GlimmerWarning, InputError
+from glimmer_local.media.timeline import Timeline
 
 MAX_FRAME_PIXELS = 7680 * 4320  # 8K
-DECODE_BYTES_PER_PIXEL = 40  # This covers the codec's reference frames, and one frame as it is converted.
-DEFAULT_FPS = 24  # This is assumed for a stream that gives no rate.
+MAX_GROWN_PIXELS = (
+    1920 * 1080
+)  # A recorded call starts small and grows, so there is always room for a frame this large.
+PADDING = 1.15  # Decoders count a frame's pixels with its rows padded.
+HELD_FRAMES = 17  # H.264 and HEVC keep up to 16 for reference, beside the one being decoded.
+CONVERT_BYTES_PER_PIXEL = 14  # This covers the codec's tables, and one frame as it is converted and turned.
+LEAST_FRAME_BITS = 12  # for each pixel of 8-bit 4:2:0
+MAX_STRETCH = 4  # A pixel's stated shape is taken as a mistake beyond this.
 # Playlists are left out, since they would have FFmpeg open other files and addresses.
 CONTAINERS = "mov,matroska,avi,gif,mpegts,mpeg,flv,ogg,asf"
+
+
+@dataclass(frozen=True)
+class FrameShape:
+    height: int  # as shown: upright, and in square pixels
+    width: int
+    turns: int  # The quarter turns, counterclockwise, that make a frame upright.
+    is_mirrored: bool  # It is flipped from top to bottom before it is turned.
+    stored_aspect: float  # The first frame's columns over its rows.
+    max_pixels: int  # The decoder refuses a larger frame.
+    frame_bits: int  # for each pixel of a frame that the decoder holds
 
 
 @dataclass(frozen=True)
@@ -27,22 +44,34 @@ class Video:
     path: Path
     digest: bytes
     modified_ns: int
-    frame_count: int
-    fps: float
-    height: int  # when upright
-    width: int
-    turns: int  # The quarter turns, counterclockwise, that make a frame upright.
-    times: Sequence[int]  # Each frame's time, rising, in the stream's unit. It is empty if some frame has none.
-    key_times: Sequence[int]  # The times of the key frames, at which decoding can start.
+    timeline: Timeline = field(compare=False)
+    shape: FrameShape
 
     @property
     def name(self) -> str:
         return str(self.path)
 
     @property
+    def frame_count(self) -> int:
+        return self.timeline.frame_count
+
+    @property
+    def fps(self) -> float:
+        return self.timeline.fps
+
+    @property
+    def height(self) -> int:
+        return self.shape.height
+
+    @property
+    def width(self) -> int:
+        return self.shape.width
+
+    @property
     def decode_bytes(self) -> int:
         """The most memory that `frames` takes."""
-        return DECODE_BYTES_PER_PIXEL * self.height * self.width
+        held_bytes = HELD_FRAMES * self.shape.frame_bits * self.shape.max_pixels // 8
+        return held_bytes + CONVERT_BYTES_PER_PIXEL * max(self.shape.max_pixels, self.height * self.width)
 
     @classmethod
     def open(cls, source: object) -> "Video":
@@ -55,82 +84,112 @@ class Video:
         with _open_stream(path) as (container, stream):
             if stream.width * stream.height > MAX_FRAME_PIXELS:
                 raise InputError(f"{path} is over the limit of 8K for a video. Scale it down.")
-            frame_count, times, key_times = _index_frames(container, stream)
-            fps = float(stream.average_rate or stream.guessed_rate or DEFAULT_FPS)
-        height, width, turns = _read_frame_shape(path)
+            timeline = Timeline.read(str(path), container, stream)
+        shape = _read_frame_shape(path)
+        if timeline.damage:
+            message = f"{path} is incomplete: {timeline.damage}. The model sees only what is there."
+            warnings.warn(message, GlimmerWarning, stacklevel=2)
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").digest()
-        return cls(path, digest, path.stat().st_mtime_ns, frame_count, fps, height, width, turns, times, key_times)
+        return cls(path, digest, path.stat().st_mtime_ns, timeline, shape)
 
     def frames(self, numbers: Sequence[int]) -> Iterator[np.ndarray]:
         """Yields uint8 [height, width, 3] for each of these rising frame numbers, and seeks past what lies between."""
-        with _open_stream(self.path) as (container, stream):
+        times = self.timeline.times
+        key_times = self.timeline.key_times
+        has_times = len(times) > 0
+        with _open_stream(self.path, self.shape.max_pixels) as (container, stream):
             if self.path.stat().st_mtime_ns != self.modified_ns:
                 raise InputError(f"{self.path} has changed since it was attached. Attach it again.")
-            can_seek = bool(self.times) and "mpeg" not in container.format.name  # MPEG streams have no index.
-            decoder = container.decode(stream)
+            can_seek = has_times and "mpeg" not in container.format.name  # MPEG streams have no index.
+            decoder = self._decode(container, stream)
             frame = None
             # A position is a frame's time or, in a video without times, its number. This one is before any frame.
-            position = -math.inf if self.times else -1
+            position = -math.inf if has_times else -1
             for number in numbers:
-                target = self.times[number] if self.times else number
-                key_frame = bisect_right(self.key_times, target) - 1  # the last one at or before the target
-                if can_seek and key_frame > 0 and self.key_times[key_frame] > position:
-                    container.seek(self.key_times[key_frame], stream=stream)
-                    decoder = container.decode(stream)
+                target = int(times[number]) if has_times else number
+                key_frame = np.searchsorted(key_times, target, side="right") - 1  # the last one at or before the target
+                if can_seek and key_frame > 0 and key_times[key_frame] > position:
+                    container.seek(int(key_times[key_frame]), stream=stream)
+                    decoder = self._decode(container, stream)
                 while position < target:
                     next_frame = next(decoder, None)
                     if next_frame is None:
                         break
                     frame = next_frame
-                    position = (frame.pts or 0) if self.times else position + 1
-                # The last packet need not give a frame, and the frame before it then stands in.
-                is_last = number >= self.frame_count - 1
-                if frame is None or (position < target and not is_last):
+                    position = (frame.pts or 0) if has_times else position + 1
+                # The last packet need not give a frame, nor need a damaged one. The frame before it then stands in.
+                may_be_missing = number >= self.frame_count - 1 or self.timeline.damage
+                if frame is None or (position < target and not may_be_missing):
                     raise ValueError("it ends too soon")
-                pixels = frame.to_ndarray(format="rgb24")
-                yield np.ascontiguousarray(np.rot90(pixels, self.turns))
+                yield _show(frame, self.shape)
+
+    def _decode(self, container: Any, stream: Any) -> Iterator[Any]:
+        import av
+
+        for packet in container.demux(stream):
+            try:
+                yield from packet.decode()
+            except av.FFmpegError as error:
+                if not packet.is_corrupt:  # The warning as it was opened has told of those.
+                    raise ValueError(
+                        "a frame is damaged, or is larger than both the first and 1920 by 1080 pixels"
+                    ) from error
 
 
-def _index_frames(container: Any, stream: Any) -> tuple[int, Sequence[int], Sequence[int]]:
-    """The number of frames, their times and the key frames' times, from the packets and without decoding them."""
-    packet_count = 0
-    frame_count = 0
-    times = array("q")
-    key_times = array("q")
-    for packet in container.demux(stream):
-        if not packet.size:
-            continue
-        packet_count += 1
-        if packet.is_discard:
-            continue
-        frame_count += 1
-        if packet.pts is not None:
-            times.append(packet.pts)
-            if packet.is_keyframe:
-                key_times.append(packet.pts)
-    # Of all the containers, only MOV and MP4 state a count of frames that can be trusted.
-    if packet_count < stream.frames and "mov" in container.format.name:
-        raise ValueError(f"it has {packet_count} of its {stream.frames} frames")
-    if len(times) < frame_count:
-        times = array("q")
-    return frame_count, array("q", sorted(times)), sorted(key_times)
+def _show(frame: Any, shape: FrameShape) -> np.ndarray:
+    """uint8 [height, width, 3]. A frame of another shape than the first is fitted between black bars."""
+    height, width = (shape.width, shape.height) if shape.turns % 2 else (shape.height, shape.width)
+    widening = frame.width / frame.height / shape.stored_aspect
+    rows = max(1, round(height / max(1, widening)))
+    columns = max(1, round(width * min(1, widening)))
+    pixels = frame.to_ndarray(format="rgb24", width=columns, height=rows)
+    if (rows, columns) != (height, width):
+        top = (height - rows) // 2
+        left = (width - columns) // 2
+        pixels = np.pad(pixels, ((top, height - rows - top), (left, width - columns - left), (0, 0)))
+    if shape.is_mirrored:
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(np.rot90(pixels, shape.turns))
 
 
-def _read_frame_shape(path: Path) -> tuple[int, int, int]:
-    """The upright height and width, and the quarter turns that make a frame upright."""
+def _read_frame_shape(path: Path) -> FrameShape:
     with _open_stream(path) as (container, stream):
         frame = next(container.decode(stream), None)
         if frame is None:
             raise ValueError("it has no frames")
+        pixel_aspect = stream.sample_aspect_ratio or 1
+        if not 1 / MAX_STRETCH <= pixel_aspect <= MAX_STRETCH:
+            pixel_aspect = 1
+        height = frame.height
+        width = max(1, round(frame.width * pixel_aspect))
         turns = round(frame.rotation / 90) % 4
         if turns % 2:
-            return frame.width, frame.height, turns
-        return frame.height, frame.width, turns
+            height, width = width, height
+        return FrameShape(
+            height=height,
+            width=width,
+            turns=turns,
+            is_mirrored=_is_mirrored(frame),
+            stored_aspect=frame.width / frame.height,
+            max_pixels=max(frame.width * frame.height, MAX_GROWN_PIXELS),
+            frame_bits=max(frame.format.padded_bits_per_pixel, LEAST_FRAME_BITS),
+        )
+
+
+def _is_mirrored(frame: Any) -> bool:
+    """PyAV's `rotation` is only the angle of the display matrix, which mirrors if its determinant is negative."""
+    try:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # The frame has side data of a kind that PyAV has no name for.
+        return False
+    if matrix is None:
+        return False
+    return bool(np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0)
 
 
 @contextmanager
-def _open_stream(path: Path) -> Iterator[tuple[Any, Any]]:
+def _open_stream(path: Path, max_pixels: int = MAX_FRAME_PIXELS) -> Iterator[tuple[Any, Any]]:
     """Yields PyAV's container and its video stream. A ValueError in the block becomes the reason for a refusal."""
     try:
         import av
@@ -141,16 +200,32 @@ def _open_stream(path: Path) -> Iterator[tuple[Any, Any]]:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise InputError(f"Cannot read the video {path}: {reason}.") from error
-    # Before release 19, PyAV refuses a file whose tags are not UTF-8 unless it is given this, which 19 does not take.
-    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    # A decoder checks each frame against `max_pixels` before it allocates. AV1's would hold a frame for each core.
+    decoder_options = {"max_pixels": str(int(PADDING * max_pixels)), "max_frame_delay": "1"}
     try:
-        with file, av.open(file, "r", options={"format_whitelist": CONTAINERS}, **lenient) as container:
+        with file, av.open(file, "r", **_open_keywords(av.__version__, decoder_options)) as container:
             stream = container.streams.best("video")
             if stream is None:
                 raise ValueError("it has no picture")
+            if stream.codec_context is None:
+                raise ValueError("its codec is unknown")
+            stream.codec_context.options = decoder_options
             yield container, stream
     except GlimmerError:
         raise
-    except (av.FFmpegError, ValueError, OSError) as error:
+    except (av.FFmpegError, ValueError, OSError, IndexError) as error:  # The last is for a stream that starts late.
         reason = getattr(error, "strerror", error)
         raise InputError(f"{path} is not a video that glimmer can read ({reason}). Save it as MP4.") from error
+
+
+def _open_keywords(av_version: str, decoder_options: dict[str, str]) -> dict[str, Any]:
+    release = int(av_version.partition(".")[0])
+    # With no protocol allowed, nothing in the file can lead to another.
+    keywords: dict[str, Any] = {"container_options": {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}}
+    # These reach the decoders that FFmpeg tries as it opens a file. PyAV 14 crashes on them if that finds a stream.
+    if release >= 18:
+        keywords["options"] = decoder_options
+    # Before release 19, PyAV refuses a file whose tags are not UTF-8 unless it is given this, which 19 does not take.
+    if release < 19:
+        keywords["metadata_errors"] = "ignore"
+    return keywords
