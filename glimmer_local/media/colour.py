@@ -2,13 +2,34 @@
 
 import io
 from contextlib import suppress
+from typing import NamedTuple, cast
 
 import numpy as np
 from PIL import Image, ImageCms
 
-MAX_16_BIT = 65535
-LEVELS_16_TO_8_BIT = MAX_16_BIT // 255
+from glimmer_local.errors import InputError
+from glimmer_local.media.formats import tiff
+
+WHITE = 255
+FLOAT_OVERSHOOT = 0.25  # Sharpening and resampling leave some levels this far beyond black and white.
+PREMULTIPLIED_MODES = {"La": "LA", "RGBa": "RGBA"}
 PROFILE_MODES = {"CMYK": "CMYK", "GRAY": "L"}  # Pillow's mode for each of ICC's colour spaces other than RGB
+
+
+class GreyRange(NamedTuple):
+    black: float
+    white: float
+
+
+def grey_range(name: str, image: Image.Image, is_file: bool) -> GreyRange | None:
+    """The levels of black and white in decoded grey of more than 8 bits, which `convert` would clip and not scale."""
+    if image.mode == "F":
+        white = _float_white(name, image, is_file)
+    elif image.mode.startswith("I"):
+        white = 2 ** (tiff.grey_bits(image) or 16) - 1
+    else:
+        return None
+    return GreyRange(white, 0) if tiff.is_negative(image) else GreyRange(0, white)
 
 
 def srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
@@ -24,10 +45,13 @@ def srgb_transform(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
     return None
 
 
-def to_rgb_on_white(image: Image.Image, to_srgb: ImageCms.ImageCmsTransform | None) -> Image.Image:
-    if image.mode.startswith("I"):  # This is 16-bit grey, which `convert` would clip to white.
-        levels = np.asarray(image).clip(0, MAX_16_BIT) / np.float32(LEVELS_16_TO_8_BIT)
-        image = Image.fromarray(levels.round().astype(np.uint8))
+def to_rgb_on_white(
+    image: Image.Image, to_srgb: ImageCms.ImageCmsTransform | None, greys: GreyRange | None
+) -> Image.Image:
+    if greys:
+        image = _to_8_bits(image, greys)
+    if image.mode in PREMULTIPLIED_MODES:
+        image = image.convert(PREMULTIPLIED_MODES[image.mode])
     alpha = None
     if image.has_transparency_data:
         image = image.convert("RGBA")
@@ -36,3 +60,27 @@ def to_rgb_on_white(image: Image.Image, to_srgb: ImageCms.ImageCmsTransform | No
     if alpha is None:
         return colours
     return Image.composite(colours, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _float_white(name: str, image: Image.Image, is_file: bool) -> int:
+    """Files have white at 1. In a program's own image it may be at 255, as Pillow's `convert("F")` leaves it."""
+    least, most = cast(tuple[float, float], image.getextrema())
+    for white in (1,) if is_file else (1, WHITE):
+        if least >= -FLOAT_OVERSHOOT * white and most <= (1 + FLOAT_OVERSHOOT) * white:
+            return white
+    raise InputError(
+        f"{name} has floating-point levels from {least:g} to {most:g}, and viewers differ on what is black and white "
+        "beyond 0 to 1. Save it as PNG."
+    )
+
+
+def _to_8_bits(image: Image.Image, greys: GreyRange) -> Image.Image:
+    stored = np.asarray(image)
+    levels = stored.astype(np.float32)
+    levels -= greys.black
+    levels *= WHITE / (greys.white - greys.black)
+    np.nan_to_num(levels, copy=False)
+    grey = Image.fromarray(levels.clip(0, WHITE, out=levels).round(out=levels).astype(np.uint8))
+    if "transparency" in image.info:  # One level is clear, and its neighbours would round to the same.
+        grey.putalpha(Image.fromarray(stored != image.info["transparency"]))
+    return grey

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from PIL import Image
 
+from glimmer_local.media.formats.tiff import page_frames
 from glimmer_local.media.image_formats import is_pdf, open_image
 from glimmer_local.media.page_ranges import parse_pages, select_pages
 from glimmer_local.media.pdf.pages import PdfPage, open_page, read_page_sizes
 from glimmer_local.media.picture import Picture
 from glimmer_local.media.snapshot import UNNAMED, Snapshot
-from glimmer_local.media.tiff import page_frames
 
 UNNAMED_PDF = "The PDF"
 
@@ -60,7 +60,7 @@ class Document:
     def _open_pdf(cls, name: str, snapshot: Snapshot, pages: str | None) -> "Document":
         sizes = read_page_sizes(name, snapshot)
         numbers = select_pages(pages, len(sizes), name)
-        chosen = [open_page(_page_name(name, n), snapshot, n - 1, sizes[n - 1]) for n in numbers]
+        chosen = [open_page(_page_name(name, n), snapshot, n - 1, sizes) for n in numbers]
         return cls(name, snapshot, tuple(chosen), len(sizes), pages)
 
 

@@ -6,17 +6,18 @@ a photograph is in memory at full size only once.
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import ceil
 
 import numpy as np
 from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
 
-from glimmer_local.errors import InputError
 from glimmer_local.media import image_formats
-from glimmer_local.media.colour import srgb_transform, to_rgb_on_white
-from glimmer_local.media.image_formats import DECODE_BYTES_PER_PIXEL, MAX_PIXELS, open_image
+from glimmer_local.media.colour import grey_range, srgb_transform, to_rgb_on_white
+from glimmer_local.media.formats import tiff
+from glimmer_local.media.image_formats import DECODE_BYTES_PER_PIXEL, DecodeCost, open_image
 from glimmer_local.media.orientation import SIDEWAYS, UPRIGHT, read_orientation, stored_box, turn_upright
 from glimmer_local.media.snapshot import UNNAMED, Snapshot
 
@@ -34,12 +35,12 @@ MIN_SHRUNK_SIDE = 8
 class Picture:
     name: str  # What messages call it.
     source: Snapshot | Image.Image
-    height: int  # when upright
-    width: int
+    rows: int  # of pixels, when upright
+    columns: int
+    pixel_aspect: float = 1  # A pixel's width over its height.
     frame: int = 0  # Which of the file's images it is.
     orientation: int = UPRIGHT  # EXIF's
-    pixel_bytes: int = 0  # The memory that decoding takes for each pixel.
-    can_shrink: bool = False
+    cost: DecodeCost = field(default_factory=DecodeCost)
     shrink: int = 1  # It is decoded with each side divided by this.
 
     @classmethod
@@ -50,28 +51,31 @@ class Picture:
         contents = _capture(source)
         name = contents.name if isinstance(contents, Snapshot) else UNNAMED
         with open_image(name, contents) as image:
-            return cls.of_frame(name, contents, image, image.tell())
+            frame = tiff.page_frames(name, image)[0] if isinstance(contents, Snapshot) else image.tell()
+            return cls.of_frame(name, contents, image, frame)
 
     @classmethod
     def of_frame(cls, name: str, source: Snapshot | Image.Image, image: Image.Image, frame: int) -> "Picture":
         """Reads one frame's header from an image that `open_image` has opened from `source`."""
-        image_formats.seek_frame(image, frame)
-        width, height = image.size
-        if width * height == 0:
-            raise InputError(f"{name} has no pixels.")
-        if width * height > MAX_PIXELS:
-            raise image_formats.too_many_pixels_error(name)
-        orientation = read_orientation(image, source)
+        image_formats.select_frame(name, image, frame)
+        columns, rows = image.size
+        image_formats.check_size(name, columns, rows)
+        orientation = read_orientation(image)
         if orientation in SIDEWAYS:
-            width, height = height, width
-        picture = cls(name, source, height, width, frame, orientation)
-        if not isinstance(source, Snapshot):
-            return picture
-        return replace(
-            picture,
-            pixel_bytes=image_formats.decode_bytes_per_pixel(image),
-            can_shrink=image_formats.can_decode_smaller(image),
+            columns, rows = rows, columns
+        pixel_aspect = tiff.pixel_aspect(image) if isinstance(image, TiffImageFile) else 1
+        return cls(
+            name, source, rows, columns, pixel_aspect, frame, orientation, image_formats.decode_cost(source, image)
         )
+
+    @property
+    def height(self) -> int:
+        """As it is shown, in square pixels."""
+        return round(self.rows / min(1, self.pixel_aspect))
+
+    @property
+    def width(self) -> int:
+        return round(self.columns * max(1, self.pixel_aspect))
 
     @cached_property
     def digest(self) -> bytes:
@@ -88,18 +92,19 @@ class Picture:
     @property
     def decoded_size(self) -> tuple[int, int]:
         """The height and width of the pixels that `strips` gives."""
-        return ceil(self.height / self.shrink), ceil(self.width / self.shrink)
+        return ceil(self.rows / self.shrink), ceil(self.columns / self.shrink)
 
     @property
     def decode_bytes(self) -> int:
         """The most memory that `strips` takes."""
         height, width = self.decoded_size
         pixels = height * width
-        return self.pixel_bytes * pixels + STRIP_BYTES_PER_PIXEL * min(pixels, STRIP_PIXELS)
+        strip_bytes = STRIP_BYTES_PER_PIXEL * min(pixels, STRIP_PIXELS)
+        return self.cost.fixed_bytes + self.cost.pixel_bytes * pixels + strip_bytes
 
     def shrunk(self) -> list["Picture"]:
         """The same picture at each smaller size at which it can be decoded, largest first."""
-        if not self.can_shrink:
+        if not self.cost.can_shrink:
             return []
         shorter_side = min(self.height, self.width)
         return [replace(self, shrink=factor) for factor in SHRINK_FACTORS if shorter_side >= MIN_SHRUNK_SIDE * factor]
@@ -108,7 +113,7 @@ class Picture:
         """Decodes the pixels and discards them, to find damage before minutes go into loading a model."""
         smallest = [self, *self.shrunk()][-1]
         if smallest.decode_bytes <= MAX_CHECK_BYTES:
-            smallest._decode()
+            grey_range(self.name, smallest._decode(), is_file=isinstance(self.source, Snapshot))
 
     def strips(self) -> Iterator[np.ndarray]:
         """Yields uint8 [rows, width, 3], from top to bottom."""
@@ -117,19 +122,15 @@ class Picture:
         image = self._decode()
         with image_formats.blaming_file(self.name):
             to_srgb = srgb_transform(image)
+            greys = grey_range(self.name, image, is_file=isinstance(self.source, Snapshot))
             for top in range(0, height, strip_rows):
                 bottom = min(top + strip_rows, height)
                 strip = image.crop(stored_box(self.orientation, top, bottom, height, width))
-                strip = to_rgb_on_white(strip, to_srgb)
+                strip = to_rgb_on_white(strip, to_srgb, greys)
                 yield np.array(turn_upright(strip, self.orientation))
 
     def _decode(self) -> Image.Image:
-        with open_image(self.name, self.source) as image:
-            image_formats.seek_frame(image, self.frame)
-            if self.shrink > 1:
-                image.draft(None, (image.width // self.shrink, image.height // self.shrink))
-            image.load()
-        return image
+        return image_formats.decode(self.name, self.source, self.frame, self.cost, self.shrink)
 
 
 def _capture(source: object) -> Snapshot | Image.Image:
@@ -140,10 +141,10 @@ def _capture(source: object) -> Snapshot | Image.Image:
     is_undecoded = getattr(source, "tile", None)  # Pillow empties this list as it decodes.
     if not is_undecoded or not file or file.closed:
         return source
-    is_first_frame = source.tell() == 0
-    if not is_first_frame or image_formats.format_of(source) not in DECODE_BYTES_PER_PIXEL:
+    if image_formats.format_of(source) not in DECODE_BYTES_PER_PIXEL:
         return source
-    if source.format == "TIFF" and getattr(source, "is_animated", False):  # Its file would stand for all its pages.
+    has_other_pages = isinstance(source, TiffImageFile) and source.is_animated  # Its file would stand for them all.
+    if source.tell() != 0 or has_other_pages:
         return source
     file.seek(0)
     return Snapshot(UNNAMED, file)

@@ -4,11 +4,14 @@ import base64
 import hashlib
 import io
 import os
+import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -71,7 +74,7 @@ class Snapshot:
 
     def rewound(self) -> IO[bytes]:
         """The bytes as a file at its start, with a position of its own."""
-        return io.BufferedReader(_Reader(self))
+        return Reader(self)
 
     @contextmanager
     def locked(self) -> Iterator[IO[bytes]]:
@@ -104,9 +107,42 @@ class Snapshot:
                 os.lseek(descriptor, position, os.SEEK_SET)
 
 
-class _Reader(io.RawIOBase):
-    def __init__(self, snapshot: Snapshot) -> None:
+class ReadLimitError(Exception):
+    """A reader was asked for more than it was limited to."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+
+
+class Reader(io.BufferedReader):
+    """A snapshot as a file with a position of its own, or only some runs of its bytes. `ending` follows them."""
+
+    def __init__(self, snapshot: Snapshot, runs: Sequence[range] | None = None, ending: bytes = b"") -> None:
+        self._view = _View(snapshot, [range(snapshot.size)] if runs is None else runs, ending)
+        super().__init__(self._view)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._view.bytes_read
+
+    @contextmanager
+    def limited(self, max_bytes: int) -> Iterator[None]:
+        """Raises ReadLimitError if the block reads more than this."""
+        self._view.limit = (self.bytes_read, max_bytes)
+        try:
+            yield
+        finally:
+            self._view.limit = None
+
+
+class _View(io.RawIOBase):
+    def __init__(self, snapshot: Snapshot, runs: Sequence[range], ending: bytes) -> None:
+        self.bytes_read = 0
+        self.limit: tuple[int, int] | None = None  # the bytes read when it was set, and how many more may be
         self._snapshot = snapshot
+        self._runs = runs
+        self._starts = [0, *accumulate(map(len, runs))]  # Each run's position in the view, and then the ending's.
+        self._ending = ending
         self._position = 0
 
     def readable(self) -> bool:
@@ -115,18 +151,48 @@ class _Reader(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
+    def fileno(self) -> int:
+        """libtiff reads through this, and Pillow would otherwise hand it a copy of all the file. It needs the lock."""
+        if self._snapshot.size <= IN_MEMORY_BYTES:
+            raise io.UnsupportedOperation("fileno")
+        with self._snapshot.locked() as file:
+            return file.fileno()
+
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._snapshot.size}
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._starts[-1] + len(self._ending)}
         self._position = max(0, origins[whence] + offset)
         return self._position
 
+    def readall(self) -> bytes:
+        """It refuses before it reads, and grows one buffer where joining pieces would take twice the memory."""
+        left_bytes = max(0, self._starts[-1] + len(self._ending) - self._position)
+        self._check_limit(left_bytes)
+        whole = io.BytesIO()
+        shutil.copyfileobj(self, whole)
+        return whole.getvalue()
+
     def readinto(self, buffer: Any) -> int:
-        with self._snapshot.locked() as file:
-            file.seek(self._position)
-            piece = file.read(min(len(buffer), IN_MEMORY_BYTES))
+        index = bisect_right(self._starts, self._position) - 1
+        offset = self._position - self._starts[index]
+        if index == len(self._runs):
+            piece = self._ending[offset : offset + len(buffer)]
+        else:
+            wanted = self._runs[index][offset : offset + min(len(buffer), IN_MEMORY_BYTES)]
+            with self._snapshot.locked() as file:
+                file.seek(wanted.start)
+                piece = file.read(len(wanted))
+        self._check_limit(len(piece))
+        self.bytes_read += len(piece)
         buffer[: len(piece)] = piece
         self._position += len(piece)
         return len(piece)
+
+    def _check_limit(self, more_bytes: int) -> None:
+        if self.limit is None:
+            return
+        bytes_before, max_bytes = self.limit
+        if self.bytes_read - bytes_before + more_bytes > max_bytes:
+            raise ReadLimitError(max_bytes)
 
 
 @contextmanager
