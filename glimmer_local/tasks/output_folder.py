@@ -11,6 +11,7 @@ from pathlib import Path
 from glimmer_local.checkpoint.files import SMALL_FILES
 from glimmer_local.errors import GlimmerError, InputError
 from glimmer_local.units import format_bytes
+from offload.atomic import copy_access
 
 # What a checkpoint's folder may hold beside its weights.
 SIDE_FILES = {*SMALL_FILES, "special_tokens_map.json", "added_tokens.json", "video_preprocessor_config.json", "LICENSE"}
@@ -44,7 +45,7 @@ def write_folder(destination: Path, nbytes: int, overwrite: bool) -> Iterator[Pa
     partial = destination.with_name(f"{hidden_name}.partial")
     replaced = destination.with_name(f"{hidden_name}.replaced")
     try:
-        partial.mkdir(parents=True)
+        partial.mkdir(mode=0o700 if destination.exists() else 0o777, parents=True)  # The old folder may be private.
         free = shutil.disk_usage(partial).free
         if nbytes > free:
             raise GlimmerError(
@@ -54,6 +55,8 @@ def write_folder(destination: Path, nbytes: int, overwrite: bool) -> Iterator[Pa
         for path in partial.iterdir():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+            copy_access(destination / path.name, path)
+        copy_access(destination, partial)
         check_destination(destination, overwrite)  # It was checked at the start, but minutes have passed.
         if destination.exists():
             destination.rename(replaced)

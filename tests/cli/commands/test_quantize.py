@@ -1,4 +1,5 @@
 import json
+import stat
 import sys
 
 import pytest
@@ -117,3 +118,13 @@ def test_the_memory_of_quantizing_does_not_grow_with_the_model(small_bf16, tmp_p
         return peak
 
     assert peak_bytes(large) - peak_bytes(small_bf16) < 150 * MIB
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
+def test_a_checkpoint_that_is_replaced_keeps_its_modes(small_bf16, copy_of):
+    out = copy_of(small_bf16)
+    out.chmod(0o750)
+    (out / "config.json").chmod(0o600)
+    assert glimmer("quantize", small_bf16, out, "--overwrite").exit_code == 0
+    assert stat.S_IMODE(out.stat().st_mode) == 0o750
+    assert stat.S_IMODE((out / "config.json").stat().st_mode) == 0o600
