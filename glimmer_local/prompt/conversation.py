@@ -1,54 +1,32 @@
-"""A conversation, and the file that it is saved in: versioned JSON that carries its images and names its videos."""
+"""A conversation: its settings and its answered turns, which can be saved and opened again."""
 
-import base64
-import json
-from collections.abc import Mapping
+import warnings
 from dataclasses import dataclass, replace
-from os import PathLike, fstat
-from pathlib import Path
-from typing import Any, get_args
+from os import PathLike
+from typing import Any, ClassVar
 
-from glimmer_local.errors import GlimmerError, InputError
+from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Reply
-from glimmer_local.media.picture import Picture
-from glimmer_local.media.snapshot import Snapshot
-from glimmer_local.media.video import Video
 from glimmer_local.options import Strength
-from offload.atomic import written_whole
+from glimmer_local.prompt.saved.file import MAX_KEPT_BYTES, Contents, Turn, as_messages, read_file, write_file
+from glimmer_local.prompt.saved.parts import Part, Unreadable, attachment_of
 
-FORMAT = "glimmer-conversation"
-VERSION = 1
-MAX_FILE_MB = 512
-MAX_FILE_BYTES = MAX_FILE_MB * 10**6
-
-Part = Mapping[str, Any]  # one part of a message's content, in the Python API's shape
-
-
-@dataclass(frozen=True)
-class Turn:
-    """A user's question, and the model's answer and reasoning."""
-
-    question: tuple[Part, ...]
-    content: str
-    reasoning: str
+MAX_NAMED_ATTACHMENTS = 5  # in warnings. Any more that cannot be read are only counted.
 
 
 @dataclass(frozen=True)
 class Conversation:
+    MAX_BYTES: ClassVar[int] = MAX_KEPT_BYTES  # what `open` allows by default
+
     system: str | None = None
     reasoning: Strength | None = None
     turns: tuple[Turn, ...] = ()
 
     def messages(self, question: tuple[Part, ...] = ()) -> list[dict[str, Any]]:
         """The history in the Python API's shape, followed by a new question if there is one."""
-        messages: list[dict[str, Any]] = []
-        if self.system:
-            messages.append({"role": "system", "content": self.system})
-        for turn in self.turns:
-            messages.append({"role": "user", "content": list(turn.question)})
-            messages.append({"role": "assistant", "content": turn.content, "reasoning_content": turn.reasoning})
+        messages = as_messages(self.system, self.turns, _shown_to_model)
         if question:
-            messages.append({"role": "user", "content": list(question)})
+            messages.append({"role": "user", "content": [_shown_to_model(part) for part in question]})
         return messages
 
     def answered(self, question: tuple[Part, ...], reply: Reply) -> "Conversation":
@@ -57,80 +35,37 @@ class Conversation:
         return replace(self, turns=(*self.turns, turn))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Images are encoded one at a time, as they are written."""
-        saved = {"format": FORMAT, "version": VERSION, "reasoning": self.reasoning, "messages": self.messages()}
-        encoder = json.JSONEncoder(indent=1, default=_encode_attachment)
-        try:
-            with written_whole(Path(path).expanduser()) as file:
-                nbytes = 0
-                for piece in encoder.iterencode(saved):
-                    nbytes += file.write(piece.encode())
-                    if nbytes > MAX_FILE_BYTES:
-                        raise InputError(f"With its images this conversation is over {MAX_FILE_MB} MB.")
-        except OSError as error:
-            raise GlimmerError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        """The file is written completely or not at all, and one that it replaces keeps its mode."""
+        write_file(path, Contents(self.system, self.reasoning, self.turns))
 
     @classmethod
-    def open(cls, path: str | PathLike[str]) -> "Conversation":
-        try:
-            with Path(path).expanduser().open("rb") as file:
-                if fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                    raise ValueError(f"it is over {MAX_FILE_MB} MB")
-                saved = json.load(file)
-            return _read_conversation(saved)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-            raise InputError(f"Cannot open {path} as a conversation: {reason}.") from error
+    def open(cls, path: str | PathLike[str], max_bytes: float = MAX_KEPT_BYTES) -> "Conversation":
+        """An attachment that cannot be read gives a GlimmerWarning, and is kept as it was for the next `save`.
+
+        Raises:
+            InputError: The file is not a conversation.
+            DoesNotFitError: Its text and messages would take more memory than `max_bytes`. Images wait on disk.
+        """
+        contents = read_file(path, max_bytes)
+        _warn_of_unreadable(contents.turns)
+        return cls(contents.system, contents.reasoning, contents.turns)
 
 
-def _encode_attachment(attachment: object) -> object:
-    if isinstance(attachment, Video):
-        return str(attachment.path)
-    if isinstance(attachment, Picture) and isinstance(attachment.source, Snapshot):
-        data = attachment.source.rewound().read()
-        return {"name": Path(attachment.name).name, "base64": base64.b64encode(data).decode()}
-    raise InputError("Only images that came from a file or from bytes can be saved.")
+def _shown_to_model(part: Part) -> Part:
+    attachment = attachment_of(part)
+    if isinstance(attachment, Unreadable):
+        return {"type": "text", "text": f"[The {part['type']} that was attached here can no longer be read.]\n"}
+    return part
 
 
-def _read_conversation(saved: Any) -> Conversation:
-    """A malformed file raises a built-in error, whose text `Conversation.open` gives as the reason."""
-    if not isinstance(saved, dict) or saved.get("format") != FORMAT:
-        raise ValueError(f'it has no "format": "{FORMAT}"')
-    if saved["version"] != VERSION:
-        raise ValueError(f"its version is {saved['version']!r}, not {VERSION}. It may need a newer glimmer")
-    messages = list(saved["messages"])
-    system = None
-    if messages and messages[0]["role"] == "system":
-        system = _require_text(messages.pop(0)["content"])
-    roles = [message["role"] for message in messages]
-    if roles != ["user", "assistant"] * (len(messages) // 2):
-        raise ValueError("its messages do not take turns")
-    if saved["reasoning"] not in (None, *get_args(Strength)):
-        raise ValueError("its reasoning strength is unknown")
-    turns = tuple(map(_read_turn, messages[::2], messages[1::2]))
-    return Conversation(system, saved["reasoning"], turns)
-
-
-def _read_turn(question: dict[str, Any], answer: dict[str, Any]) -> Turn:
-    return Turn(
-        question=tuple(_read_part(part) for part in question["content"]),
-        content=_require_text(answer["content"]),
-        reasoning=_require_text(answer["reasoning_content"]),
-    )
-
-
-def _read_part(part: dict[str, Any]) -> Part:
-    if part["type"] == "image":
-        picture = Picture.open(base64.b64decode(part["image"]["base64"]))
-        return {"type": "image", "image": replace(picture, name=_require_text(part["image"]["name"]))}
-    if part["type"] == "video":
-        return {"type": "video", "video": Video.open(_require_text(part["video"]))}
-    return {"type": "text", "text": _require_text(part["text"])}
-
-
-def _require_text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{type(value).__name__} stands where text should")
-    return value
+def _warn_of_unreadable(turns: tuple[Turn, ...]) -> None:
+    attachments = (attachment_of(part) for turn in turns for part in turn.question)
+    unreadable = [attachment for attachment in attachments if isinstance(attachment, Unreadable)]
+    messages = [
+        f"The model will not see {attachment.name}, which stays in the conversation. {attachment.reason}"
+        for attachment in unreadable[:MAX_NAMED_ATTACHMENTS]
+    ]
+    if others := unreadable[MAX_NAMED_ATTACHMENTS:]:
+        messages.append(f"{len(others):,} more of the conversation's attachments cannot be read.")
+    for message in messages:
+        warnings.warn(message, GlimmerWarning, stacklevel=3)
