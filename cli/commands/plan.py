@@ -57,7 +57,7 @@ def _sections(plan: "MemoryPlan") -> Iterator[RenderableType]:
     yield _speed_table(plan)
     if plan.alternatives:
         yield _alternatives_table(plan)
-    hints = [hint for hint in plan.hints if "would stream" not in hint]  # The alternatives say that and more.
+    hints = [hint.text for hint in plan.advice if not hint.is_saving]  # The alternatives say that and more.
     advice = [("Note", note) for note in plan.notes] + [("Hint", hint) for hint in hints]
     if advice:
         yield table(None, [[Text(kind, "yellow"), printable(text)] for kind, text in advice])
@@ -93,11 +93,13 @@ def _remarks(plan: "MemoryPlan") -> dict[str, str]:
 
 
 def _facts_table(plan: "MemoryPlan") -> RenderableType:
-    settings = {name: f"{name.replace('_', ' ')} {value}" for name, value in plan.settings.items()}
+    chosen = [flag for name, flag in plan.flags.items() if name in plan.automatic and name != "dtype"]
+    given = [flag for name, flag in plan.flags.items() if name not in plan.automatic]
     on_host = [f"{format_bytes(nbytes)} {HOST_TIERS[tier]}" for tier, nbytes in plan.host_bytes.items() if nbytes]
     facts = {
-        "Auto chose": ", ".join(setting for name, setting in settings.items() if name in plan.automatic),
-        "Set": ", ".join(setting for name, setting in settings.items() if name not in plan.automatic),
+        "Auto chose": " ".join(chosen),
+        "Set": " ".join(given),
+        "Runs with": ", ".join(plan.details),
         "On the host": ", ".join(on_host),
         "Least budget": as_budget(plan.minimum_budget_bytes),
     }

@@ -1,5 +1,6 @@
 """From the budgets that the user named, or did not, to numbers of bytes."""
 
+import math
 import warnings
 from dataclasses import dataclass
 from fractions import Fraction
@@ -22,23 +23,26 @@ class Budgets:
     device_bytes: int
     host_bytes: int  # For banks beside a GPU. A CPU has none: what is not resident is read from disk.
     all_that_is_free: bool  # If so, asking for a larger device budget would not help.
+    free_bytes: float = math.inf  # These two are the device's, if it is known.
+    total_bytes: float = math.inf
 
 
 def resolve_budgets(options: LoadOptions, target: Target, meter: Meter | None) -> Budgets:
     """Without a meter, the device is a GPU that is not here."""
     asked = None if options.vram_budget is None else parse_budget(options.vram_budget, "--vram-budget")
+    host_bytes = _resolve_host_budget(options, target)
     if meter:
+        capacity = meter.capacity()
         margin = SHARED_MARGIN_BYTES if target.shares_ram else MARGIN_BYTES
-        device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", meter.capacity(), margin)
     elif target.card:
         capacity = target.card.memory_bytes, target.card.memory_bytes
-        device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", capacity, MARGIN_BYTES)
+        margin = MARGIN_BYTES
     elif isinstance(asked, int):
-        device_bytes = asked
-        all_that_is_free = False
+        return Budgets(asked, host_bytes, all_that_is_free=False)
     else:
         raise InputError(f"There is no {target.where} here to measure. Give a size, such as --vram-budget 22GB.")
-    return Budgets(device_bytes, _resolve_host_budget(options, target), all_that_is_free)
+    device_bytes, all_that_is_free = _limit_to_free(asked, "--vram-budget", capacity, margin)
+    return Budgets(device_bytes, host_bytes, all_that_is_free, *capacity)
 
 
 def _resolve_host_budget(options: LoadOptions, target: Target) -> int:

@@ -1,55 +1,29 @@
 """From a model's headers and the budgets to a plan, or to a refusal that names a budget that works."""
 
+from bisect import bisect_left
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from glimmer_local.checkpoint.drafters import DrafterCheckpoint, drafter_names, needs_download, open_drafter_headers
 from glimmer_local.checkpoint.source import Checkpoint
 from glimmer_local.errors import CheckpointError, DoesNotFitError, InputError
 from glimmer_local.options import LoadOptions
-from glimmer_local.planning.alternatives import NO_DRAFTER, Alternative, Outcome, Setup, setups, worth_naming
+from glimmer_local.planning.alternatives import NO_DRAFTER, SHORTER_CONTEXT, Outcome, Setup, setups, worth_naming
 from glimmer_local.planning.bandwidths import Bandwidths
 from glimmer_local.planning.budget import Budgets, resolve_budgets
 from glimmer_local.planning.cards import find_card
 from glimmer_local.planning.draft_sizes import draft_depth, draft_sizes
 from glimmer_local.planning.footprint import footprint, runtime_allowance
+from glimmer_local.planning.memory_plan import Hint, MemoryPlan
 from glimmer_local.planning.model_spec import Drafting, ModelSpec, read_model_spec, with_drafter
 from glimmer_local.planning.speed import Estimate, Speed
 from glimmer_local.planning.target import Target
 from glimmer_local.units import MIB, as_budget, format_bytes, parse_budget
 from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes
 
+__all__ = ["MemoryPlan", "Planner", "plan_from_headers", "planner_from_headers"]
 
-@dataclass(frozen=True)
-class MemoryPlan:
-    """Where every byte goes. Each key of `to_json` is also an attribute."""
-
-    device: str
-    budget_bytes: int
-    peak_bytes: int
-    minimum_budget_bytes: int
-    context: int
-    resident_bytes: dict[str, int]
-    transient_bytes: dict[str, int]
-    host_bytes: dict[str, int]
-    blocks: dict[str, dict[str, int]]
-    settings: dict[str, str | int]  # as they will be used, with each `auto` resolved
-    automatic: list[str]  # the settings that the user left to glimmer
-    hints: list[str]
-    notes: list[str]  # what was assumed about the files, and why `auto` left something out
-    placement: Plan
-    speed: Speed | None = None  # only from `plan`
-    version: int = 1
-    alternatives: list[Alternative] = field(default_factory=list)  # fastest first, if any block streams
-
-    def to_json(self) -> dict[str, Any]:
-        """A measured speed is left out, so that the same options always give the same JSON."""
-        values = {name: value for name, value in vars(self).items() if name not in ("placement", "speed")}
-        values["alternatives"] = [asdict(alternative) for alternative in self.alternatives]
-        if self.speed and {"given", "quoted"} & {self.speed.rates.device.source, self.speed.rates.link.source}:
-            values["speed"] = asdict(self.speed)
-        return {"version": self.version} | values
+CONTEXT_STEP = 256  # A context that a refusal suggests is a multiple of this.
 
 
 @dataclass(frozen=True)
@@ -138,7 +112,7 @@ class Planner:
             },
             settings=settings,
             automatic=[name for name in settings if getattr(self.options, name, None) in (None, "auto")],
-            hints=self._hints(needs, outcomes),
+            advice=self._hints(needs, outcomes),
             notes=[*(self.checkpoint.vision_notes if spec.vision else ()), *self.notes],
             placement=placement,
             alternatives=worth_naming(outcomes) if outcomes else [],
@@ -228,24 +202,25 @@ class Planner:
                 outcomes.append(Outcome(setup, estimate.tokens_a_second(), len(estimate.plan.streamed)))
         return outcomes
 
-    def _hints(self, needs: Footprint, outcomes: list[Outcome]) -> list[str]:
+    def _hints(self, needs: Footprint, outcomes: list[Outcome]) -> list[Hint]:
         """Each flag that alone would stream fewer blocks, best first, and the budget at which none streams."""
         hints = []
         if self.better_drafter:
-            hints.append(f"--draft {self.better_drafter} would download a drafter that is right more often.")
+            hints.append(Hint(f"--draft {self.better_drafter} would download a drafter that is right more often."))
         max_context = self.spec.decoder.config.max_context
         if self.options.context is None and self.spec.context < max_context:
-            hints.append(
-                f"The context is {self.spec.context:,} tokens. This model takes up to --context {max_context}."
-            )
+            text = f"The context is {self.spec.context:,} tokens. This model takes up to --context {max_context}."
+            hints.append(Hint(text))
         if not outcomes:
             return hints
         streamed = outcomes[0].streamed_blocks
         for outcome in sorted(outcomes, key=lambda outcome: outcome.streamed_blocks):
             savings = outcome.setup.savings
             if len(savings) == 1 and NO_DRAFTER not in savings and outcome.streamed_blocks < streamed:
-                hints.append(_describe_saving(outcome.setup.flags, streamed, outcome.streamed_blocks))
-        return [*hints, f"No decoder block streams from --vram-budget {as_budget(resident_budget_bytes(needs))} up."]
+                text = _describe_saving(outcome.setup.flags, streamed, outcome.streamed_blocks)
+                hints.append(Hint(text, is_saving=True))
+        resident_budget = as_budget(resident_budget_bytes(needs))
+        return [*hints, Hint(f"No decoder block streams from --vram-budget {resident_budget} up.")]
 
     def _refusal(self, needs: Footprint) -> DoesNotFitError:
         least = minimum_budget_bytes(needs)
@@ -258,19 +233,49 @@ class Planner:
         if excess >= MIB:
             problem += f" This process uses {format_bytes(excess)} more than the allowance for the runtime."
 
-        if self.budgets.all_that_is_free and not self.target.card:
-            more_memory = f"Close other programs to make room for --vram-budget {as_budget(least)}"
+        more_memory = self._more_memory(least)
+        flags = " or ".join(self._flags_that_fit(budget - excess))
+        if more_memory:
+            remedy = f"{more_memory}, or {flags}." if flags else f"{more_memory}."
         else:
-            more_memory = f"Use --vram-budget {as_budget(least)}"
-        fitting = [
-            setup
-            for setup in setups(self.checkpoint, self.spec, self.options)
-            if minimum_budget_bytes(self._under(setup)._footprint()) + excess <= budget
-        ]
-        fewest = min((len(setup.savings) for setup in fitting), default=0)
-        fitting_flags = [setup.flags for setup in fitting if len(setup.savings) == fewest]
-        smaller_model = " or ".join(fitting_flags) or "lower --context"
-        return DoesNotFitError(f"{problem} {more_memory}, or {smaller_model}.")
+            remedy = f"The device has only {format_bytes(self.budgets.total_bytes)}. Use {flags or 'a smaller model'}."
+        return DoesNotFitError(f"{problem} {remedy}")
+
+    def _more_memory(self, least_bytes: int) -> str | None:
+        """How to get a budget of this size. It is None if the device is too small."""
+        flag = f"--vram-budget {as_budget(least_bytes)}"
+        if least_bytes > self.budgets.total_bytes:
+            return None
+        has_all_that_is_free = self.budgets.all_that_is_free and not self.target.card
+        if has_all_that_is_free or least_bytes > self.budgets.free_bytes:
+            return f"Close other programs to make room for {flag}"
+        return f"Use {flag}"
+
+    def _flags_that_fit(self, budget_bytes: int) -> list[str]:
+        """The shortest sets of flags under which the model fits. A context of its own is the last resort."""
+        candidates = setups(self.checkpoint, self.spec, self.options)
+        fitting = [setup for setup in candidates if self._under(setup)._fits(budget_bytes)]
+        if fitting:
+            fewest = min(len(setup.savings) for setup in fitting)
+            return [setup.flags for setup in fitting if len(setup.savings) == fewest]
+        for setup in sorted(candidates, key=lambda setup: len(setup.savings)):
+            if SHORTER_CONTEXT in setup.savings:
+                continue
+            if context := self._under(setup)._longest_context(budget_bytes):
+                return [f"{setup.flags} --context {context}".strip()]
+        return []
+
+    def _fits(self, budget_bytes: int) -> bool:
+        return minimum_budget_bytes(self._footprint()) <= budget_bytes
+
+    def _longest_context(self, budget_bytes: int) -> int | None:
+        def is_too_long(context: int) -> bool:
+            return not replace(self, spec=replace(self.spec, context=context))._fits(budget_bytes)
+
+        contexts = range(CONTEXT_STEP, self.spec.context, CONTEXT_STEP)
+        if not contexts or is_too_long(contexts[0]):
+            return None
+        return contexts[bisect_left(contexts, True, key=is_too_long) - 1]
 
 
 def _describe_saving(flag: str, streamed: int, fewer: int) -> str:

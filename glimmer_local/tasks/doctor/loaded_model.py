@@ -13,8 +13,8 @@ from glimmer_local.engine.load import load_path
 from glimmer_local.engine.model import Model
 from glimmer_local.events import ConfirmDownload, OnProgress
 from glimmer_local.options import LoadOptions
+from glimmer_local.planning.memory_plan import MemoryPlan
 from glimmer_local.planning.model_spec import ModelSpec
-from glimmer_local.planning.planner import MemoryPlan
 from glimmer_local.planning.target import Target
 from glimmer_local.tasks.doctor.check import PLEASE_REPORT, Check
 from glimmer_local.tasks.doctor.kernels import kernel_remedy
@@ -67,7 +67,7 @@ class ModelChecks:
     def _report_plan(self, plan: MemoryPlan) -> Check:
         blocks = plan.blocks["decoder"]
         placement = f"{blocks['resident']} blocks resident, {blocks['streamed']} streamed"
-        settings = ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in plan.settings.items())
+        settings = "; ".join([" ".join(plan.flags.values()), *plan.details])
         return Check("model", "ok", f"{self.name}: {placement}, {settings}")
 
     def _check_fast_paths(self, model: Model, fallbacks: list[str]) -> Iterator[Check]:
@@ -115,7 +115,9 @@ def _encode_largest_image(model: Model) -> None:
 
 
 def _check_peak(model: Model) -> Check:
-    measured = model.peak_bytes
+    # The process's own peak would include the samples with which the machine's speeds were measured.
+    phases = model.memory_profile()["measured"]["phases"]
+    measured = max(phase["resident_bytes"] + phase["transient_bytes"] for phase in phases)
     planned = model.plan.peak_bytes
     allowed = model.plan.budget_bytes
     detail = f"{format_bytes(measured)} measured, {format_bytes(planned)} planned, {format_bytes(allowed)} allowed"

@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 
 import pytest
 
@@ -134,3 +135,39 @@ def test_plan_and_chat_agree_to_the_byte(small, tmp_path):
 @pytest.mark.parametrize("budget", [[], ["--vram-budget", "90%"]])
 def test_a_gpu_that_is_not_here_needs_a_size(small, budget):
     assert "such as --vram-budget 22GB" in refusal("plan", "-m", small, "--device", "cuda", *budget)
+
+
+def remedies(message):
+    """Each set of flags that a refusal suggests."""
+    return [flags.split() for flags in re.findall(r"(?:--[\w-]+(?: (?!or )\w+)? ?)+", message)]
+
+
+def test_a_refusal_offers_no_context_that_cannot_close_the_gap(small):
+    message = refusal("plan", "-m", small, "--vram-budget", "100MB", "--context", 256, status=3)
+    assert [flags[0] for flags in remedies(message)] == ["--vram-budget"]
+
+
+def test_each_remedy_of_a_refusal_works(full_size):
+    flags = ["--context", "32K", "--text-only", "--head", "nvfp4", "--kv-cache", "k4v2"]
+    budget = f"{plan_json(full_size, '22GB', *flags)['minimum_budget_bytes'] - 20 * MIB}B"
+    message = refusal("plan", "-m", full_size, "--device", "cuda", "--vram-budget", budget, *flags, status=3)
+    more_memory, shorter_context = remedies(message)
+    assert plan_json(full_size, budget, *flags, *more_memory)["context"] == 32768
+    assert 1024 < plan_json(full_size, budget, *flags, *shorter_context)["context"] < 32768
+
+
+def test_a_refusal_offers_no_budget_beyond_the_card(full_size):
+    flags = ["--gpu", "RTX 2060 6GB", "--dtype", "float32", "--kv-cache", "exact"]
+    message = refusal("plan", "-m", full_size, *flags, status=3)
+    assert "--vram-budget" not in message
+    assert glimmer("plan", "-m", full_size, *flags, *remedies(message)[0]).exit_code == 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_what_auto_chose_can_be_given_as_flags_and_changes_nothing(small, device):
+    flags = ["plan", "-m", small, "--device", device, "--vram-budget", "4GB", "--draft", "ngram"]
+    flags += ["--device-bandwidth", 100, "--link-bandwidth", 10]
+    chosen = re.search(r"Auto chose(.*)\nSet", glimmer(*flags).stdout, re.DOTALL)[1]
+    explicit = command_json(*flags, *shlex.split(chosen))
+    assert explicit["settings"] == command_json(*flags)["settings"]
+    assert "dtype" in explicit["automatic"]

@@ -208,7 +208,8 @@ def test_the_default_context_is_at_most_128k_and_is_printed(small, tmp_path):
     assert plan(small, gpu="RTX 3090").context == 4096
     assert plan(long, gpu="RTX 3090", context="1024K").context == MILLION
     shown = " ".join(glimmer("plan", "-m", long, "--text-only", "--gpu", "RTX 3090").stdout.split())
-    assert "Auto chose model version 1.5, context 131072," in shown
+    assert "Auto chose --context 131072 " in shown
+    assert "Runs with Muse Glimmer 1.5," in shown
     assert "up to --context 1048576" in shown
     closing = glimmer("chat", "Hi", "-m", long, "--text-only", "--max-tokens", 1, "--dtype", "float32").stderr
     assert "context 131,072" in " ".join(closing.split())

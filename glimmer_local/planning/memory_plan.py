@@ -1,0 +1,80 @@
+"""A finished plan, as `glimmer plan` reports it and a load follows it."""
+
+import shlex
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from glimmer_local.planning.alternatives import Alternative
+from glimmer_local.planning.speed import Speed
+from offload.plan import Plan
+
+# The settings whose values their flags accept, and that mean there what they mean here.
+FLAG_SETTINGS = ("gpu", "context", "device", "head", "quantize", "kv_cache", "draft", "prefill_chunk")
+
+
+class Hint(NamedTuple):
+    text: str
+    is_saving: bool = False  # If so it names one flag that streams fewer blocks, and the alternatives say more.
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Where every byte goes. Each key of `to_json` is also an attribute."""
+
+    device: str
+    budget_bytes: int
+    peak_bytes: int
+    minimum_budget_bytes: int
+    context: int
+    resident_bytes: dict[str, int]
+    transient_bytes: dict[str, int]
+    host_bytes: dict[str, int]
+    blocks: dict[str, dict[str, int]]
+    settings: dict[str, str | int]  # as they will be used, with each `auto` resolved
+    automatic: list[str]  # the settings that the user left to glimmer
+    advice: list[Hint]
+    notes: list[str]  # what was assumed about the files, and why `auto` left something out
+    placement: Plan
+    speed: Speed | None = None  # only from `plan`
+    version: int = 1
+    alternatives: list[Alternative] = field(default_factory=list)  # fastest first, if any block streams
+
+    def to_json(self) -> dict[str, Any]:
+        """A measured speed is left out, so that the same options always give the same JSON."""
+        values = {name: value for name, value in vars(self).items() if name not in ("advice", "placement", "speed")}
+        values["hints"] = self.hints
+        values["alternatives"] = [asdict(alternative) for alternative in self.alternatives]
+        if self.speed and {"given", "quoted"} & {self.speed.rates.device.source, self.speed.rates.link.source}:
+            values["speed"] = asdict(self.speed)
+        return {"version": self.version} | values
+
+    @property
+    def hints(self) -> list[str]:
+        return [hint.text for hint in self.advice]
+
+    @property
+    def flags(self) -> dict[str, str]:
+        """For each setting that a flag can fix, the words that would fix it as it is."""
+        values = {name: self.settings[name] for name in FLAG_SETTINGS if name in self.settings}
+        # The setting is the activations' type, which may be float32 under `--dtype auto` too.
+        values["dtype"] = "auto" if "dtype" in self.automatic else "float32"
+        if "draft_nodes" in self.settings and "draft_nodes" not in self.automatic:  # `auto` gives only the most.
+            values["draft_nodes"] = self.settings["draft_nodes"]
+        return {name: f"--{name.replace('_', '-')} {shlex.quote(str(value))}" for name, value in values.items()}
+
+    @property
+    def details(self) -> list[str]:
+        """The settings that no flag names, in words."""
+        settings = self.settings
+        details = []
+        if "model_version" in settings:
+            details.append(f"Muse Glimmer {settings['model_version']}")
+        if "dtype" in self.automatic:
+            details.append(f"reduced precision with {settings['dtype']} activations")
+        else:
+            details.append("exact arithmetic")
+        if "draft_nodes" in self.automatic:
+            details.append(f"up to {settings['draft_nodes']} drafts a pass")
+        details.append(f"prefill segments of {settings['prefill_segment']:,} tokens")
+        details.append("1 staging slot" if settings["slots"] == 1 else f"{settings['slots']} staging slots")
+        return details
