@@ -13,6 +13,7 @@ from rich.syntax import Syntax
 from cli.render.terminal import plain_console, printable
 
 FENCE = re.compile(r"\s*(?P<marks>`{3,}|~{3,})(?P<info>.*)")
+LINE_PIECE = re.compile(r"[^\n]*\n|[^\n]+")
 REDRAWS_PER_SECOND = 12
 # A longer open block is redrawn from its end alone, and from its first line, which may open a fence.
 REDRAWN_CHARACTERS = 8000
@@ -47,10 +48,57 @@ class _Markdown(Markdown):
                     child.attrs["href"] = printable(str(child.attrs["href"]))
 
 
+class _BlockSplitter:
+    """Holds the open block. The next begins at an unindented line that follows a blank one outside any fence.
+
+    Each character is looked at once, however long the block or the line.
+    """
+
+    def __init__(self) -> None:
+        self.excerpt = ""  # what is redrawn of the open block, by another thread
+        self._lines: list[str] = []  # the open block's whole lines
+        self._pieces: list[str] = []  # of the line that has not ended
+        self._tail = ""  # the open block's last characters
+        self._open_fence = ""
+        self._after_blank = False
+
+    def feed(self, text: str) -> str:
+        """Returns the blocks that this text finishes."""
+        finished = []
+        for piece in LINE_PIECE.findall(text):
+            starts_unindented_line = not self._pieces and not piece[0].isspace()
+            if starts_unindented_line and self._after_blank and not self._open_fence:
+                finished.append(self.take())
+            self._pieces.append(piece)
+            self._tail = (self._tail + piece)[-REDRAWN_CHARACTERS:]
+            if piece.endswith("\n"):
+                self._end_line()
+        is_cut = len(self._tail) == REDRAWN_CHARACTERS
+        first_line = self._lines[0][:FIRST_LINE_CHARACTERS] if is_cut and self._lines else ""
+        self.excerpt = first_line + self._tail
+        return "".join(finished)
+
+    def take(self) -> str:
+        """Returns the open block, and forgets it."""
+        text = "".join([*self._lines, *self._pieces])
+        self.excerpt = ""
+        self._lines = []
+        self._pieces = []
+        self._tail = ""
+        return text
+
+    def _end_line(self) -> None:
+        line = "".join(self._pieces)
+        self._lines.append(line)
+        self._pieces = []
+        self._open_fence = _fence_after(line, self._open_fence)
+        self._after_blank = not line.strip()
+
+
 class MarkdownStream:
     def __init__(self) -> None:
         self._console = plain_console()
-        self._open_text = ""
+        self._blocks = _BlockSplitter()
         self._has_printed = False
         self._live = Live(
             console=self._console,
@@ -63,17 +111,12 @@ class MarkdownStream:
         self._live.start()
 
     def write(self, text: str) -> None:
-        self._open_text += printable(text)
-        start = _last_block_start(self._open_text)
-        if start > 0:
-            finished = self._open_text[:start]
-            self._open_text = self._open_text[start:]
+        if finished := self._blocks.feed(printable(text)):
             self._live.refresh()
             self._print(finished)
 
     def close(self) -> None:
-        rest = self._open_text
-        self._open_text = ""
+        rest = self._blocks.take()
         self._live.stop()
         self._print(rest)
 
@@ -84,12 +127,8 @@ class MarkdownStream:
 
     def _render_open_block(self) -> Segments:
         """Only its last lines are shown, since what has scrolled off the screen cannot be redrawn."""
-        text = self._open_text
-        if len(text) > REDRAWN_CHARACTERS:
-            first_line = text[: text.find("\n") + 1]
-            text = first_line[:FIRST_LINE_CHARACTERS] + text[-REDRAWN_CHARACTERS:]
         height = max(1, self._console.height - SPARE_SCREEN_LINES)
-        return _join_lines(self._render(text)[-height:])
+        return _join_lines(self._render(self._blocks.excerpt)[-height:])
 
     def _render(self, text: str) -> list[Line]:
         """The lines without blank ones at either end, but for one that parts them from what was printed before."""
@@ -111,21 +150,6 @@ def _strip_end(line: Line) -> Line:
     if line:
         line[-1] = Segment(line[-1].text.rstrip(), line[-1].style)
     return line
-
-
-def _last_block_start(text: str) -> int:
-    """The offset of the last unindented line that follows a blank one outside any fence, or 0 if there is none."""
-    start = 0
-    offset = 0
-    open_fence = ""
-    after_blank = False
-    for line in text.splitlines(keepends=True):
-        if after_blank and not open_fence and not line[0].isspace():
-            start = offset
-        open_fence = _fence_after(line, open_fence)
-        after_blank = not line.strip()
-        offset += len(line)
-    return start
 
 
 def _fence_after(line: str, open_fence: str) -> str:

@@ -1,4 +1,5 @@
 import io
+import sys
 from contextlib import redirect_stderr, redirect_stdout
 
 import pytest
@@ -67,3 +68,28 @@ def test_escapes_and_markup_in_a_reply_are_shown_as_text(shown):
 
 def test_control_characters_are_spelled_out_but_for_tabs_and_newlines():
     assert printable("a\x1b]0;x\x07\tb\r\n\x9b") == "a\\x1b]0;x\\x07\tb\n\\x9b"
+
+
+def calls_to_show(lines):
+    """Counts the calls that the rendering code makes in this thread while a fence of this many lines arrives."""
+    pieces = ["```\n", *["x = ", "1\n"] * lines, "```"]
+    reply = Reply("".join(pieces), "", "stop", [], [], [], usage=None, timings=None, draft=None)
+    events = (event for event in [*map(Content, pieces), Finished(reply)])
+    calls = 0
+
+    def count(frame, _event, _argument):
+        nonlocal calls
+        calls += frame.f_globals["__name__"] == "cli.render.markdown"
+
+    output = FakeTerminal()
+    with redirect_stdout(output), redirect_stderr(output):
+        sys.setprofile(count)
+        try:
+            show_reply(events, model=None, terminal=Terminal(), as_json=False)
+        finally:
+            sys.setprofile(None)
+    return calls
+
+
+def test_the_work_of_showing_a_code_fence_is_linear_in_its_length():
+    assert calls_to_show(300) < 11 * calls_to_show(30)
