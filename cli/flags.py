@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -15,6 +15,15 @@ def _complete_alias(incomplete: str) -> list[str]:
 
 def _loading(*names: str, help: str, metavar: str | None = None, **more: Any) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Loading", show_default=False, **more)
+
+
+def choice(literal: object, metavar: str, help: str, **more: Any) -> Any:
+    """The choices go in the help, since in the metavar's narrow column they would break in mid-word."""
+    return typer.Option(help=f"{help} One of {', '.join(get_args(literal))}.", metavar=metavar, **more)
+
+
+def _loading_choice(literal: object, metavar: str, help: str) -> Any:
+    return choice(literal, metavar, help, rich_help_panel="Loading", show_default=False)
 
 
 ModelName = Annotated[
@@ -53,13 +62,15 @@ Context = Annotated[
     _loading("--context", metavar="TOKENS", help="Such as 8192 or 32K. Default: 128K, or the model's maximum if less."),
 ]
 KvCache = Annotated[
-    options.KvCache | None, _loading("--kv-cache", help="Bits for older keys and values. Default: k5v4.")
+    options.KvCache | None, _loading_choice(options.KvCache, "BITS", "Bits for older keys and values. Default: k5v4.")
 ]
 Quantize = Annotated[
-    options.Quantize | None, _loading("--quantize", help="Pack a 16-bit decoder while loading. auto is none.")
+    options.Quantize | None,
+    _loading_choice(options.Quantize, "FORMAT", "Pack a 16-bit decoder while loading. auto is none."),
 ]
 Head = Annotated[
-    options.Head | None, _loading("--head", help="Pack a 16-bit output head. auto is int8 beside quantized blocks.")
+    options.Head | None,
+    _loading_choice(options.Head, "FORMAT", "Pack a 16-bit output head. auto is int8 beside quantized blocks."),
 ]
 Draft = Annotated[
     str | None,
@@ -87,7 +98,8 @@ ImageMaxTokens = Annotated[
 TextOnly = Annotated[bool, _loading("--text-only", help="Load no vision weights.")]
 Device = Annotated[str | None, _loading("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
 Dtype = Annotated[
-    options.Dtype | None, _loading("--dtype", help="auto is the tuned path; float32 is exact arithmetic, and slower.")
+    options.Dtype | None,
+    _loading_choice(options.Dtype, "TYPE", "auto is the tuned path; float32 is exact arithmetic, and slower."),
 ]
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout.")]

@@ -1,66 +1,43 @@
-"""The entry point. Nothing imported from here imports torch, so help and usage errors are immediate."""
+"""The entry point. It imports almost nothing until it is ready for Ctrl-C."""
 
 import atexit
 import io
 import os
+import signal
 import sys
 from contextlib import suppress
-from importlib.metadata import version
-from typing import Annotated
-
-import typer
-
-from cli.commands.bench import bench
-from cli.commands.chat import ChatCommand, chat
-from cli.commands.doctor import doctor
-from cli.commands.eval import eval_command
-from cli.commands.plan import plan
-from cli.commands.profile import profile
-from cli.commands.quantize import quantize
-from cli.commands.serve import serve
-
-app = typer.Typer(
-    help="Run Muse Glimmer 30B on your own machine, inside a memory budget that holds.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command(cls=ChatCommand)(chat)
-app.command()(serve)
-app.command()(plan)
-app.command()(profile)
-app.command()(quantize)
-app.command("eval")(eval_command)
-app.command()(bench)
-app.command()(doctor)
-
-
-def _show_version(requested: bool) -> None:
-    if requested:
-        print(f"glimmer {version('glimmer-local')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _global_flags(
-    _version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """Declares the flags that come before a command."""
 
 
 def main() -> None:
+    handler = signal.getsignal(signal.SIGINT)  # A job in the background inherits one that ignores it.
+    try:
+        _exit_at_once_on_sigint()  # There is nothing to unwind yet, and an import may swallow KeyboardInterrupt.
+        from cli.app import app
+
+        _prepare_process()
+        signal.signal(signal.SIGINT, handler)
+        # On Windows, Click would otherwise expand `*` and `%PATH%` in a prompt.
+        app(prog_name="glimmer", windows_expand_args=False)
+    except KeyboardInterrupt:  # It came while Typer was building the commands.
+        sys.exit(128 + signal.SIGINT)
+    except SystemExit as ending:
+        _exit_at_once_on_sigint()
+        if "torch" in sys.modules and isinstance(ending.code, int):
+            _exit_without_unloading(ending.code)
+        raise
+
+
+def _exit_at_once_on_sigint() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+
+
+def _prepare_process() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # glimmer explains the hub's failures itself.
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A legacy code page cannot show every answer. Windows would use one for a pipe or a file too.
         redirected = sys.platform == "win32" and not sys.stdout.isatty()
         sys.stdout.reconfigure(encoding="utf-8" if redirected else None, errors="replace")
-    try:
-        # On Windows, Click would otherwise expand `*` and `%PATH%` in a prompt.
-        app(prog_name="glimmer", windows_expand_args=False)
-    except SystemExit as ending:
-        if "torch" in sys.modules and isinstance(ending.code, int):
-            _exit_without_unloading(ending.code)
-        raise
 
 
 def _exit_without_unloading(status: int) -> None:

@@ -32,9 +32,9 @@ from glimmer_local.events import (
     Token,
     ToolCall,
 )
-from glimmer_local.files import writable
 from glimmer_local.media.attachments import Kind as AttachmentKind
 from glimmer_local.media.attachments import attachment
+from glimmer_local.media.page_ranges import parse_pages
 from glimmer_local.options import (
     LoadKeywords,
     LoadOptions,
@@ -43,6 +43,7 @@ from glimmer_local.options import (
     RequestOptions,
     default_model,
 )
+from glimmer_local.profile_file import before_loading
 from glimmer_local.tasks.doctor.check import Check
 from glimmer_local.tasks.profiles import Profile, read_profile
 
@@ -57,7 +58,7 @@ _LAZY_MODULES = {
     "Benchmark": "glimmer_local.engine.timing.throughput",
     "Conversation": "glimmer_local.prompt.conversation",
     "Evaluation": "glimmer_local.tasks.evaluate",
-    "MemoryPlan": "glimmer_local.planning.planner",
+    "MemoryPlan": "glimmer_local.planning.memory_plan",
     "Model": "glimmer_local.engine.model",
     "Quantized": "glimmer_local.tasks.quantize",
 }
@@ -65,7 +66,7 @@ _LAZY_MODULES = {
 if TYPE_CHECKING:
     from glimmer_local.engine.model import Model
     from glimmer_local.engine.timing.throughput import Benchmark
-    from glimmer_local.planning.planner import MemoryPlan
+    from glimmer_local.planning.memory_plan import MemoryPlan
     from glimmer_local.prompt.conversation import Conversation
     from glimmer_local.tasks.evaluate import Evaluation
     from glimmer_local.tasks.quantize import Quantized
@@ -108,6 +109,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "load",
+    "parse_pages",
     "plan",
     "quantize",
     "read_profile",
@@ -131,7 +133,7 @@ def load(
         model: An alias, a hub id, `repo:QUANT`, a folder or a GGUF file. The default is `GLIMMER_MODEL` or `glimmer`.
         on_progress: Called as the download and the loading advance.
         confirm_download: Called with the hub id and the size in bytes before a download of many GB, which it may deny.
-        memory_profile: A file to keep a profile in. It is rewritten after the load and each request, even a failed one.
+        memory_profile: A file to keep a profile in. It is rewritten after the load, each request and `close`.
         **options: The command's loading flags as keywords, such as `vram_budget="22GB"`.
 
     Raises:
@@ -140,9 +142,9 @@ def load(
     """
     name = _model_name(model)
     load_options = LoadOptions.of(options)
-    profile_path = None if memory_profile is None else writable(memory_profile, "--memory-profile")
-    path = _locate(name, load_options, on_progress, confirm_download)
-    from glimmer_local.engine.load import load_path
+    with before_loading(memory_profile) as profile_path:
+        path = _locate(name, load_options, on_progress, confirm_download)
+        from glimmer_local.engine.load import load_path
 
     return load_path(name, path, load_options, on_progress, confirm_download, profile_path)
 

@@ -22,6 +22,8 @@ def resident_threads(where: torch.device) -> int:
 
 
 class CudaMeter:
+    earlier_peak_bytes = 0  # The driver keeps no record, and nothing before a load puts its input on the GPU.
+
     def __init__(self, where: torch.device) -> None:
         self._where = where
         _, self._total = cuda.mem_get_info(where)  # This also creates the context.

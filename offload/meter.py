@@ -14,6 +14,7 @@ AMPLE_SPARE_BYTES = 2 << 30  # With this much of the budget unused, memory is no
 
 class Meter(Protocol):
     source: str  # who measures: rss, nvml or allocator
+    earlier_peak_bytes: int  # the most that the process had used before the meter was made, or 0 if that is not known
 
     def capacity(self) -> tuple[int, int]:
         """The bytes that this process could have, counting those that it has, and the device's total."""
@@ -38,6 +39,7 @@ class RssMeter:
     def __init__(self) -> None:
         self._process = psutil.Process()
         self._high_water = self._high_water_bytes()
+        self.earlier_peak_bytes = self._high_water
 
     def capacity(self) -> tuple[int, int]:
         available, total = ram.capacity()

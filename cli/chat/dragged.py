@@ -1,4 +1,4 @@
-"""Finds the paths of images and videos in a line, as terminals quote a dropped file and as people type one."""
+"""Finds the paths of files in a line, as terminals quote a dropped file and as people type one."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
+from typing import cast
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
@@ -13,7 +14,10 @@ from glimmer_local import AttachmentKind, InputError
 
 IMAGE_SUFFIXES = "png|jpe?g|jfif|webp|avif|hei[cf]|gif|bmp|tiff?|ico|ppm|jp2"
 VIDEO_SUFFIXES = "mp4|m4v|mov|mkv|webm|avi|mpe?g|flv|ogv|wmv|3gp"
-MEDIA_SUFFIX = re.compile(rf"\.(?:(?P<image>{IMAGE_SUFFIXES})|{VIDEO_SUFFIXES})['\"]?$", re.IGNORECASE)
+# Each group is named for the kind of attachment.
+MEDIA_SUFFIX = re.compile(
+    rf"\.(?:(?P<image>{IMAGE_SUFFIXES})|(?P<video>{VIDEO_SUFFIXES})|(?P<file>pdf))['\"]?$", re.IGNORECASE
+)
 PUNCTUATION = ".,;:?!"
 # A quote opens only at the start of a word, since prose has apostrophes.
 WORD = re.compile(
@@ -27,6 +31,9 @@ WORD = re.compile(
     re.VERBOSE,
 )
 ABSOLUTE_PATH = re.compile(r"[/~]|[A-Za-z]:[\\/]|\\\\")
+# How a dropped path starts, or a typed one that names its folder.
+EXPLICIT_PATH = re.compile(r"""(?:& )?['"]?(?:/|(?:~|\.\.?|[A-Za-z]:)[\\/]|\\\\|file://)""")
+PAGES_OPTION = re.compile(r"(?P<path>.*\S) +--pages[ =](?P<pages>.*)")
 WINDOWS_DRIVE = re.compile(r"[A-Za-z]:\\")
 BACKSLASH_ESCAPES = os.name != "nt"  # On Windows a backslash separates folders.
 MAX_PATH_WORDS = 8  # in a path that has spaces and no quotes
@@ -36,32 +43,35 @@ MAX_SEARCHED_CHARACTERS = 20_000
 def extract_files(line: str) -> tuple[list[tuple[AttachmentKind, str]], str]:
     """Returns the files that the line names, and the text that is left.
 
-    In a paste of several lines, only paths at the very start are taken.
+    An image, a video or a PDF may go by its bare name. Any other file needs its folder, as a dropped one has, since
+    a question about code is full of names. In a paste of several lines, only paths at the very start are taken.
     """
     words = list(WORD.finditer(line[:MAX_SEARCHED_CHARACTERS]))
     files: list[tuple[AttachmentKind, str]] = []
     text = ""  # what is kept of line[:consumed]
     consumed = 0
+    is_paste = "\n" in line
     for index, word in enumerate(words):
         last_word = word[0].rstrip(PUNCTUATION)
         suffix = MEDIA_SUFFIX.search(last_word)
-        if not suffix:
-            continue
 
-        # A path ends here. If it has spaces, it began at one of the words before. The longest is tried first.
+        # A path may end here. If it has spaces, it began at one of the words before. The longest is tried first.
         end = word.start() + len(last_word)
         first_index = max(0, index + 1 - MAX_PATH_WORDS)
         starts = [first.start() for first in words[first_index : index + 1] if first.start() >= consumed]
-        if "\n" in line:
+        if not suffix:
+            starts = [start for start in starts if EXPLICIT_PATH.match(line, start)]
+        if is_paste:
             starts = [start for start in starts if not (text + line[consumed:start]).strip()]
         match = _find_file(line, starts, end)
         if match is None:
-            if word.start() in starts:
+            if suffix and word.start() in starts:
                 _refuse_missing_file(last_word)
             continue
 
         start, path = match
-        files.append(("image" if suffix["image"] else "video", path))
+        kind = cast(AttachmentKind, suffix.lastgroup) if suffix else "file"
+        files.append((kind, path))
         text += line[consumed:start]
         if text.strip() and line[end:].strip():  # In the middle of a sentence, the file's name stays.
             text += PurePath(path).name
@@ -69,6 +79,12 @@ def extract_files(line: str) -> tuple[list[tuple[AttachmentKind, str]], str]:
     if not files:
         return [], line
     return files, (text + line[consumed:]).strip()
+
+
+def split_pages(argument: str) -> tuple[str, str | None]:
+    """The path in a command's argument, and the pages that a `--pages` after it chooses."""
+    match = PAGES_OPTION.fullmatch(argument)
+    return (match["path"], match["pages"]) if match else (argument, None)
 
 
 def unquote_path(argument: str) -> str:

@@ -7,21 +7,26 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
 
-from cli.chat.dragged import extract_files, unquote_path
+from cli.chat.attaching import open_attachments
+from cli.chat.dragged import extract_files, split_pages, unquote_path
 from cli.chat.editor import make_editor
 from cli.render.reply import context_used, show_reply, status_line
 from cli.render.report import table
 from cli.render.terminal import Terminal, describe_error
-from glimmer_local import AttachmentKind, ContextError, Conversation, InputError, Model, RequestKeywords, attachment
+from glimmer_local import AttachmentKind, ContextError, Conversation, InputError, Model, RequestKeywords
 from glimmer_local.options import Strength
-from glimmer_local.units import format_bytes
+from glimmer_local.units import MIB, format_bytes
 
 KEYS_HELP = """Alt-Enter, or a \\ before Enter, starts a new line. Tab completes.
-Drop an image or a video here to attach it. Ctrl-C stops a reply; Ctrl-D leaves."""
+Drop a file here to attach it. Ctrl-C stops a reply; Ctrl-D leaves."""
 FULL_CONTEXT_ADVICE = "/trim forgets the older half of the conversation and /clear all of it. /save keeps it first."
 NEARLY_FULL = 0.9  # of the context
-MIN_SIMILARITY = 0.55  # by difflib's measure, between a mistyped command and the one that is suggested
+MIN_SIMILARITY = 0.72  # by difflib's measure, between a mistyped command and the one that is suggested
 RECAP_CHARACTERS = 200
+SYNONYMS = {"/quit": "/exit", "/bye": "/exit", "/reset": "/clear", "/new": "/clear", "/pdf": "/file", "/?": "/help"}
+PASTE_ADVICE = "Paste text as you would anywhere, and drop a file here to attach it."
+# What /load may keep beyond the budget's spare part. The plan leaves the runtime more than twice this to grow by.
+LOAD_ALLOWANCE_BYTES = 16 * MIB
 
 Part = Mapping[str, Any]  # of a message's content
 
@@ -57,7 +62,7 @@ class Session:
         self._commands = {
             "/image": Command("FILE", "Attach an image to the next message", self._attach_command("image")),
             "/video": Command("FILE", "Attach a video", self._attach_command("video")),
-            "/file": Command("FILE", "Attach a text file", self._attach_command("file")),
+            "/file": Command("FILE", "Attach text or a PDF; it may end in --pages 1-3", self._attach_command("file")),
             "/system": Command("[TEXT]", "Show or set the system prompt; `default` removes it", self._set_system),
             "/reasoning": Command("[LEVEL]", "Show or set it: low, medium, high or xhigh", self._set_reasoning),
             "/memory": Command("", "Show where memory has gone", self._show_memory),
@@ -97,16 +102,29 @@ class Session:
             return
         files, text = extract_files(line)
         if not files and re.fullmatch(r"/[\w?]*", first_word):
-            similar = get_close_matches(first_word.lower(), self._commands, n=1, cutoff=MIN_SIMILARITY)
-            raise InputError(f"There is no command {first_word}. Did you mean {similar[0] if similar else '/help'}?")
-        for kind, path in files:
-            self._attach(kind, path)
+            raise InputError(f"There is no command {first_word}. {self._suggest(first_word.lower())}")
+        try:
+            self._attach(files)
+        except InputError as error:
+            raise InputError(f"{error} To send a path as text, put it in `backticks`.") from error
         # A line of nothing but files waits for its question. An empty line then sends them without one.
         if text.strip() or (self._attached and not files):
             question = (*self._attached, {"type": "text", "text": text})
             self._attached = []
             self._unanswered = question
             self._ask(self._conversation, question)
+
+    def _suggest(self, typed: str) -> str:
+        if typed == "/paste":
+            return PASTE_ADVICE
+        if typed in SYNONYMS:
+            return f"Did you mean {SYNONYMS[typed]}?"
+        completions = [name for name in self._commands if name.startswith(typed)]
+        if len(completions) == 1:
+            return f"Did you mean {completions[0]}?"
+        if similar := get_close_matches(typed, self._commands, n=1, cutoff=MIN_SIMILARITY):
+            return f"Did you mean {similar[0]}?"
+        return "/help lists them."
 
     def _ask(self, history: Conversation, question: tuple[Part, ...]) -> None:
         request = self._request | {"reasoning": history.reasoning}
@@ -127,19 +145,20 @@ class Session:
         def run(argument: str) -> None:
             if not argument:
                 raise InputError(f"Give a path, as in /{kind} ~/Downloads/...")
-            self._attach(kind, unquote_path(argument))
+            path, pages = split_pages(argument)
+            self._attach([(kind, unquote_path(path))], pages)
 
         return run
 
-    def _attach(self, kind: AttachmentKind, path: str) -> None:
-        part = attachment(kind, path)
-        if kind == "file":
-            size = f"{len(part['text']):,} characters"
-        else:
-            self._model.check([{"role": "user", "content": [part]}])
-            size = f"{part[kind].width} x {part[kind].height}"
-        self._attached.append(part)
-        self._note(f"Attached {Path(path).name} ({size}).")
+    def _attach(self, files: Sequence[tuple[AttachmentKind, str]], pages: str | None = None) -> None:
+        """Attaches all of them or none, so that a line that is corrected and sent again attaches nothing twice."""
+        parts = open_attachments(files, pages, text_only=False)
+        for part in parts:
+            if part["type"] != "text":
+                self._model.check([{"role": "user", "content": [part]}])
+        self._attached += parts
+        for (_, path), part in zip(files, parts, strict=True):
+            self._note(f"Attached {Path(path).name} ({_describe_size(part)}).")
 
     def _set_system(self, text: str) -> None:
         if text:
@@ -213,7 +232,9 @@ class Session:
         if not argument:
             raise InputError("Give a name, as in /load chat.json")
         path = Path(unquote_path(argument)).expanduser()
-        self._replace_conversation(Conversation.open(path))
+        # A long string takes twice its size as it is read.
+        max_bytes = min(Conversation.MAX_BYTES, self._model.spare_bytes / 2 + LOAD_ALLOWANCE_BYTES)
+        self._replace_conversation(Conversation.open(path, max_bytes))
         self._file = path
         self._unanswered = ()
         self._recap()
@@ -235,7 +256,7 @@ class Session:
 
     def _recap(self) -> None:
         if turns := self._conversation.turns:
-            last_answer = " ".join(turns[-1].content.split())
+            last_answer = " ".join(turns[-1].content[: 2 * RECAP_CHARACTERS].split())
             self._note(f"Continuing after {self._turn_count()}. The last answer: {last_answer[:RECAP_CHARACTERS]}")
 
     def _turn_count(self) -> str:
@@ -244,3 +265,13 @@ class Session:
 
     def _note(self, text: str) -> None:
         self._terminal.say(text, "dim")
+
+
+def _describe_size(part: Part) -> str:
+    attached = part[part["type"]]
+    if part["type"] == "text":
+        return f"{len(attached):,} characters"
+    if part["type"] != "file":
+        return f"{attached.width} x {attached.height}"
+    pages = "1 page" if attached.page_count == 1 else f"{attached.page_count:,} pages"
+    return pages if len(attached.pages) == attached.page_count else f"{len(attached.pages):,} of {pages}"

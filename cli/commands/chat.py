@@ -1,27 +1,37 @@
 """`glimmer chat`: one answer for a prompt, or a conversation without one."""
 
+import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 import glimmer_local
 from cli import flags
+from cli.chat.attaching import in_order_given, open_attachments, repeat_file_flags
 from cli.chat.piped import read_piped_text
+from cli.parsing import Command
 from cli.render.reply import closing_line, show_reply
 from cli.render.terminal import Terminal, command
-from glimmer_local import AttachmentKind, InputError, RequestKeywords, attachment
+from glimmer_local import InputError, RequestKeywords
 from glimmer_local.options import LoadOptions, RequestOptions, Strength
+from glimmer_local.profile_file import before_loading
 
 
-class ChatCommand(TyperCommand):
+class ChatCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Notes the order of the flags. Click gives --image, --video and --file a list each, which loses it."""
+        args = repeat_file_flags(args)
         ctx.meta["flags"] = [argument.partition("=")[0] for argument in args]
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            if error.param and error.param.name == "reasoning":
+                error.message += " For no reasoning, use --max-reasoning-tokens 0."
+            raise
 
 
 def _files(help: str) -> Any:
@@ -38,10 +48,11 @@ def chat(
     prompt: Annotated[str | None, typer.Argument(help="Leave it out for a conversation.", show_default=False)] = None,
     image: Annotated[list[str] | None, _files("An image to ask about.")] = None,
     video: Annotated[list[str] | None, _files("A video.")] = None,
-    file: Annotated[list[str] | None, _files("A text file.")] = None,
+    file: Annotated[list[str] | None, _files("A text file or a PDF.")] = None,
+    pages: Annotated[str | None, typer.Option(metavar="LIST", help="Pages of a PDF or TIFF, as in 1-3,7.")] = None,
     resume: Annotated[str | None, typer.Option(metavar="FILE", help="Continue a conversation from /save.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    reasoning: Annotated[Strength | None, typer.Option(help="How long Muse Glimmer thinks. Default: high.")] = None,
+    reasoning: Annotated[Strength | None, flags.choice(Strength, "LEVEL", "How long it thinks. Default: high.")] = None,
     max_reasoning_tokens: Annotated[int | None, typer.Option(help="Cap on reasoning. 0 answers directly.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Stop after this many tokens, reasoning included.")] = None,
     as_json: flags.Json = False,
@@ -72,14 +83,14 @@ def chat(
         RequestOptions.of(request)
         if logprobs and not as_json:
             raise InputError("--logprobs are shown only with --json. Add it.")
-        if (image or video) and loading["text_only"]:
-            raise InputError("Images and videos need the vision weights. Leave out --text-only.")
-        files = _in_order_given(ctx.meta["flags"], {"image": image, "video": video, "file": file})
-        attached = [attachment(kind, path) for kind, path in files]
-        conversation = _start_conversation(resume, system, reasoning)
-        text = _read_question(terminal, prompt)
-        if text is not None and not text.strip() and not attached:
-            raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
+        files = in_order_given(ctx.meta["flags"], {"image": image, "video": video, "file": file})
+        _refuse_to_overwrite(memory_profile, [resume, *(path for _, path in files)])
+        with before_loading(memory_profile):
+            attached = open_attachments(files, pages, loading["text_only"])
+            conversation = _start_conversation(resume, system, reasoning)
+            text = _read_question(terminal, prompt, has_files=bool(files))
+            if text is not None and not text.strip() and not attached:
+                raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
 
         with terminal.load(memory_profile=memory_profile, **loading) as model:
             if text is None:
@@ -95,17 +106,13 @@ def chat(
                 terminal.say(closing_line(reply, model), "dim")
 
 
-def _in_order_given(
-    given_flags: list[str], paths: dict[AttachmentKind, list[str] | None]
-) -> list[tuple[AttachmentKind, str]]:
-    """Merges the lists of --image, --video and --file back into the order of the command line."""
-    remaining = {kind: list(kind_paths or ()) for kind, kind_paths in paths.items()}
-    files = []
-    for flag in given_flags:
-        for kind, kind_paths in remaining.items():
-            if flag == f"--{kind}" and kind_paths:
-                files.append((kind, kind_paths.pop(0)))
-    return files
+def _refuse_to_overwrite(profile: str | None, inputs: list[str | None]) -> None:
+    if profile is None:
+        return
+    for name in filter(None, inputs):
+        with suppress(OSError):  # One of them does not exist.
+            if Path(name).expanduser().samefile(Path(profile).expanduser()):
+                raise InputError(f"--memory-profile would overwrite {name}. Give another name.")
 
 
 def _start_conversation(
@@ -116,9 +123,11 @@ def _start_conversation(
     return replace(conversation, system=system or conversation.system, reasoning=reasoning or conversation.reasoning)
 
 
-def _read_question(terminal: Terminal, prompt: str | None) -> str | None:
+def _read_question(terminal: Terminal, prompt: str | None, has_files: bool) -> str | None:
     """Piped text and then the prompt. At a terminal with no prompt it is None, which starts a conversation."""
     if sys.stdin is None or sys.stdin.isatty():
         return prompt
     piped = read_piped_text(terminal, has_prompt=prompt is not None)
+    if piped and (prompt or has_files):  # Inside a shell's `while read` loop, the pipe holds the loop's other lines.
+        terminal.say(f"Added {len(piped):,} characters of piped text. To leave it out, add <{os.devnull}", "dim")
     return "\n\n".join(part for part in (piped, prompt) if part)

@@ -47,6 +47,9 @@ def _write_page(profile: Profile, page_file: str, profile_file: str) -> None:
 
 
 def _sections(profile: Profile) -> Iterator[RenderableType]:
+    if not profile.peak.measured:
+        yield Text(headline(profile), "bold")
+        return
     yield Text.assemble((headline(profile), "bold"), f"\nMeasured: {profile.source_description}.")
     yield _phase_bars(profile)
     for (first_heading, *figure_headings), rows in tables(profile):

@@ -5,7 +5,12 @@ from typing import NamedTuple
 from glimmer_local import Profile
 from glimmer_local.units import format_bytes
 
-ENDINGS = {"ok": "", "failed": " The run failed.", "interrupted": " The run was interrupted."}
+ENDINGS = {
+    "running": " The run is still going, or was killed.",
+    "ok": "",
+    "failed": " The run failed.",
+    "interrupted": " The run was interrupted.",
+}
 PHASE_HEADINGS = [
     "Phase",
     "Seconds",
@@ -26,6 +31,10 @@ def headline(profile: Profile) -> str:
     peak = profile.peak.measured or 0
     budget = profile.budget_bytes
     ending = ENDINGS[profile.outcome]
+    if not peak:
+        return f"Nothing was measured, since loading had not begun.{ending}"
+    if peak == profile.peak_before_load_bytes:
+        ending = f"{ending} The peak came before the load."
     if budget is None:
         return f"Peak {format_bytes(peak)}, before there was a plan.{ending}"
     verdict = "within" if peak <= budget else f"{format_bytes(peak - budget)} OVER"

@@ -13,6 +13,7 @@ from rich import progress
 from rich.console import Console
 from rich.text import Text
 
+from cli.signals import INTERRUPTED_STATUS, unwinding_on_sigterm
 from glimmer_local import GlimmerError, Progress, load
 from glimmer_local.units import format_bytes
 
@@ -27,12 +28,13 @@ PHASE_TITLES = {
     "quantize": "Quantizing",
     "bench": "Measuring",
 }
-INTERRUPTED_STATUS = 130  # Shells report a signal as 128 plus its number, and SIGINT is 2.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
+_SURROGATES = re.compile(r"[\ud800-\udfff]")  # Half an emoji, or a stray byte in a file's name, cannot be encoded.
 
 
 def printable(text: str) -> str:
     """Spells out control characters, so that nothing can move the cursor or retitle the window."""
+    text = _SURROGATES.sub("\N{REPLACEMENT CHARACTER}", text)
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
@@ -120,7 +122,7 @@ def command(debug: bool) -> Iterator[Terminal]:
     """Runs a command's body. Each warning becomes a line, and a failure becomes a line and an exit status."""
     terminal = Terminal()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), unwinding_on_sigterm():
             warnings.showwarning = lambda message, *_, **__: terminal.say(str(message), "yellow", "Warning: ")
             yield terminal
     except KeyboardInterrupt:
@@ -130,6 +132,9 @@ def command(debug: bool) -> Iterator[Terminal]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise Python complains again as it exits.
         raise typer.Exit(1) from None
     except Exception as error:
+        if isinstance(error.__cause__ or error.__context__, KeyboardInterrupt):  # Imports wrap it in other errors.
+            terminal.say("\nInterrupted.")
+            raise typer.Exit(INTERRUPTED_STATUS) from None
         if debug:
             terminal.end_progress()
             terminal.console.print_exception()

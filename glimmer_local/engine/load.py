@@ -31,9 +31,11 @@ from glimmer_local.options import LoadOptions
 from glimmer_local.planning.budget import resolve_budgets
 from glimmer_local.planning.draft_sizes import draft_depth, draft_sizes, tree_widths
 from glimmer_local.planning.footprint import GROWTH_BYTES, checkpoint_count, step_layout
+from glimmer_local.planning.memory_plan import MemoryPlan
 from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
-from glimmer_local.planning.planner import MemoryPlan, Planner
+from glimmer_local.planning.planner import Planner
 from glimmer_local.planning.target import Target
+from glimmer_local.profile_file import before_loading
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
@@ -57,11 +59,13 @@ def load_path(
     streams_all: bool = False,
 ) -> Model:
     started = time.perf_counter()
-    target = Target.choose(options)
-    target.require()
     with ExitStack() as resources:
-        meter = resources.enter_context(closing(target.meter()))
+        with before_loading(profile_path):
+            target = Target.choose(options)
+            target.require()
+            meter = resources.enter_context(closing(target.meter()))
         memory = MemoryGuard(meter, profile_path)
+        resources.push(memory.end_run)
         with memory.running("load"):
             checkpoint = open_checkpoint(path, options)
             budgets = resolve_budgets(options, target, meter)

@@ -1,8 +1,8 @@
 """Holds a run to its budget: measures each phase, makes room for requests, explains failures and saves a profile."""
 
 import errno
-import json
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,16 +12,15 @@ from typing import Any
 from glimmer_local.errors import DoesNotFitError, GlimmerError, GlimmerWarning
 from glimmer_local.files import cache_folder
 from glimmer_local.media.picture import Picture
-from glimmer_local.planning.planner import MemoryPlan
+from glimmer_local.planning.memory_plan import MemoryPlan
+from glimmer_local.profile_file import Figures, ProfileFile, write_profile
 from glimmer_local.units import MIB, format_bytes
 from offload import heap
-from offload.atomic import written_whole
 from offload.disk import ReadError
 from offload.ledger import Ledger
 from offload.meter import Meter
 from offload.streamer import Staging
 
-PROFILE_VERSION = 1
 PHASE_KEYS = ("name", "seconds", "resident_bytes", "transient_bytes", "streamed_bytes")
 CUSHION_BYTES = 16 * MIB  # for an image decoder's own code and tables
 # torch has a type for its CUDA allocator's failures, but only words for the driver's, cuBLAS's and the CPU's.
@@ -36,15 +35,16 @@ class MemoryGuard:
         self.pinned_bytes = 0
         self._meter = meter
         self._ledger = Ledger(meter, sampling=profile_path is not None)
-        self._profile_path = profile_path
+        self._profile = ProfileFile(profile_path)
         self._staging: Staging | None = None
         self._loaded = False
         self._warned_of_excess = False
-        self._outcome = "ok"
+        self._earlier_exception = sys.exception()  # A model may be loaded and closed inside an `except` block.
 
     @property
     def peak_bytes(self) -> int:
-        return self._ledger.peak_bytes
+        """The most that the process has used on the device, even before the load."""
+        return max(self._meter.earlier_peak_bytes, self._ledger.peak_bytes)
 
     @property
     def resident_bytes(self) -> int:
@@ -59,8 +59,11 @@ class MemoryGuard:
 
     def enforce(self, plan: MemoryPlan) -> None:
         """On a GPU, this caps the allocator at the budget less what now lies outside it."""
+        is_new = plan is not self.plan
         self.plan = plan
         self._meter.hold(plan.budget_bytes)
+        if is_new:  # so that a run that is killed as it loads leaves its plan behind
+            self._save_profile()
 
     @contextmanager
     def watching(self, staging: Staging) -> Iterator[None]:
@@ -86,25 +89,39 @@ class MemoryGuard:
         """It goes around the load and around each request. However they end, the profile is brought up to date."""
         failure = None
         try:
-            self._outcome = "interrupted"
+            self._profile.error = None
             self.enter(phase)
             yield
-            self._outcome = "ok"
             self._loaded = True
         except Exception as error:
-            self._outcome = "failed"
             failure = self._explain(error)
+            self._profile.error = str(failure or error)
             if failure is None:
                 raise
             cause = error
         finally:
             with suppress(RuntimeError):  # a GPU that has failed also fails to say what it holds
                 self._ledger.settle()
-            saved_at = self._save_profile(failed=failure is not None)
+            saved_at = self._save_profile()
         if failure:
+            if not self._profile.path:
+                saved_at = self._save_last_failure()
             pointer = f" A memory profile is in {saved_at}." if saved_at else ""
             raise type(failure)(f"{failure}{pointer}") from cause
         self._warn_if_over_budget()
+
+    def end_run(self, _type: object, cause: BaseException | None, _traceback: object) -> None:
+        """Gives the profile its outcome, as the load fails or the model is closed. It has `__exit__`'s signature.
+
+        `close` passes no exception on, but one that is unwinding a `with` or a `finally` can be seen from here.
+        """
+        if cause is None and sys.exception() is not self._earlier_exception:
+            cause = sys.exception()
+        self._earlier_exception = None
+        if self._profile.path:
+            with suppress(RuntimeError):  # as in `running`
+                self._ledger.sample()  # for any peak since the last request
+        self._profile.end(cause, self._figures() if self._profile.path else None)
 
     # No plan can know the size of a request's own input, such as a photograph being decoded or a text being tokenized.
     # Beside a GPU that is host memory, which is outside the budget. On a CPU it must fit in what the budget has left.
@@ -126,6 +143,9 @@ class MemoryGuard:
         return chosen
 
     def to_json(self) -> dict[str, Any]:
+        return self._profile.to_json(self._figures())
+
+    def _figures(self) -> Figures:
         ledger = self._ledger
         allocated_bytes = 0
         host_bytes = {}
@@ -134,7 +154,8 @@ class MemoryGuard:
             host_bytes = self.plan.host_bytes | {"pinned": self.pinned_bytes}
             host_bytes["pageable"] += self.plan.host_bytes["pinned"] - self.pinned_bytes  # what would not pin
         measured = {
-            "peak_bytes": ledger.peak_bytes,
+            "peak_bytes": self.peak_bytes,
+            "peak_before_load_bytes": self._meter.earlier_peak_bytes,
             "source": self._meter.source,
             "runtime_bytes": self.runtime_bytes,
             "allocated_bytes": allocated_bytes,
@@ -142,12 +163,13 @@ class MemoryGuard:
             "host_bytes": host_bytes,
             "phases": [{key: getattr(phase, key) for key in PHASE_KEYS} for phase in ledger.phases.values()],
         }
+        timeline = [list(point) for point in ledger.timeline]
+        if self.peak_bytes > ledger.peak_bytes:  # The first point stands for all that came before the load.
+            timeline[:1] = [[0.0, self.peak_bytes]]
         return {
-            "version": PROFILE_VERSION,
-            "outcome": self._outcome,
             "plan": self.plan.to_json() if self.plan else {},
             "measured": measured,
-            "timeline": [list(point) for point in ledger.timeline],
+            "timeline": timeline,
             "spans": [list(span) for span in ledger.spans],
         }
 
@@ -172,7 +194,8 @@ class MemoryGuard:
     def _warn_if_over_budget(self) -> None:
         if not self.plan or self._warned_of_excess:
             return
-        excess = self.peak_bytes - self.plan.budget_bytes
+        # What a program used and freed before it loaded a model is reported, but is no reason for a warning.
+        excess = self._ledger.peak_bytes - self.plan.budget_bytes
         if excess > 0:
             self._warned_of_excess = True
             _warn(f"The process went {format_bytes(excess)} over its budget. --memory-profile shows when.")
@@ -189,20 +212,18 @@ class MemoryGuard:
             f"Memory ran out{used}{budget}. If another program has taken it, close that or lower --vram-budget."
         )
 
-    def _save_profile(self, failed: bool) -> Path | None:
-        """A profile that cannot be written must not cost the user the reply, nor hide another error."""
-        if not self._profile_path and not failed:
-            return None
-        path = self._profile_path or cache_folder() / "last-failure.json"
-        try:
-            if not self._profile_path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            with written_whole(path) as file:
-                file.write(json.dumps(self.to_json()).encode())
-        except OSError as error:
-            _warn(f"Cannot write the memory profile {path}: {error.strerror}.")
-            return None
-        return path
+    def _save_profile(self) -> Path | None:
+        """Returns the path of the profile that was asked for, if it was written."""
+        if self._profile.path and self._profile.save(self._figures()):
+            return self._profile.path
+        return None
+
+    def _save_last_failure(self) -> Path | None:
+        """Nothing rewrites this profile, so its outcome is that of the load or the request that failed."""
+        path = cache_folder() / "last-failure.json"
+        with suppress(OSError):  # Writing the file then fails too, and says why.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return path if write_profile(path, self.to_json() | {"outcome": "failed"}) else None
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glimmer_local.errors import InputError
+from glimmer_local.profile_file import VERSION
 
-VERSION = 1
 MAX_FILE_MB = 16
 MAX_NUMBER = 2**63
 QUOTED_CHARACTERS = 20  # of a bad value, in an error
 PHASES = ("load", "vision", "prefill", "decode")
-OUTCOMES = ("ok", "failed", "interrupted")
+OUTCOMES = ("running", "ok", "failed", "interrupted")
 SOURCES = {
     "rss": "the resident set, from the operating system",
     "nvml": "the process's GPU memory, from the driver",
@@ -45,6 +45,7 @@ class Profile:
     source: str  # a key of SOURCES
     budget_bytes: float | None  # None if the run ended before it had a plan
     peak: Sizes
+    peak_before_load_bytes: float | None  # Older profiles lack it.
     parts: dict[str, Sizes]  # of what is resident
     phases: list[Phase]
     timeline: list[tuple[float, float]]  # seconds since the start, and the bytes in use then
@@ -94,6 +95,7 @@ def _parse_profile(saved: dict[str, Any]) -> Profile:
         source=_word(measured["source"], tuple(SOURCES)),
         budget_bytes=_optional_number(plan, "budget_bytes"),
         peak=Sizes(_optional_number(plan, "peak_bytes"), _number(measured["peak_bytes"])),
+        peak_before_load_bytes=_optional_number(measured, "peak_before_load_bytes"),
         parts=parts,
         phases=sorted(phases, key=lambda phase: PHASES.index(phase.name)),
         timeline=sorted((_number(seconds), _number(nbytes)) for seconds, nbytes in saved["timeline"]),

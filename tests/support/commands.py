@@ -8,7 +8,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from cli.main import app
+from cli.app import app
 
 ROOT = Path(__file__).parents[2]
 GLIMMER = [sys.executable, "-m", "cli"]

@@ -6,7 +6,7 @@ from glimmer_local import InputError
 
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
-    for name in ("a.png", "a b~c.png", "it's.JPG", "clip.mp4", "C:\\a b\\c.png"):
+    for name in ("a.png", "a b~c.png", "it's.JPG", "clip.mp4", "a.pdf", "main.py", "my notes", "C:\\a b\\c.png"):
         (tmp_path / name).touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -62,3 +62,16 @@ def test_on_windows_the_name_of_a_new_file_keeps_its_backslashes(monkeypatch, pa
     monkeypatch.setattr("cli.chat.dragged.BACKSLASH_ESCAPES", False)
     assert unquote_path(path) == path
     assert unquote_path(f'"{path}"') == path
+
+
+@pytest.mark.parametrize(
+    ("written", "path"),
+    [("a.pdf", "a.pdf"), ("./main.py", "./main.py"), ("~/my notes", "~/my notes"), (r"{}/my\ notes", "{}/my notes")],
+)
+def test_a_pdf_or_a_text_file_with_its_folder_is_found(tmp_path, written, path):
+    assert extract_files(f"{written.format(tmp_path)} Why?") == ([("file", path.format(tmp_path))], "Why?")
+
+
+@pytest.mark.parametrize("line", ["Fix main.py", "What is in ~/ and /no/notes.txt?", "1 / 2"])
+def test_a_text_files_bare_name_or_a_folder_is_only_text(line):
+    assert extract_files(line) == ([], line)

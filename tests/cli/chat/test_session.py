@@ -3,12 +3,14 @@
 import io
 import json
 import shutil
+import stat
 import sys
 
 import pytest
 
 from glimmer_local import Conversation
 from tests.support.commands import ROOT, glimmer, refusal
+from tests.support.documents import pdf_bytes
 from tests.support.terminal import EDITOR_LISTENS, exit_status, in_terminal, say, screen
 
 SEPARATOR = "\0"
@@ -53,7 +55,7 @@ def converse(toy, monkeypatch):
 
     def run(*script, flags=(), stdin=None):
         monkeypatch.setattr("cli.chat.session.make_editor", lambda _: ScriptedEditor(line for line, *_ in script))
-        monkeypatch.setattr("cli.commands.chat._read_question", lambda *_: None)  # as at a terminal
+        monkeypatch.setattr("cli.commands.chat._read_question", lambda *_, **__: None)  # as at a terminal
         result = glimmer("chat", "-m", toy / "nvfp4", "--temperature", 0, "--max-tokens", 60, *flags, stdin=stdin)
         assert result.exit_code == 0, result.stderr
         _, *outputs = result.output.split(SEPARATOR)
@@ -163,7 +165,7 @@ def test_ctrl_c_in_prefill_and_in_decode_keeps_the_conversation(toy, tmp_path):
         child.expect(r"Reading the prompt.* [1-9],\d\d\d of")
         child.sendintr()
         child.expect_exact("Stopped.")
-        say(child, "What is my name?", " was")  # a word of its reasoning
+        say(child, "What is my name?", "told")  # a word of its reasoning
         child.sendintr()
         child.expect_exact("Stopped.")
         say(child, "/retry", "Your name is Dev.")
@@ -175,7 +177,7 @@ def test_ctrl_c_in_prefill_and_in_decode_keeps_the_conversation(toy, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "newer glimmer"),
+        ({"version": 3}, "newer glimmer"),
         ({"format": "x"}, '"format"'),
         ({"messages": [{"role": "user"}]}, "take turns"),
     ],
@@ -184,3 +186,63 @@ def test_a_file_that_cannot_be_resumed_is_refused_with_the_reason(small, tmp_pat
     valid = json.loads((ROOT / "tests" / "data" / "released" / "conversation-v1.json").read_text())
     (tmp_path / "a.json").write_text(json.dumps(valid | change))
     assert message in refusal("chat", "Hi", "-m", small, "--resume", tmp_path / "a.json")
+
+
+def test_an_unknown_command_gets_a_suggestion_only_if_one_is_near(converse):
+    converse(
+        ("/paste", "Paste text as you would anywhere"),
+        ("/stats", "/help lists them."),
+        ("/model", "/help lists them."),
+        ("/quit", "Did you mean /exit?"),
+        ("/mem", "Did you mean /memory?"),
+        ("/sytsem", "Did you mean /system?"),
+    )
+
+
+def test_a_dropped_pdf_or_text_file_is_attached_and_saved(converse, small, tmp_path):
+    (tmp_path / "a report.pdf").write_bytes(pdf_bytes(["red", "blue", "green"]))
+    (tmp_path / "my notes").write_text("Buy milk.")
+    (tmp_path / "a.bin").write_bytes(b"\0\1")
+    converse(
+        (f"'{tmp_path / 'my notes'}' '{tmp_path / 'a.bin'}'", "not UTF-8", "`backticks`"),
+        (f"'{tmp_path / 'my notes'}'", "Attached my notes"),
+        (f"/file {tmp_path / 'a report.pdf'} --pages 3", "Attached a report.pdf (1 of 3 pages)."),
+        (f"'{tmp_path / 'a report.pdf'}' Why?", "Attached a report.pdf (3 pages).", "tok/s"),
+        (f"/save {tmp_path / 'chat.json'}", "Saved 1 turn"),
+        flags=["-m", small, "--max-tokens", 2, "--image-max-tokens", 4],
+    )
+    notes, chosen, whole, question = Conversation.open(tmp_path / "chat.json").turns[0].question
+    assert notes["text"] == "my notes:\nBuy milk.\n\n"
+    assert chosen["file"].selection == "3"
+    assert len(whole["file"].pages) == 3
+    assert question["text"] == "Why?"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
+def test_saving_over_a_link_to_a_private_file_keeps_the_link_and_the_mode(converse, tmp_path):
+    private = tmp_path / "private.json"
+    private.touch(mode=0o600)
+    link = tmp_path / "link.json"
+    link.symlink_to(private)
+    converse((f"/save {link}", "Saved 0 turns"), stdin="y\n")
+    assert link.is_symlink()
+    assert Conversation.open(private) == Conversation()
+    assert stat.S_IMODE(private.stat().st_mode) == 0o600
+
+
+def test_attachments_that_cannot_be_read_and_half_an_emoji_survive_resuming_and_saving(converse, tmp_path):
+    saved = json.loads((ROOT / "tests" / "data" / "released" / "conversation-v1.json").read_text())
+    saved["messages"][1]["content"][:0] = [
+        {"type": "video", "video": str(tmp_path / "moved.mp4")},
+        {"type": "image", "image": {"name": "junk.png", "base64": "AAAA"}},
+        {"type": "image", "image": {"name": "cut.png", "base64": "AAA?\ud83d"}},
+    ]
+    saved["messages"][2]["content"] = "Half \ud83d"
+    path = tmp_path / "chat.json"
+    path.write_text(json.dumps(saved))
+    converse(
+        (f"/load {path}", "will not see", "moved.mp4", "junk.png", "cut.png", "Half \N{REPLACEMENT CHARACTER}"),
+        (f"/save {tmp_path / 'again.json'}", "Saved 1 turn"),
+        ("/retry", "tok/s"),
+    )
+    assert json.loads((tmp_path / "again.json").read_text()) == saved

@@ -1,5 +1,7 @@
 import json
 import re
+import stat
+import sys
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -29,7 +31,7 @@ def test_the_profile_has_its_documented_shape(saved):
     assert phases["vision"]["streamed_bytes"] == profile["plan"]["host_bytes"]["disk"] - embedding_bytes
     assert max(nbytes for _, nbytes in profile["timeline"]) == measured["peak_bytes"]
     phase_peaks = [phase["resident_bytes"] + phase["transient_bytes"] for phase in phases.values()]
-    assert max(phase_peaks) == pytest.approx(measured["peak_bytes"], rel=0.01)
+    assert max(*phase_peaks, measured["peak_before_load_bytes"]) == pytest.approx(measured["peak_bytes"], rel=0.01)
 
 
 def test_a_long_timeline_is_thinned_without_losing_its_peak(small, monkeypatch):
@@ -94,3 +96,21 @@ def test_a_damaged_profile_is_refused_with_the_reason(saved, tmp_path, old, new,
 
 def test_the_page_never_overwrites_its_profile(saved):
     assert "overwrite" in refusal("profile", saved, "--html", saved)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no modes")
+def test_a_profile_and_a_page_keep_the_modes_of_the_files_that_they_replace(small, tmp_path):
+    paths = [tmp_path / "run.json", tmp_path / "run.html"]
+    for path in paths:
+        path.touch()
+        path.chmod(0o640)
+    refusal("chat", "Hi", "-m", small, "--vram-budget", "1MB", "--memory-profile", paths[0], status=3)
+    assert glimmer("profile", paths[0], "--html", paths[1]).exit_code == 0
+    assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o640, 0o640]
+
+
+def test_a_profile_never_overwrites_an_input(small, tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_text("mine")
+    assert "overwrite" in refusal("chat", "Hi", "-m", small, "--file", notes, "--memory-profile", notes)
+    assert notes.read_text() == "mine"

@@ -139,6 +139,6 @@ def test_a_failed_read_gives_an_error_and_a_profile_and_is_tried_again(small, co
         weights.rename(tmp_path / "away")
         with pytest.raises(GlimmerError, match=r"Cannot read .*model\.safetensors.*profile\.json"):
             list(events)
-        assert json.loads(profile.read_text())["outcome"] == "failed"
+        assert "Cannot read" in json.loads(profile.read_text())["error"]
         (tmp_path / "away").rename(weights)
         assert model.chat(ask("Hello"), max_tokens=4).token_ids == expected
