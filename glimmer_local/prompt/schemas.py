@@ -5,6 +5,7 @@ of it may be malformed, and its references may form a cycle.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -13,6 +14,7 @@ from glimmer_local.errors import InputError
 from glimmer_local.options import MAX_DEPTH, Schema, checked_json
 
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+LIST_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -64,64 +66,45 @@ def resolve(schema: object, root: Schema) -> Schema:
         reference = schema.get("$ref") if isinstance(schema, Mapping) else None
         if not isinstance(reference, str):
             break
-        schema = _find_target(reference, root)
+        schema = find_target(reference, root)
     return schema if isinstance(schema, Mapping) else {}
 
 
 def branches(schema: object, root: Schema) -> Iterator[Schema]:
-    """A schema and all those that it combines by `anyOf`, `oneOf` or `allOf`, each once."""
-    pending = [schema]
-    seen: dict[int, Schema] = {}  # holding each branch keeps its id from being used again
-    while pending:
-        branch = resolve(pending.pop(), root)
-        if id(branch) in seen:
-            continue
-        seen[id(branch)] = branch
-        yield branch
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += as_list(branch.get(keyword))
+    """A schema and all those that it refers to or combines by `anyOf`, `oneOf` or `allOf`, each once."""
+    return _reachable(schema, root, ("anyOf", "oneOf", "allOf"))
 
 
 def conjuncts(schema: object, root: Schema) -> Iterator[Schema]:
     """A schema and all those that must hold with it, by `$ref` or `allOf`, each once."""
+    return _reachable(schema, root, ("allOf",))
+
+
+def _reachable(schema: object, root: Schema, keywords: tuple[str, ...]) -> Iterator[Schema]:
     pending = [schema]
     seen: set[int] = set()
     while pending:
-        conjunct = pending.pop()
-        if not isinstance(conjunct, Mapping) or id(conjunct) in seen:
+        part = pending.pop()
+        if not isinstance(part, Mapping) or id(part) in seen:
             continue
-        seen.add(id(conjunct))
-        yield conjunct
-        pending += as_list(conjunct.get("allOf"))
-        if isinstance(reference := conjunct.get("$ref"), str):
-            pending.append(_require_target(reference, root))
+        seen.add(id(part))
+        yield part
+        for keyword in keywords:
+            pending += as_list(part.get(keyword))
+        if isinstance(reference := part.get("$ref"), str):
+            pending.append(find_target(reference, root))
 
 
-def make_standalone(schema: Schema, root: Schema) -> Schema:
-    """A part of `root` as a schema by itself. Its `$defs` hold a copy of each other part that it refers to."""
-    indices: dict[str, int] = {}  # of each reference's target in `targets`
-    targets: list[object] = []
-
-    def copy(value: Any) -> Any:
+def objects_in(schema: Schema) -> Iterator[tuple[Schema, int]]:
+    """Every JSON object in a schema, with how deep it lies. No reference is followed."""
+    pending: list[tuple[object, int]] = [(schema, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if isinstance(value, Mapping):
+            yield value, depth
+            value = list(value.values())
         if isinstance(value, list):
-            return [copy(item) for item in value]
-        if not isinstance(value, Mapping):
-            return value
-        # Either of these would start a new document, in which the rewritten references would not be found.
-        dropped = [key for key in ("$id", "$schema") if isinstance(value.get(key), str)]
-        copied = {key: copy(inner) for key, inner in value.items() if key not in dropped}
-        if isinstance(reference := copied.get("$ref"), str):
-            if reference not in indices:
-                indices[reference] = len(targets)
-                targets.append(_require_target(reference, root))
-            copied["$ref"] = f"#/$defs/{indices[reference]}"
-        return copied
-
-    standalone: dict[str, Any] = copy(schema)
-    definitions = {}
-    for index, target in enumerate(targets):  # copying a target may append further ones
-        definitions[str(index)] = copy(target)
-    return standalone | {"$defs": definitions}
+            pending += [(item, depth + 1) for item in value if isinstance(item, list | Mapping)]
 
 
 def depth_through_references(schema: Schema) -> int:
@@ -130,35 +113,23 @@ def depth_through_references(schema: Schema) -> int:
     It needs no reference to be resolved, so it holds for every kind of them, and for cycles.
     """
     deepest_use: dict[str, int] = {}  # of each reference
-    pending: list[tuple[object, int]] = [(schema, 0)]
-    while pending:
-        value, depth = pending.pop()
-        if isinstance(value, list):
-            pending += [(item, depth + 1) for item in value]
-        elif isinstance(value, Mapping):
-            pending += [(inner, depth + 1) for inner in value.values()]
-            if isinstance(reference := value.get("$ref"), str):
-                deepest_use[reference] = max(depth, deepest_use.get(reference, 0))
+    for part, depth in objects_in(schema):
+        if isinstance(reference := part.get("$ref"), str):
+            deepest_use[reference] = max(depth, deepest_use.get(reference, 0))
     return sum(deepest_use.values())
 
 
-def _find_target(reference: str, root: Schema) -> object:
+def find_target(reference: str, root: Schema) -> object:
     """The part of `root` that a JSON Pointer (RFC 6901) names, or None."""
     document, *steps = unquote(reference).split("/")
     if document != "#":
         return None
     target: object = root
     for step in steps:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        if not isinstance(target, Mapping):
+        if isinstance(target, Mapping):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list) and LIST_INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
             return None
-        target = target.get(step.replace("~1", "/").replace("~0", "~"))
-    return target
-
-
-def _require_target(reference: str, root: Schema) -> object:
-    target = _find_target(reference, root)
-    if target is None:
-        raise InputError(f"A schema cannot be enforced: its $ref {reference!r:.100} points to no part of it.")
     return target

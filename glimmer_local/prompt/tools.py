@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from glimmer_local.errors import InputError
@@ -22,8 +23,8 @@ class Tool:
     parameters: Schema
     strict: bool  # whether its arguments are held to the schema even when the request does not force a call
 
-    @property
-    def properties(self) -> dict[str, object]:
+    @cached_property
+    def properties(self) -> Mapping[str, object]:
         """The schema of each parameter by name, gathered from all branches of the tool's schema."""
         properties: dict[str, object] = {}
         for branch in branches(self.parameters, self.parameters):

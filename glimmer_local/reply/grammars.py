@@ -13,6 +13,7 @@ A bare string and its closing tag are one terminal, since the lexer could not ot
 
 import json
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from glimmer_local.errors import InputError
@@ -21,21 +22,29 @@ from glimmer_local.prompt.schemas import (
     allowed_types,
     allowed_values,
     as_list,
+    branches,
     conjuncts,
-    depth_through_references,
-    make_standalone,
     resolve,
 )
 from glimmer_local.prompt.tools import Tool
+from glimmer_local.reply.schema_limits import (
+    PARTS_PER_FIXED_CHARACTER,
+    PARTS_PER_READ,
+    GrammarBudget,
+    schema_parts,
+    string_parts,
+    value_parts,
+)
+from glimmer_local.reply.standalone_schema import make_standalone
+from glimmer_local.reply.tags import MAX_NAME_CHARACTERS
 
 PARAMETER_END = "</atem:parameter>"
 NO_CLOSING_TAG = r"~/(?s:.*<\/atem:parameter>.*)/"
 ANY_TEXT = "(?s:.*)"
+PARAMETER_NAME = re.compile(rf'[^"\n]{{0,{MAX_NAME_CHARACTERS}}}')  # what a call's parser can read back
+PATTERN_ESCAPES = {"/": r"\/", "\n": r"\n", "\\\n": r"\n"}  # of what would end a regex in Lark
 # With free whitespace, a model that does not know what to write could go on for ever.
 JSON_STYLE = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}}
-
-# llguidance follows references by recursion. On a stack of 8 MB it survived a depth of 2,048 and crashed at 4,096.
-MAX_DEPTH_THROUGH_REFERENCES = 1500
 
 # The keywords that bear on a string.
 STRING_KEYWORDS = {"type", "const", "enum", "pattern", "minLength", "maxLength", "anyOf", "oneOf", "not", "if"}
@@ -61,19 +70,22 @@ class Fragment(NamedTuple):
     rules: list[str]
 
 
-def answer_grammar(schema: Schema, optional_prefix: str = "") -> str:
+def answer_grammar(schema: Schema, budget: GrammarBudget, optional_prefix: str = "") -> str:
+    budget.begin("The schema")
     start = f"{json.dumps(optional_prefix)}? answer" if optional_prefix else "answer"
-    return f"start: {start}\nanswer: {_json_expression(schema)}\n"
+    return f"start: {start}\nanswer: {_json_expression(schema, schema, budget)}\n"
 
 
-def call_grammar(tool: Tool) -> str:
+def call_grammar(tool: Tool, budget: GrammarBudget) -> str:
+    budget.begin(f"The schema of {tool.name}")
+    tool = replace(tool, parameters=make_standalone(tool.parameters, tool.parameters))
     opening = json.dumps(f'<atem:function_calls>\n<atem:invoke name="{tool.name}">\n')
     closing = json.dumps("</atem:invoke>\n</atem:function_calls>")
-    parameters = _parameters_fragment(tool)
+    parameters = _parameters_fragment(tool, budget)
     return "\n".join([f"start: {opening} {parameters.expression} {closing}", *parameters.rules, ""])
 
 
-def _parameters_fragment(tool: Tool) -> Fragment:
+def _parameters_fragment(tool: Tool, budget: GrammarBudget) -> Fragment:
     """Parameters come in the schema's order, as the template would write them."""
     root = tool.parameters
     schema = resolve(root, root)
@@ -82,36 +94,48 @@ def _parameters_fragment(tool: Tool) -> Fragment:
     required = schema.get("required", [])
     if not isinstance(required, list):
         raise InputError(f"The schema of {tool.name} cannot be enforced: it must be an object with listed properties.")
-    properties = tool.properties
+    properties = dict(tool.properties)
+    budget.spend(PARTS_PER_READ * len(required))
     for key in required:
         if isinstance(key, str):
             properties.setdefault(key, {})
 
     additional = schema.get("additionalProperties", False)
     if not properties and additional is not False:
-        value = _value_fragment(additional, root, "0")
-        rule = rf'any: "<atem:parameter name=\"" /[^"<>\n]+/ "\">" {value.expression} "\n"'
+        value = _value_fragment(additional, root, budget, "0")
+        rule = rf'any: "<atem:parameter name=\"" /[^"<>\n]{{1,{MAX_NAME_CHARACTERS}}}/ "\">" {value.expression} "\n"'
         return Fragment("any*", [rule, *value.rules])
 
     sequence = []
     rules = []
     for index, (key, property_schema) in enumerate(properties.items()):
+        if not PARAMETER_NAME.fullmatch(key):
+            raise InputError(
+                f"The schema of {tool.name} cannot be enforced: the name {key!r:.60} has a quote, a line break or over "
+                f"{MAX_NAME_CHARACTERS} characters. Rename it."
+            )
         opening = json.dumps(f'<atem:parameter name="{key}">')
-        value = _value_fragment(property_schema, root, str(index))
+        budget.spend(value_parts(key) + PARTS_PER_FIXED_CHARACTER * len(opening))
+        value = _value_fragment(property_schema, root, budget, str(index))
         rules += [rf'p{index}: {opening} {value.expression} "\n"', *value.rules]
         sequence.append(f"p{index}" if key in required else f"p{index}?")
     return Fragment(" ".join(sequence), rules)
 
 
-def _value_fragment(schema: object, root: Schema, label: str, shared: Schema | None = None) -> Fragment:
+def _value_fragment(
+    schema: object, root: Schema, budget: GrammarBudget, label: str, shared: Schema | None = None
+) -> Fragment:
     """A parameter's value and its closing tag. A string is written bare, and any other value as JSON.
 
     `label` makes the names of the rules unique. If `schema` is one option of a choice (`anyOf` or `oneOf`), `shared`
     holds the keywords beside that choice, which apply to every option.
     """
+    for branch in branches(schema, root):  # they are read again for each parameter that refers to them
+        listed = allowed_values(branch) + as_list(branch.get("type"))
+        budget.spend(PARTS_PER_READ * (1 + len(listed)))
     types = allowed_types(schema, root)
     if types and "string" not in types:
-        return _json_fragment([schema, shared] if shared else [schema], root, label)
+        return _json_fragment([schema, shared] if shared else [schema], root, budget, label)
 
     keywords = _gather_string_keywords({"allOf": [schema, shared]}, root)
     choices = keywords.keys() & {"anyOf", "oneOf"}
@@ -121,14 +145,17 @@ def _value_fragment(schema: object, root: Schema, label: str, shared: Schema | N
     options = as_list(keywords.pop(choices.pop())) if choices else []
 
     if values := allowed_values(keywords):
-        return _any_of([_literal_fragment(value) for value in values])
+        return _values_fragment(values, budget, label)
     if options:
         return _any_of(
-            [_value_fragment(option, root, f"{label}_{index}", keywords) for index, option in enumerate(options)]
+            [
+                _value_fragment(option, root, budget, f"{label}_{index}", keywords)
+                for index, option in enumerate(options)
+            ]
         )
-    alternatives = [_string_fragment(keywords, label)]
+    alternatives = [_string_fragment(keywords, budget, label)]
     if other_types := sorted(allowed_types(keywords, root) - {"string"}):
-        alternatives.append(_json_fragment([schema, {"type": other_types}], root, label))
+        alternatives.append(_json_fragment([schema, {"type": other_types}], root, budget, label))
     return _any_of(alternatives)
 
 
@@ -138,27 +165,31 @@ def _any_of(alternatives: list[Fragment]) -> Fragment:
     return Fragment(f"({expression})", rules)
 
 
-def _literal_fragment(value: object) -> Fragment:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return Fragment(json.dumps(text + PARAMETER_END, ensure_ascii=False), [])
+def _values_fragment(values: list[Any], budget: GrammarBudget, label: str) -> Fragment:
+    """The values are one terminal, since the parser would keep an item for each of several."""
+    literals = []
+    for value in values:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        budget.spend(value_parts(text))
+        literals.append(json.dumps(text, ensure_ascii=False))
+    budget.spend(1)
+    return Fragment(f"V{label}", [f'V{label}: ({" | ".join(literals)}) "{PARAMETER_END}"'])
 
 
-def _json_fragment(schemas: list[Any], root: Schema, label: str) -> Fragment:
+def _json_fragment(schemas: list[Any], root: Schema, budget: GrammarBudget, label: str) -> Fragment:
     """A value in JSON that satisfies all of `schemas`."""
-    schema = make_standalone({"allOf": schemas}, root)
-    return Fragment(f'j{label} "{PARAMETER_END}"', [f"j{label}: {_json_expression(schema)}"])
+    expression = _json_expression({"allOf": schemas}, root, budget)
+    return Fragment(f'j{label} "{PARAMETER_END}"', [f"j{label}: {expression}"])
 
 
-def _json_expression(schema: Schema) -> str:
-    if (depth := depth_through_references(schema)) > MAX_DEPTH_THROUGH_REFERENCES:
-        raise InputError(
-            f"A schema cannot be enforced: its references could nest {depth:,} deep, and the limit is "
-            f"{MAX_DEPTH_THROUGH_REFERENCES:,}. Use fewer definitions."
-        )
-    return f"%json {json.dumps({**schema, **JSON_STYLE})}"
+def _json_expression(schema: Schema, root: Schema, budget: GrammarBudget) -> str:
+    standalone = make_standalone(schema, root)
+    budget.spend(schema_parts(standalone))
+    return f"%json {json.dumps({**standalone, **JSON_STYLE})}"
 
 
-def _string_fragment(keywords: Schema, label: str) -> Fragment:
+def _string_fragment(keywords: Schema, budget: GrammarBudget, label: str) -> Fragment:
+    budget.spend(1 + string_parts(keywords))
     shortest = keywords.get("minLength", 0)
     longest = keywords.get("maxLength", "")
     regexes = [f"/(?s:.{{{shortest},{longest}}})/", NO_CLOSING_TAG]
@@ -177,7 +208,7 @@ def _translate_pattern(pattern: str) -> str:
     if characters[-1:] == ["$"]:
         after = ""
         del characters[-1]
-    inside = "".join(r"\/" if character == "/" else character for character in characters)
+    inside = "".join(PATTERN_ESCAPES.get(character, character) for character in characters)
     return f"/{before}(?:{inside}){after}/"
 
 
@@ -188,8 +219,8 @@ def _gather_string_keywords(schema: object, root: Schema) -> dict[str, Any]:
         for key in conjunct.keys() & STRING_KEYWORDS:
             value = conjunct[key]
             if key == "type":  # only the types that every conjunct allows remain
-                types = as_list(value)
-                keywords[key] = [name for name in types if name in keywords.get(key, types)]
+                types = {name for name in as_list(value) if isinstance(name, str)}
+                keywords[key] = sorted(types.intersection(keywords.get(key, types)))
             elif keywords.setdefault(key, value) != value:
                 raise InputError(f"A parameter's schema cannot be enforced: it gives one string's {key} twice.")
     return keywords

@@ -19,7 +19,8 @@ from glimmer_local.prompt.control_tokens import END_OF_MESSAGE, END_OF_TURN, MES
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
 from glimmer_local.reply.grammars import answer_grammar, call_grammar
-from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammar
+from glimmer_local.reply.schema_limits import GrammarBudget
+from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammars
 
 # The most memory that checking, compiling and running one request's grammars takes, within the limits on schemas.
 GRAMMAR_WORK_BYTES = 32 * 2**20
@@ -63,16 +64,20 @@ def _allowed_recipients(
         tools = {}
 
     recipients: dict[str, str | None] = dict.fromkeys(tools)
+    budget = GrammarBudget()
+    grammars = {}  # by what an error calls their schemas
     for tool in tools.values():
         if must_call or tool.strict:
-            recipients[tool.name] = check_grammar(call_grammar(tool), f"The schema of {tool.name}")
+            recipients[tool.name] = grammars[f"The schema of {tool.name}"] = call_grammar(tool, budget)
 
     grammar = None
     if (schema := options.schema) is not None:
         # A model without channels answers straight after "Assistant:", and so may want to begin with a space.
-        grammar = check_grammar(answer_grammar(schema, "" if has_channels else " "), "The schema")
+        grammar = grammars["The schema"] = answer_grammar(schema, budget, "" if has_channels else " ")
     if not must_call:
         recipients[USER] = grammar
+    if grammars:
+        check_grammars(grammars)
     return recipients
 
 

@@ -5,7 +5,8 @@ import pytest
 from glimmer_local import InputError
 from glimmer_local.prompt.tools import read_tools
 from glimmer_local.reply.grammars import call_grammar
-from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammar
+from glimmer_local.reply.schema_limits import GrammarBudget
+from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammars
 from tests.support.serving import invoke
 
 TOY_VOCABULARY = 768
@@ -15,7 +16,9 @@ def grammar_for(schema, beside=None):
     """The grammar of a tool `f` whose parameter `a` has this schema. `beside` goes into the tool's own schema."""
     parameters = {"properties": {"n": {"anyOf": [{"type": "integer"}]}, "a": schema}, "$defs": {"e <": {"enum": ["x"]}}}
     tools = read_tools([{"name": "f", "parameters": parameters | (beside or {})}])
-    return check_grammar(call_grammar(tools["f"]), "The schema")
+    grammar = call_grammar(tools["f"], GrammarBudget())
+    check_grammars({"The schema": grammar})
+    return grammar
 
 
 @pytest.fixture(scope="module")

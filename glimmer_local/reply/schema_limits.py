@@ -1,0 +1,288 @@
+"""Limits on a schema that is to be enforced, counted in what llguidance will make of it.
+
+llguidance has limits of its own on a grammar, but none on the memory that it takes to turn a schema into one. It
+compiles a definition once, however often it is referred to. But where several schemas must hold at once, it copies
+their definitions in and multiplies out their choices.
+
+Size is counted in parts. A part is one subschema, or whatever else takes about as much memory.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from glimmer_local.errors import InputError
+from glimmer_local.options import Schema
+from glimmer_local.prompt.schemas import allowed_values, as_list, depth_through_references, find_target, objects_in
+from glimmer_local.reply.standalone_schema import NAMED_SCHEMA_KEYWORDS, SCHEMA_KEYWORDS, VALUE_KEYWORDS
+
+MAX_PARTS = 1000  # in one grammar. Measured: up to 21 KB each, once compiled.
+MAX_REQUEST_PARTS = 20_000  # in all of a request's grammars, which are checked one at a time
+# llguidance follows references by recursion. On a stack of 8 MB it survived a depth of 2,048 and crashed at 4,096.
+MAX_DEPTH_THROUGH_REFERENCES = 1500
+# llguidance reads ahead through all text that leaves no choice. Measured: 0.7 KB for each character.
+MAX_FIXED_CHARACTERS = 4096
+MAX_PATTERN_CHARACTERS = 1000
+
+PARTS_PER_VALUE = 0.1  # of an enum
+PARTS_PER_READ = 1 / 50  # of something that writing a grammar only looks at, which takes time but no memory
+PARTS_PER_CHARACTER = 1 / 200  # of a name or a value
+PARTS_PER_FIXED_CHARACTER = 1 / 30  # of text that may leave no choice, since one such text can run on into the next
+SHORT_VALUE_BYTES = 24  # so much of a value is covered by the part of the schema that lists it
+PARTS_PER_PATTERN_CHARACTER = 1 / 20
+PARTS_PER_UNICODE_CLASS = 2  # each has hundreds of ranges
+PARTS_PER_CASELESS_CLASS = 5  # the case of each character in it is folded, which takes up to 6 ms
+PARTS_PER_OPTIONAL_PAIR = 1 / 500  # what follows each `?` or `*` is copied for every one before it
+PARTS_PER_PATTERN_PAIR = 1 / 20  # each of `patternProperties` is compared with every other, and with every name
+
+_COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
+_PATTERN_TOKEN = re.compile(r"(?s)\{\s*(?P<least>\d+)[\d,\s]*\}|\\[pPxu]\{[^}]*\}|\\?.")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class GrammarBudget:
+    """Counts the parts of one request's grammars as they are written, so that the writing is bounded too."""
+
+    def __init__(self) -> None:
+        self._what = "The schema"
+        self._parts = 0.0
+        self._request_parts = 0.0
+
+    def begin(self, what: str) -> None:
+        """Starts on another grammar. `what` names its schema in the error."""
+        self._what = what
+        self._parts = 0
+
+    def spend(self, parts: float) -> None:
+        self._parts += parts
+        self._request_parts += parts
+        if not self._parts <= MAX_PARTS:
+            raise InputError(
+                f"{self._what} cannot be enforced: with its references and choices written out, it is over the limit "
+                f"of {MAX_PARTS:,} parts. Use fewer properties, values and patterns, or fewer allOf."
+            )
+        if self._request_parts > MAX_REQUEST_PARTS:
+            raise InputError(
+                f"The tools' schemas cannot be enforced: together they are over the limit of {MAX_REQUEST_PARTS:,} "
+                "parts. Make fewer tools strict, or name one in tool_choice."
+            )
+
+
+@dataclass(frozen=True)
+class _Size:
+    parts: float = 1  # with each reference as one part
+    inlined: float = 1  # the parts with each reference replaced by its target
+    choices: float = 1  # the most alternatives that any one value in it has
+    wildcard: float = 0  # the parts that it may apply to every property of another schema
+    recursive: bool = False
+
+
+def schema_parts(schema: Schema) -> float:
+    """The size of a schema from `make_standalone`. It raises InputError if the schema is over any other limit."""
+    if (depth := depth_through_references(schema)) > MAX_DEPTH_THROUGH_REFERENCES:
+        raise InputError(
+            f"A schema cannot be enforced: its references could nest {depth:,} deep, and the limit is "
+            f"{MAX_DEPTH_THROUGH_REFERENCES:,}. Use fewer definitions."
+        )
+    sizes = _Sizes(schema)
+    return sum(sizes.of(part).parts for part in [schema, *schema["$defs"].values()])
+
+
+def value_parts(value: object) -> float:
+    """The size of a fixed value or a name. An object or a list becomes a schema for each thing in it."""
+    if isinstance(value, Mapping):
+        return 1 + sum(1 + value_parts(key) + value_parts(inner) for key, inner in value.items())
+    if isinstance(value, list):
+        return 1 + sum(1 + value_parts(item) for item in value)
+    if not isinstance(value, str):
+        return PARTS_PER_VALUE
+    _check_fixed_length(len(value), "a name or a value")
+    _check_unicode(value)
+    length = len(value.encode())
+    excess = max(length - SHORT_VALUE_BYTES, 0)
+    return PARTS_PER_VALUE + PARTS_PER_CHARACTER * length + PARTS_PER_FIXED_CHARACTER * excess
+
+
+def string_parts(schema: Schema) -> float:
+    """The size of a schema's `pattern`, after a check of that and of its `minLength`."""
+    shortest = schema.get("minLength", 0)
+    _check_fixed_length(shortest, "a minLength")
+    pattern = schema.get("pattern")
+    if not isinstance(pattern, str):
+        return 0
+    return _pattern_parts(pattern) + PARTS_PER_FIXED_CHARACTER * float(shortest)
+
+
+class _Sizes:
+    """The size of every subschema. References go deeper than Python's recursion may, so it keeps its own stack."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._sizes: dict[int, _Size] = {}
+        # A reference back to a schema that is still being measured could lead anywhere in the document.
+        self._cycle = _Size(wildcard=sum(1 for _ in objects_in(root)), recursive=True)
+        pending: list[tuple[object, bool]] = [(root, False)]
+        while pending:
+            schema, has_inner_sizes = pending.pop()
+            if not isinstance(schema, Mapping):
+                continue
+            if has_inner_sizes:
+                self._sizes[id(schema)] = self._measure(schema)
+            elif id(schema) not in self._sizes:
+                self._sizes[id(schema)] = self._cycle
+                pending.append((schema, True))
+                pending += [(inner, False) for inner in _subschemas(schema, schema.keys())]
+                if "$ref" in schema:
+                    pending.append((find_target(schema["$ref"], root), False))
+
+    def of(self, schema: object) -> _Size:
+        if isinstance(schema, Mapping):
+            return self._sizes.get(id(schema), _Size())
+        parts = 0 if isinstance(schema, bool) else value_parts(schema)
+        return _Size(parts, parts)
+
+    def _measure(self, schema: Schema) -> _Size:
+        conjuncts = [self.of(inner) for inner in as_list(schema.get("allOf"))]
+        if "$ref" in schema:
+            conjuncts.append(replace(self.of(find_target(schema["$ref"], self._root)), parts=1))
+        for keyword in ("anyOf", "oneOf"):
+            if options := [self.of(inner) for inner in as_list(schema.get(keyword))]:
+                conjuncts.append(replace(_side_by_side(options), choices=sum(size.choices for size in options)))
+        if schema.keys() - {*_COMBINING_KEYWORDS, "$defs"}:
+            conjuncts.append(self._measure_own(schema))
+        size = reduce(_intersect, conjuncts) if conjuncts else _Size()
+        if "oneOf" in schema:  # its options are compared, references and all, to prove that none overlap
+            size = replace(size, parts=size.parts + size.inlined * PARTS_PER_VALUE)
+        return size
+
+    def _measure_own(self, schema: Schema) -> _Size:
+        """Counts the keywords that do not combine schemas."""
+        values = allowed_values(schema)
+        parts = 1 + string_parts(schema) + sum(map(value_parts, values))
+        for keyword in schema.keys() & VALUE_KEYWORDS - {"const", "enum", "pattern", "required"}:
+            if isinstance(schema[keyword], list | Mapping | str):
+                parts += PARTS_PER_CHARACTER * len(str(schema[keyword]))
+
+        properties = _names(schema, "properties")
+        parts += sum(value_parts(name) - PARTS_PER_VALUE for name in properties)  # each has a part for its schema
+        required = as_list(schema.get("required"))
+        unlisted = [name for name in required if not (isinstance(name, str) and name in properties)]
+        parts += sum(1 + value_parts(name) for name in unlisted)
+        patterns = _names(schema, "patternProperties")
+        parts += sum(map(_pattern_parts, patterns))
+        parts += PARTS_PER_PATTERN_PAIR * len(patterns) * (len(patterns) + len(properties))
+
+        inner = [self.of(inner) for inner in _subschemas(schema, schema.keys() - set(_COMBINING_KEYWORDS))]
+        size = _side_by_side([_Size(parts, parts), *inner])
+        wildcard = sum(
+            self.of(inner).inlined for inner in _subschemas(schema, ["additionalProperties", "patternProperties"])
+        )
+        # Another schema is applied to each type, to each value, and to each position of a tuple.
+        copies = max(len(as_list(schema.get("type"))), PARTS_PER_VALUE * len(values), 1)
+        positions = max(len(as_list(schema.get("prefixItems"))), len(as_list(schema.get("items"))), 1)
+        size = replace(size, choices=max(size.choices * positions, copies), wildcard=max(size.wildcard, wildcard))
+
+        # A schema's own wildcards apply to the names that it only requires, and its patterns to those that it lists.
+        names = len(unlisted) + (len(properties) if patterns else 0)
+        extra = wildcard * names if names else 0
+        return replace(size, parts=size.parts + extra, inlined=size.inlined + extra)
+
+
+def _names(schema: Schema, keyword: str) -> Mapping[str, object]:
+    value = schema.get(keyword)
+    return value if isinstance(value, Mapping) else {}
+
+
+def _subschemas(schema: Schema, keywords: Iterable[str]) -> Iterator[object]:
+    for keyword in keywords:
+        value = schema.get(keyword)
+        if keyword in NAMED_SCHEMA_KEYWORDS and isinstance(value, Mapping):
+            yield from value.values()
+        elif keyword in SCHEMA_KEYWORDS or keyword in NAMED_SCHEMA_KEYWORDS:
+            yield from as_list(value)
+
+
+def _side_by_side(sizes: list[_Size]) -> _Size:
+    return _Size(
+        parts=sum(max(size.parts, PARTS_PER_VALUE) for size in sizes),
+        inlined=sum(max(size.inlined, PARTS_PER_VALUE) for size in sizes),
+        choices=max(size.choices for size in sizes),
+        wildcard=max(size.wildcard for size in sizes),
+        recursive=any(size.recursive for size in sizes),
+    )
+
+
+def _intersect(first: _Size, second: _Size) -> _Size:
+    """Each schema is copied for each of the other's choices, and its wildcards for each of the other's parts."""
+    parts = first.inlined * second.choices + second.inlined * first.choices
+    for one, other in ((first, second), (second, first)):
+        if one.wildcard and other.inlined >= 2:  # a smaller one has no properties
+            parts += one.wildcard * other.inlined
+    if first.recursive and second.recursive:  # they may unroll each other without end
+        parts = math.inf
+    return _Size(
+        parts=parts,
+        inlined=parts,
+        choices=float(first.choices) * second.choices,
+        wildcard=first.wildcard + second.wildcard,
+        recursive=first.recursive or second.recursive,
+    )
+
+
+def _pattern_parts(pattern: str) -> float:
+    if len(pattern) > MAX_PATTERN_CHARACTERS:
+        raise InputError(
+            f"A schema cannot be enforced: a pattern has {len(pattern):,} characters, and the limit is "
+            f"{MAX_PATTERN_CHARACTERS:,}. Shorten it."
+        )
+    _check_unicode(pattern)
+    unrolled = _unrolled_length(pattern)
+    _check_fixed_length(unrolled, "a pattern, with its repeats written out,")
+    parts = 1 + PARTS_PER_PATTERN_CHARACTER * len(pattern) + PARTS_PER_FIXED_CHARACTER * unrolled
+    parts += PARTS_PER_UNICODE_CLASS * len(re.findall(r"\\[pP]", pattern))
+    parts += PARTS_PER_OPTIONAL_PAIR * (pattern.count("?") + pattern.count("*")) ** 2
+    if re.search(r"\(\?[a-zA-Z]*i", pattern):
+        parts += PARTS_PER_CASELESS_CLASS * len(re.findall(r"\[|\\[pP]", pattern))
+    return parts
+
+
+def _unrolled_length(pattern: str) -> int:
+    """A bound on a pattern's length if each `{n}` or `{n,m}` is written as n copies of what it repeats."""
+    groups = [0]  # the length so far of each group that is open
+    last = 0  # the length of what a count would repeat
+    classes = 0  # how many brackets are open
+    for token in _PATTERN_TOKEN.finditer(pattern):
+        if classes or token[0] == "[":
+            classes += (token[0] == "[") - (token[0] == "]")
+            last = 0 if classes else 1
+            groups[-1] += last
+        elif token["least"]:
+            repeated = last * max(int(token["least"]), 1)
+            groups[-1] += repeated - last
+            last = repeated
+        elif token[0] == "(":
+            groups.append(0)
+        elif token[0] == ")":
+            if len(groups) == 1:
+                raise InputError(f"A schema cannot be enforced: its pattern {pattern!r:.100} has an unmatched ).")
+            last = groups.pop()
+            groups[-1] += last
+        else:
+            is_modifier = token[0] in "?*+" or token[0].isspace()  # a count after it may repeat what came before
+            last = max(last, 1) if is_modifier else 1
+            groups[-1] += 1
+    return sum(groups)
+
+
+def _check_fixed_length(length: int, what: str) -> None:
+    if length > MAX_FIXED_CHARACTERS:
+        raise InputError(
+            f"A schema cannot be enforced: {what} is over the limit of {MAX_FIXED_CHARACTERS:,} characters. Shorten it."
+        )
+
+
+def _check_unicode(text: str) -> None:
+    if _SURROGATE.search(text):
+        raise InputError(f"A schema cannot be enforced: {text!a:.60} has half of a surrogate pair. Remove it.")
