@@ -23,7 +23,9 @@ from glimmer_local.reply.schema_limits import GrammarBudget
 from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammars
 
 # The most memory that checking, compiling and running one request's grammars takes, within the limits on schemas.
-GRAMMAR_WORK_BYTES = 32 * 2**20
+# Measured on Muse Glimmer's vocabulary: about 7 MiB for a usual schema, and up to 62 MiB for a large one with a long
+# string under a maxLength. The parser also keeps 0.2 KB for each token, or 3 KB in a list with 300 options an item.
+GRAMMAR_WORK_BYTES = 64 * 2**20
 
 Rule = Callable[[Tensor], Tensor]  # from the model's logits, [vocabulary], to those that are sampled from
 

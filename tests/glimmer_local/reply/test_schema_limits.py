@@ -123,7 +123,7 @@ TODO = record({"content": string(minLength=1), "status": string(enum=["pending",
 SAFE_INTEGER = INTEGER | {"minimum": 1 - 2**53, "maximum": 2**53 - 1}
 REAL = {
     "Pydantic's": Tree.model_json_schema(),
-    "zod's": record({"todos": {"type": "array", "items": TODO}, "n": SAFE_INTEGER, "url": string(format="uri")})
+    "zod's": record({"todos": {"type": "array", "items": TODO}, "n": SAFE_INTEGER, "day": string(format="date")})
     | {"$schema": "http://json-schema.org/draft-07/schema#"},
     "inheritance": record({"a": {"allOf": [{"type": "object", "properties": fields(20, name)} for name in "abcd"]}}),
     "shared definitions": chain(40, lambda reference: record({"a": reference, "b": reference})),
