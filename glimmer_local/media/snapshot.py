@@ -121,6 +121,10 @@ class Reader(io.BufferedReader):
         self._view = _View(snapshot, [range(snapshot.size)] if runs is None else runs, ending)
         super().__init__(self._view)
 
+    def read(self, size: int | None = -1, /) -> bytes:
+        """A damaged file may state any length, and the base class allocates all of it before it reads."""
+        return super().read(size if size is None else min(size, self._view.size))
+
     @property
     def bytes_read(self) -> int:
         return self._view.bytes_read
@@ -143,6 +147,7 @@ class _View(io.RawIOBase):
         self._runs = runs
         self._starts = [0, *accumulate(map(len, runs))]  # Each run's position in the view, and then the ending's.
         self._ending = ending
+        self.size = self._starts[-1] + len(ending)
         self._position = 0
 
     def readable(self) -> bool:
@@ -159,13 +164,13 @@ class _View(io.RawIOBase):
             return file.fileno()
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._starts[-1] + len(self._ending)}
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}
         self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readall(self) -> bytes:
         """It refuses before it reads, and grows one buffer where joining pieces would take twice the memory."""
-        left_bytes = max(0, self._starts[-1] + len(self._ending) - self._position)
+        left_bytes = max(0, self.size - self._position)
         self._check_limit(left_bytes)
         whole = io.BytesIO()
         shutil.copyfileobj(self, whole)

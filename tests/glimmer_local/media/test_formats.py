@@ -146,6 +146,11 @@ def jpeg_of_many_scans():
     return data[:-2] + last_scan * 100 + data[-2:]
 
 
+def jpeg_2000_with_a_huge_box():
+    signature = saved(RED_BLUE, "JPEG2000")[:12]
+    return signature + struct.pack(">I4sQ", 1, b"jp2h", 10**15)
+
+
 def icon_around(png):
     return struct.pack("<3H4B2H2I", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(png), 22) + png
 
@@ -164,6 +169,7 @@ REFUSED = {
     "many scans": (jpeg_of_many_scans, "over 100 scans"),
     "one long row": (lambda: saved(np.zeros((1, 300_000), bool), "PNG"), "250,000 pixels a side"),
     "large icon": (lambda: icon_around(saved(np.zeros((3000, 3000), bool), "PNG")), "2,048 pixels a side"),
+    "a box of a petabyte": (jpeg_2000_with_a_huge_box, "is damaged"),
     "long comment": (lambda: saved(RED_BLUE, "GIF", comment=bytes(4_100_000)), "4 MB for an image's metadata"),
 }
 
