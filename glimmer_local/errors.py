@@ -30,8 +30,9 @@ class DoesNotFitError(GlimmerError):
 class ContextError(DoesNotFitError):
     """A prompt is longer than the context. If it is far longer, `tokens` is an estimate."""
 
-    def __init__(self, message: str = "", tokens: int = 0, context: int = 0) -> None:
+    def __init__(self, message: str = "", tokens: int = 0, context: int = 0, detail: str = "") -> None:
         super().__init__(message)
+        self.detail = detail  # the part of the message that gives the sizes of its documents, if it has any
         self.tokens = tokens
         self.context = context
 

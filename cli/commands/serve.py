@@ -2,15 +2,15 @@
 
 import signal
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from cli import flags
-from cli.render.reply import closing_line
+from cli.render.server_log import server_log
 from cli.render.terminal import command
-from glimmer_local import Reply
 from glimmer_local.options import LoadOptions, default_model
 from glimmer_local.server import bind
 
@@ -39,17 +39,15 @@ def serve(
                 host, port, api_key=api_key, allowed_origins=allow_origin or (), allowed_hosts=allow_host or ()
             ) as endpoint,
             terminal.load(memory_profile=memory_profile, **loading) as model,
+            server_log() as log,
         ):
             name = _public_name(loading["model"] or default_model())
 
-            def report(reply: Reply) -> None:
-                terminal.say(closing_line(reply, model), "dim")
-
             def announce(url: str) -> None:
-                terminal.say(f"Serving {name} with a context of {model.context:,} tokens at {url}")
-                terminal.say(f"OpenAI clients: {url}/v1    Anthropic clients: {url}", "dim")
+                log.say(f"Serving {name} with a context of {model.context:,} tokens at {url}")
+                log.say(f"OpenAI clients: {url}/v1    Anthropic clients: {url}")
 
-            server = endpoint.server_for(model, name, max_waiting=queue, on_reply=report)
+            server = endpoint.server_for(model, name, max_waiting=queue, on_request=partial(log.request, model))
             received = _stop_on_signals(server.stop)
             server.run(on_ready=announce)
         if signal.SIGINT in received:

@@ -1,9 +1,9 @@
 """One request, from messages to a reply, as a stream of events."""
 
+import math
 import time
 from array import array
 from collections.abc import Generator
-from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -11,40 +11,23 @@ from torch import Tensor
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.engine.memory_guard import MemoryGuard
+from glimmer_local.engine.prepare import Prepared, Preparer, reserve_within, too_long
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sequence import Sequence
 from glimmer_local.engine.speculate import Speculator, decode
 from glimmer_local.engine.timing.throughput import Benchmark, measure
-from glimmer_local.errors import CheckpointError, ContextError
+from glimmer_local.errors import CheckpointError, DoesNotFitError
 from glimmer_local.events import Draft, Event, Finished, Progress, Reply, Timings, Token, Usage
-from glimmer_local.media.picture import Picture
 from glimmer_local.options import RequestOptions
-from glimmer_local.prompt.builder import Prompt, PromptBuilder
+from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.control_tokens import END_OF_MESSAGE, END_OF_TEXT, END_OF_TURN
-from glimmer_local.prompt.tokenizer import encoding_bytes
-from glimmer_local.prompt.tools import Tool, read_tools
 from glimmer_local.reply.splitter import ReplySplitter
-from glimmer_local.sampling.constraints import ConstrainedDecoder, Constraints
+from glimmer_local.sampling.constraints import GRAMMAR_WORK_BYTES, ConstrainedDecoder, Constraints
 from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.sampling.sample import Sampler, check_finite, top_logprobs
 
-ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and makes a better message.
-ROUGH_COUNT_MARGIN = 1.01
-IMAGE_TOKEN_CHARACTERS = 4  # an image's token costs the tokenizer as much memory as so many characters of text
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """A request that has been checked and tokenized. It can wait its turn in little memory."""
-
-    prompt: Prompt
-    options: RequestOptions
-    tools: dict[str, Tool]
-    constraints: Constraints | None
-
-    @property
-    def prompt_tokens(self) -> int:
-        return len(self.prompt.token_ids)
+LOGPROB_BYTES = 160  # for each alternative that is kept: a tuple, its two numbers, and a token's share of its event
+TOKENS_RESERVED_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -78,32 +61,23 @@ class Engine:
     def drafter_is_parked(self) -> bool:
         return self.speculator is not None and self.speculator.size.parked
 
-    def prepare(
-        self, messages: object, tools: object, options: RequestOptions, alone: bool = True, spare_bytes: float = 0
-    ) -> Prepared:
-        """Check and tokenize a request. Unless it is `alone`, this touches nothing that a running request uses.
+    def prepare(self, messages: object, tools: object, options: RequestOptions) -> Prepared:
+        """Check and tokenize a request, while no other is running."""
+        preparer = Preparer(self.prompts, self.context, self.memory.require, self.runner.image_cache, math.inf)
+        with self.memory.running("prefill"):
+            prepared = preparer.prepare(messages, tools, options)
+        self._check_ids(prepared.prompt.token_ids)
+        return prepared
 
-        A new image is decoded if that fits in `spare_bytes`, so that damage is found now.
-        """
-        declared_tools = read_tools(tools)
-        with self.memory.running("prefill") if alone else nullcontext():
-            text, pictures = self.prompts.render(messages, options, self._refuse_if_far_too_long, declared_tools)
-            constraints = Constraints.of(options, declared_tools, self.prompts.has_channels)
-            image_tokens = self.prompts.image_tokens(pictures)
-            self._refuse_if_far_too_long(text, image_tokens)
-            if alone:
-                needed_bytes = encoding_bytes(len(text) + IMAGE_TOKEN_CHARACTERS * image_tokens)
-                self.memory.require(needed_bytes, "Tokenizing the prompt", "Shorten it")
-            prompt = self.prompts.encode(text, pictures)
-            if len(prompt.token_ids) >= self.context:
-                raise self._too_long(len(prompt.token_ids), has_images=bool(pictures))
-        self._check_ids(prompt.token_ids)
-        for picture in pictures:
-            if not isinstance(picture, Picture) or picture.decode_bytes > spare_bytes:
-                continue
-            if picture.digest not in self.runner.image_cache:
-                picture.check()
-        return Prepared(prompt, options, {} if options.tool_choice == "none" else declared_tools, constraints)
+    def prepare_beside(
+        self, messages: object, tools: object, options: RequestOptions, room_bytes: float, spare_bytes: float
+    ) -> Prepared:
+        """The same, but it touches nothing that a running request uses. No step may take more than `room_bytes`."""
+        reserve = reserve_within(room_bytes)
+        preparer = Preparer(self.prompts, self.context, reserve, self.runner.image_cache, min(room_bytes, spare_bytes))
+        prepared = preparer.prepare(messages, tools, options)
+        self._check_ids(prepared.prompt.token_ids)
+        return prepared
 
     def generate(self, request: Prepared) -> Generator[Event, None, None]:
         with self.memory.running("prefill"):
@@ -112,7 +86,7 @@ class Engine:
 
     def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:
         if len(token_ids) > self.context:
-            raise self._too_long(len(token_ids), has_images=False)
+            raise too_long(len(token_ids), self.context)
         self._check_ids(token_ids)
         with self.memory.running("prefill"):
             for item in self.runner.every_logit(token_ids):
@@ -137,7 +111,7 @@ class Engine:
         prefilled = yield from self.runner.prefill(prompt, message_ends)
         self.memory.enter("decode")
         first_token_at = None  # not now, since the host has yet to wait for a GPU's prefill
-        logprobs = []
+        logprobs: list[list[tuple[int, float]]] = []
         for token, logits in decode(sequence, prefilled.logits, self.runner, self.speculator):
             last_token_at = time.perf_counter()
             first_token_at = first_token_at or last_token_at
@@ -145,6 +119,8 @@ class Engine:
             pieces = [] if ended else splitter.feed(token)
             likeliest = []
             if options.logprobs:
+                if len(logprobs) % TOKENS_RESERVED_AT_ONCE == 0:
+                    self._reserve_logprobs(options.logprobs, len(logprobs))
                 likeliest = top_logprobs(logits, options.logprobs)
                 logprobs.append(likeliest)
             if options.each_token:
@@ -189,7 +165,8 @@ class Engine:
 
     def _constrained_decoder(self, constraints: Constraints) -> ConstrainedDecoder:
         if any(constraints.recipients.values()):  # one of them has a grammar
-            self.memory.require(self.grammar_masks.bytes_to_build, "Enforcing a schema", "Raise --vram-budget")
+            nbytes = self.grammar_masks.bytes_to_build + GRAMMAR_WORK_BYTES
+            self.memory.require(nbytes, "Enforcing a schema", "Raise --vram-budget")
         return ConstrainedDecoder(constraints, self.prompts.tokenizer, self.stop_ids, self.grammar_masks)
 
     def _check_ids(self, token_ids: list[int]) -> None:
@@ -197,17 +174,17 @@ class Engine:
         if not token_ids or not all(0 <= token < vocabulary for token in token_ids):
             raise CheckpointError("The tokenizer and template do not match the weights. Download the model again.")
 
-    def _refuse_if_far_too_long(self, text: str, image_tokens: int = 0) -> None:
-        """A rough count, which takes little memory and stops early, comes before the real one."""
-        count = image_tokens + self.prompts.tokenizer.rough_count(text, self.context)
-        if count > max(ROUGH_COUNT_MARGIN * self.context, ALWAYS_COUNTED):
-            raise self._too_long(count, has_images=image_tokens > 0, rough=True)
-
-    def _too_long(self, count: int, has_images: bool, rough: bool = False) -> ContextError:
-        about = "about " if rough else ""
-        remedy = "Shorten the prompt, lower --image-max-tokens" if has_images else "Shorten the prompt"
-        message = f"The prompt has {about}{count:,} tokens, and the context holds {self.context:,} with the reply."
-        return ContextError(f"{message} {remedy} or raise --context.", count, self.context)
+    def _reserve_logprobs(self, count: int, generated: int) -> None:
+        """A reply's log probabilities stay until it ends, so they must leave room for the decoding still to come."""
+        nbytes = TOKENS_RESERVED_AT_ONCE * LOGPROB_BYTES * (min(count, self.runner.spec.vocabulary) + 1)
+        plan = self.memory.plan
+        if not plan or plan.device == "cuda":  # Beside a GPU, they are outside the budget.
+            return
+        if self.memory.used_bytes() + nbytes + plan.transient_bytes["decode"] > plan.budget_bytes:
+            raise DoesNotFitError(
+                f"After {generated:,} tokens, the budget has no room for more log probabilities. "
+                "Ask for fewer of them or a shorter reply, or raise --vram-budget."
+            )
 
 
 def _finish_reason(splitter: ReplySplitter, ended: bool) -> Literal["stop", "length", "tool_calls"]:

@@ -2,17 +2,20 @@
 
 import math
 import threading
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from inspect import GEN_CLOSED, getgeneratorstate
 from typing import Any, Self, TypeVar, Unpack
 
 import torch
 from torch import Tensor
 
-from glimmer_local.engine.generate import Engine, Prepared
+from glimmer_local.engine.generate import Engine
+from glimmer_local.engine.prepare import Prepared
 from glimmer_local.engine.timing.throughput import Benchmark
-from glimmer_local.errors import GlimmerError, InputError
+from glimmer_local.errors import ContextError, DoesNotFitError, GlimmerError, GlimmerWarning, InputError
 from glimmer_local.events import Event, Finished, OnProgress, Progress, Reply
 from glimmer_local.options import RequestKeywords, RequestOptions
 from glimmer_local.planning.planner import MemoryPlan
@@ -52,7 +55,8 @@ class Model:
 
         Args:
             messages: In OpenAI's shape. An image may also be `{"type": "image", "image": path, bytes or PIL image}`,
-                and a video is `{"type": "video", "video": path}`.
+                a PDF is `{"type": "file", "file": path or bytes, "pages": "1-3"}`, and a video is
+                `{"type": "video", "video": path}`. What cannot be read of an earlier turn is left out, with a warning.
             tools: Functions that the model may call, in OpenAI's shape.
             **options: `max_tokens`, `temperature`, `seed` and the other keys of `RequestKeywords`.
 
@@ -60,22 +64,41 @@ class Model:
             InputError: A message, image or option cannot be used.
             DoesNotFitError: The prompt is longer than the context.
         """
-        request = RequestOptions.of(options)
-        return self._start(lambda engine: engine.generate(engine.prepare(messages, tools, request)))
+        with self._lock:
+            prepared = self.prepare(messages, tools, **options)
+            for reason in prepared.left_out:
+                warnings.warn(f"Left out of an earlier turn: {reason}", GlimmerWarning, stacklevel=2)
+            return self.run(prepared)
 
     def prepare(
-        self, messages: Messages, tools: Tools | None = None, *, alone: bool = True, **options: Unpack[RequestKeywords]
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        *,
+        alone: bool = True,
+        room_bytes: float = math.inf,
+        **options: Unpack[RequestKeywords],
     ) -> Prepared:
         """The first half of `stream`, for a queue. It checks and tokenizes a request, and raises what `stream` would.
 
         With `alone=False` it does not cancel a running request, and any thread may call it. On a CPU the memory that it
-        takes then comes on top of the plan's: see `spare_bytes`.
+        takes then comes on top of the plan's (see `spare_bytes`), and it raises DoesNotFitError before it would take
+        more than `room_bytes`.
         """
-        with self._lock if alone else nullcontext():
-            if alone:
-                self._cancel()
+        request = RequestOptions.of(options)
+        if not alone:
+            return self._require_engine().prepare_beside(messages, tools, request, room_bytes, self.spare_bytes)
+        with self._lock:
             engine = self._require_engine()
-            return engine.prepare(messages, tools, RequestOptions.of(options), alone, self.spare_bytes)
+            prepared = self._prepare_beside_open_stream(engine, messages, tools, request)
+            self._cancel()
+            return prepared or engine.prepare(messages, tools, request)
+
+    def reserve(self, nbytes: int, work: str, remedy: str) -> None:
+        """Cancel any running request, and make room in a CPU's budget for other work, or raise DoesNotFitError."""
+        with self._lock:
+            self._cancel()
+            self._memory.require(nbytes, work, remedy)
 
     def run(self, prepared: Prepared) -> Generator[Event, None, None]:
         """The second half of `stream`. It generates the reply to a request from `prepare`."""
@@ -84,7 +107,8 @@ class Model:
     def check(self, messages: Messages) -> None:
         """Raise InputError if this model cannot take these messages at all, as when it has no vision."""
         if self._engine is not None:
-            self._engine.prompts.render(messages, RequestOptions(), lambda _: None)
+            prompts = self._engine.prompts
+            prompts.render(prompts.read(messages, self.context).messages, RequestOptions())
 
     def logits(self, token_ids: list[int], on_progress: OnProgress = lambda _: None) -> Iterator[Tensor]:
         """Yield, for each of these tokens in turn, the float32 logits of the next. No template is applied."""
@@ -184,6 +208,20 @@ class Model:
         if self._engine is None:
             raise GlimmerError("This model has been closed. Load it again.")
         return self._engine
+
+    def _prepare_beside_open_stream(
+        self, engine: Engine, messages: Messages, tools: Tools | None, request: RequestOptions
+    ) -> Prepared | None:
+        """A request that is refused must not cancel a stream. None if none is open, or there is no room beside it."""
+        if self._running is None or getgeneratorstate(self._running) == GEN_CLOSED:
+            return None
+        room_bytes = math.inf if self.plan.device == "cuda" else self.budget_bytes - self.used_bytes
+        try:
+            return engine.prepare_beside(messages, tools, request, room_bytes, room_bytes)
+        except ContextError:
+            raise
+        except DoesNotFitError:
+            return None
 
     def _cancel(self) -> None:
         if self._running:

@@ -61,7 +61,6 @@ CHEAP_CHECKPOINT_BYTES_ON_CPU = 64 * MIB
 
 MIN_LOAD_BYTES = MIB
 SAMPLER_BYTES_PER_LOGIT = 56  # the logits, their order, and the probabilities in float64
-CHARACTERS_PER_TOKEN = 5  # in the text of a prompt that fills the context
 RESIZING_BYTES_PER_VALUE = 2  # While an image is normalized, two 8-bit copies are alive beside its floats.
 
 
@@ -178,7 +177,7 @@ def _schedule(
     chunk_bytes += _taps_bytes(cache, target, segment_rows)
     chunk_bytes += Rotation.bytes_for(longest_segment, config.head_size)
     if not target.is_cuda:  # The prompt is tokenized before the segment is allocated, and so can use its memory.
-        tokenizing = tokenizer.encoding_bytes(CHARACTERS_PER_TOKEN * cache.context)
+        tokenizing = tokenizer.encoding_bytes(cache.context)  # the worst text has a token for each byte
         chunk_bytes = max(chunk_bytes, tokenizing - segment_bytes)
     return PrefillSchedule(chunk_rows, segment_rows, chunk_bytes, segment_bytes)
 

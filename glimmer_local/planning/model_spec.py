@@ -30,7 +30,7 @@ from glimmer_local.model.towers.siglip import SiglipTower
 from glimmer_local.model.towers.vit import Tower
 from glimmer_local.options import DEFAULT_CONTEXT, LoadOptions
 from glimmer_local.planning.bank_spec import BankSpec, make_bank_spec, matrices_of
-from glimmer_local.prompt.builder import ImageProcessor
+from glimmer_local.prompt.attachments import ImageProcessor
 from glimmer_local.units import parse_tokens
 from quantized.formats.dense import Dense
 from quantized.formats.int8 import Int8

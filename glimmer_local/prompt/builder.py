@@ -7,20 +7,25 @@ from functools import partial
 from itertools import islice
 
 from glimmer_local.errors import InputError
-from glimmer_local.media.glimmer_images import GlimmerImages
 from glimmer_local.media.glimmer_videos import Clip, GlimmerVideos
 from glimmer_local.media.picture import Picture
-from glimmer_local.media.tiled_images import TiledImages
 from glimmer_local.media.video import Video
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt import glimmer_turns
+from glimmer_local.prompt.attachments import Attachments, ImageProcessor
 from glimmer_local.prompt.control_tokens import MESSAGE
-from glimmer_local.prompt.messages import Message, escape_json, normalize
+from glimmer_local.prompt.messages import Message, MessageReader, escape_json, escape_message
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
 
-ImageProcessor = GlimmerImages | TiledImages
+
+@dataclass(frozen=True)
+class ReadMessages:
+    messages: list[Message]
+    media: list[Picture | Video]  # in the order of their places in the messages
+    left_out: list[str]  # why each part of the history that the model is not shown was left out
+    document_sizes: list[str]  # a sentence for each document, with its pages and tokens
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PromptBuilder:
-    """Builds a prompt in two steps, `render` and `encode`, so that its size can be checked between them."""
+    """Builds a prompt in three steps, `read`, `render` and `encode`, so that its size can be checked between them."""
 
     tokenizer: Tokenizer
     template: Template
@@ -62,21 +67,19 @@ class PromptBuilder:
         """Whether the model addresses its messages, and so keeps its reasoning apart from its answer."""
         return self.tokenizer.id_of(MESSAGE) is not None
 
-    def render(
-        self, messages: object, options: RequestOptions, screen: Callable[[str], None], tools: Mapping[str, Tool] = {}
-    ) -> tuple[str, list[Picture | Video]]:
-        """The prompt's text, with one placeholder for each image or video, and those images and videos in order.
+    def read(self, messages: object, context: int, check: Callable[[Picture], None] = lambda _: None) -> ReadMessages:
+        """Checks the messages and opens their attachments. `check` raises for a picture that cannot be decoded."""
+        attached = Attachments(self.images, self.videos, self.why_no_vision, context, check)
+        reader = MessageReader(attached, self.template.has_tools)
+        return ReadMessages(reader.read(messages), attached.media, reader.left_out, attached.document_sizes)
 
-        `screen` sees each of the messages' texts before any copy of it is made, so that it can refuse a huge one.
-        """
-
-        def escape(text: str) -> str:
-            screen(text)
-            return self.tokenizer.as_text(text)
-
-        normalized, media = normalize(messages, escape)
-        self._check_supported(normalized, media, tools)
-        strength = options.reasoning or glimmer_turns.directed_strength(normalized)
+    def render(self, messages: list[Message], options: RequestOptions, tools: Mapping[str, Tool] = {}) -> str:
+        """The prompt's text, with one placeholder for each image or video. The messages are those from `read`."""
+        if tools and not self.template.has_tools:
+            raise InputError("This model takes no tools. Use Muse Glimmer, or leave them out.")
+        escape = self.tokenizer.as_text
+        messages = [escape_message(message, escape) for message in messages]
+        strength = options.reasoning or glimmer_turns.directed_strength(messages)
         template = partial(
             self.template.render,
             tools=[escape_json(tool.as_json(), escape) for tool in tools.values()] or None,
@@ -85,18 +88,20 @@ class PromptBuilder:
             current_date=escape(str(options.current_date)) if options.current_date else None,
         )
         if self.template.has_tools:
-            return glimmer_turns.render(normalized, options.reasoning, template), media
-        return template(normalized), media
+            return glimmer_turns.render(messages, options.reasoning, template)
+        return template(messages)
 
     def image_tokens(self, media: list[Picture | Video]) -> int:
         return sum(token_count for _, token_count in self._tower_inputs(media))
 
-    def encode(self, text: str, media: list[Picture | Video]) -> Prompt:
+    def encode(
+        self, text: str, media: list[Picture | Video], reserve: Callable[[int], None] = lambda _: None
+    ) -> Prompt:
         """Tokenizes what `render` returned, with a placeholder token for each row of each image's features."""
         if not media:
-            return Prompt(self.tokenizer.encode(text), [])
+            return Prompt(self.tokenizer.encode(text, reserve=reserve), [])
         placeholders = [processor.placeholder for processor in (self.images, self.videos) if processor]
-        token_ids = self.tokenizer.encode(self._expand_placeholders(text, placeholders, media))
+        token_ids = self.tokenizer.encode(self._expand_placeholders(text, placeholders, media), reserve=reserve)
 
         placeholder_ids = {self.tokenizer.id_of(placeholder) for placeholder in placeholders}
         positions = (position for position, token in enumerate(token_ids) if token in placeholder_ids)
@@ -104,18 +109,6 @@ class PromptBuilder:
         for picture, token_count in self._tower_inputs(media):
             images.append(PlacedImage(picture, list(islice(positions, token_count))))
         return Prompt(token_ids, images)
-
-    def _check_supported(
-        self, messages: list[Message], media: list[Picture | Video], tools: Mapping[str, Tool]
-    ) -> None:
-        if media and not self.images:
-            remedy = self.why_no_vision or "Leave out --text-only, or use a vision model."
-            raise InputError(f"This model is loaded without vision. {remedy}")
-        if not self.videos and any(isinstance(item, Video) for item in media):
-            raise InputError("This model takes no video. Use Muse Glimmer, or give a frame as an image.")
-        has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        if (tools or has_calls) and not self.template.has_tools:
-            raise InputError("This model takes no tools. Use Muse Glimmer, or leave out tools and their calls.")
 
     def _expand_placeholders(self, text: str, placeholders: list[str], media: list[Picture | Video]) -> str:
         before, *rest = re.split("|".join(map(re.escape, placeholders)), text)

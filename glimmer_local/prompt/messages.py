@@ -1,32 +1,208 @@
 """Checks messages in OpenAI's shape, and puts them in the form that chat templates expect.
 
-A template silently drops what it does not know, so anything that cannot be passed on is refused here.
+A template silently drops what it does not know. So a fault in the new message is refused here. A fault in the history
+is not, because a client sends its history with every request, and a refusal would end its session. The model is shown
+what can be shown, and a note in place of the rest.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from glimmer_local.errors import InputError
-from glimmer_local.media.picture import Picture
-from glimmer_local.media.video import Video
-from glimmer_local.options import checked_object
-from glimmer_local.prompt.schemas import parse_json
-from glimmer_local.prompt.tools import check_tool_name
+from glimmer_local.errors import DoesNotFitError, InputError
+from glimmer_local.prompt import attachments
+from glimmer_local.prompt.attachments import Attachments, Part, text_part
+from glimmer_local.prompt.past_calls import PastCalls
 
 # Each role that a request may use, and the template's name for it.
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# Other libraries put content under these keys of a message, which must not be dropped in silence.
+UNREAD_KEYS = ("image", "video", "videos", "audio", "audios", "files", "attachments", "function_call")
+# This type of part holds a `reason`. A server's dialect puts one in place of what it cannot translate.
+UNREADABLE = "unreadable"
+UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # as Python keeps one from a command line that is not UTF-8
 
 Message = dict[str, Any]
 Escape = Callable[[str], str]  # keeps a text from being encoded as control tokens
 
 
-def normalize(messages: object, escape: Escape) -> tuple[list[Message], list[Picture | Video]]:
-    """The messages with all of their text escaped, and their images and videos in order."""
+def require_list(messages: object) -> Sequence[object]:
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise InputError('messages must be a list of one or more, such as [{"role": "user", "content": "Hello"}].')
-    reader = _MessageReader(escape)
-    normalized = [reader.read(message, f"message {number}") for number, message in enumerate(messages, start=1)]
-    return normalized, reader.media
+    return messages
+
+
+class MessageReader:
+    """Reads one request's messages. It copies none of their text, so that a huge one can still be refused cheaply."""
+
+    def __init__(self, attached: Attachments, takes_tools: bool) -> None:
+        self.left_out: list[str] = []  # why each note in the history is there
+        self._attached = attached
+        self._takes_tools = takes_tools
+        self._calls = PastCalls()
+        self._is_new = False  # These two describe the message that is being read.
+        self._where = ""
+
+    def read(self, messages: object) -> list[Message]:
+        """Each message's content is a list of parts."""
+        messages = require_list(messages)
+        new_index = _index_of_new(messages)
+        entries = []
+        for index, message in enumerate(messages):
+            self._is_new = index == new_index
+            self._where = f"message {index + 1}"
+            entries.append(self._read_message(message))
+        return entries
+
+    def _note(self, reason: str) -> Part:
+        """What the model is told of a fault in the history. In the new message, the fault is raised."""
+        if self._is_new:
+            raise InputError(reason)
+        self.left_out.append(reason)
+        return text_part(f"[Left out: {reason}]")
+
+    def _read_message(self, message: object) -> Message:
+        role = _role_of(message)
+        if not isinstance(message, Mapping):
+            message = {"content": message}
+        parts = []
+        if role is None:
+            parts.append(
+                self._note(f"The role of {self._where} is {message.get('role')!r:.40}. Use {', '.join(ROLES)}.")
+            )
+        parts += self._read_content(message)
+        entry: Message = {"role": role or "user", "content": parts}
+
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        if isinstance(reasoning, str):
+            entry["reasoning_content"] = reasoning
+        elif reasoning:
+            parts.append(self._note(f"The reasoning of {self._where} must be a string."))
+
+        calls = message.get("tool_calls")
+        if calls and role == "assistant" and isinstance(calls, list | tuple):
+            entry["tool_calls"] = self._calls.read(calls)
+        elif calls:
+            parts.append(self._note(f"The tool_calls of {self._where} must be a list, in an assistant's message."))
+        if role == "tool":
+            entry["name"] = self._calls.tool_of(message)
+        return entry if self._takes_tools else _without_tools(entry)
+
+    def _read_content(self, message: Mapping[str, Any]) -> list[Part]:
+        given: list[object] = []
+        if images := message.get("images"):  # as Ollama's library takes them
+            images = images if isinstance(images, list | tuple) else [images]
+            given += [{"type": "image", "image": image} for image in images]
+        content = message.get("content")
+        if isinstance(content, list | tuple):
+            given += content
+        elif content is not None:
+            given.append({"type": "text", "text": content})
+        parts = [part for item in given for part in self._read_part(item)]
+        for key in UNREAD_KEYS:
+            if message.get(key):
+                parts.append(self._note(f"glimmer cannot read the key {key} of {self._where}. Use content parts."))
+        return parts
+
+    def _read_part(self, part: object) -> list[Part]:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if isinstance(part, Mapping):
+            if kind == "text":
+                return [self._read_text(part.get("text"))]
+            if kind in attachments.KINDS:
+                return self._read_attachment(part)
+            if kind == UNREADABLE:
+                return [self._note(str(part.get("reason")))]
+        elif isinstance(part, str) and not self._is_new:
+            return [text_part(part)]
+        return [self._note(f"A part of {self._where} has the type {kind!r:.40}. Use text, image, file or video.")]
+
+    def _read_text(self, text: object) -> Part:
+        if isinstance(text, str):
+            if self._is_new and UNDECODED_BYTE.search(text):
+                raise InputError("The prompt holds bytes that are not valid UTF-8. Convert it to UTF-8.")
+            return text_part(text)
+        if not self._is_new and isinstance(text, dict | list | int | float):  # such as a tool's result, unserialized
+            with suppress(TypeError, ValueError, RecursionError):
+                return text_part(json.dumps(text, ensure_ascii=False))
+        return self._note(f"The text of {self._where} must be a string, not {type(text).__name__}.")
+
+    def _read_attachment(self, part: Mapping[str, Any]) -> list[Part]:
+        try:
+            parts, left_out = self._attached.add(part, may_shorten=not self._is_new)
+        except (InputError, DoesNotFitError) as error:
+            if self._is_new:
+                raise
+            return [self._note(str(error))]
+        return [*parts, self._note(left_out)] if left_out else parts
+
+
+def _role_of(message: object) -> str | None:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    return ROLES.get(role) if isinstance(role, str) else None
+
+
+def _index_of_new(messages: Sequence[object]) -> int | None:
+    """The message that a user has just written and can still change, if there is one.
+
+    One that follows a tool's result is an agent's, which sends a file that its tool has read in this way.
+    """
+    turns = [index for index, message in enumerate(messages) if _role_of(message) != "system"]
+    last_roles = [_role_of(messages[index]) for index in turns[-2:]]
+    if not turns or "tool" in last_roles or last_roles[-1] == "assistant":
+        return None
+    return turns[-1]
+
+
+def _without_tools(message: Message) -> Message:
+    """For a model that knows no tools, another model's calls and their results become plain text."""
+    if message["role"] == "tool":
+        return {"role": "user", "content": [text_part(f"The result of {message['name']}:\n"), *message["content"]]}
+    for call in message.pop("tool_calls", ()):
+        message["content"].append(text_part(f"\nCalled {json.dumps(call['function'], ensure_ascii=False)}"))
+    return message
+
+
+def texts_of(message: Message) -> Iterator[str]:
+    """The texts that a message from `MessageReader` will put in the prompt."""
+    yield from (part["text"] for part in message["content"] if "text" in part)
+    yield message.get("reasoning_content", "")
+    for call in message.get("tool_calls", ()):
+        yield from strings_of(call["function"]["arguments"])
+
+
+def strings_of(value: object) -> Iterator[str]:
+    """The keys and strings of a JSON value."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from value
+        yield from strings_of(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings_of(item)
+
+
+def escape_message(message: Message, escape: Escape) -> Message:
+    """A copy of a message from `MessageReader`, with all of its text escaped."""
+    escaped = dict(message)
+    parts = [text_part(escape(part["text"])) if "text" in part else part for part in message["content"]]
+    if all("text" in part for part in parts):  # a text-only template takes nothing but strings
+        escaped["content"] = "".join(part["text"] for part in parts)
+    else:
+        escaped["content"] = parts
+    if "reasoning_content" in message:
+        escaped["reasoning_content"] = escape(message["reasoning_content"])
+    if "tool_calls" in message:
+        escaped["tool_calls"] = [_escape_call(call, escape) for call in message["tool_calls"]]
+    return escaped
+
+
+def _escape_call(call: Message, escape: Escape) -> Message:
+    function = call["function"]
+    return call | {"function": function | {"arguments": escape_json(function["arguments"], escape)}}
 
 
 def escape_json(value: Any, escape: Escape) -> Any:
@@ -36,96 +212,3 @@ def escape_json(value: Any, escape: Escape) -> Any:
     if isinstance(value, list):
         return [escape_json(inner, escape) for inner in value]
     return escape(value) if isinstance(value, str) else value
-
-
-class _MessageReader:
-    """Reads one request's messages in order. In each method, `where` names the place for an error message."""
-
-    def __init__(self, escape: Escape) -> None:
-        self.media: list[Picture | Video] = []
-        self._escape = escape
-        self._tool_by_call_id: dict[str, str] = {}
-        self._unanswered: list[str] = []  # the tools of the latest calls that have no result yet
-
-    def read(self, message: object, where: str) -> Message:
-        role = message.get("role") if isinstance(message, Mapping) else None
-        if not isinstance(message, Mapping) or not isinstance(role, str) or role not in ROLES:
-            raise InputError(f"The role of {where} is {role!r:.40}. Use {', '.join(ROLES)}.")
-        entry: Message = {"role": ROLES[role], "content": self._read_content(message.get("content"), where)}
-        if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-            entry["reasoning_content"] = self._read_text(reasoning, f"The reasoning of {where}")
-        if calls := message.get("tool_calls"):
-            if role != "assistant" or not isinstance(calls, list | tuple):
-                raise InputError(f"The tool_calls of {where} must be a list, in an assistant's message.")
-            entry["tool_calls"] = [self._read_call(call, f"a call in {where}") for call in calls]
-            self._unanswered = [call["function"]["name"] for call in entry["tool_calls"]]
-        if role == "tool":
-            entry["name"] = self._match_result(message, where)
-        return entry
-
-    def _read_text(self, value: object, what: str) -> str:
-        if not isinstance(value, str):
-            raise InputError(f"{what} must be a string, not {type(value).__name__}.")
-        return self._escape(value)
-
-    def _read_content(self, content: object, where: str) -> str | list[dict[str, str]]:
-        if content is None:
-            content = ""
-        if not isinstance(content, list | tuple):
-            return self._read_text(content, f"The content of {where}")
-        parts = [self._read_part(part, where) for part in content]
-        if all("text" in part for part in parts):  # a text-only template takes nothing but strings
-            return "".join(part["text"] for part in parts)
-        return parts
-
-    def _read_part(self, part: Any, where: str) -> dict[str, str]:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "text":
-            return {"type": "text", "text": self._read_text(part.get("text"), f"A text part of {where}")}
-        if kind in ("image", "image_url"):
-            source = part.get(kind, part.get("path", part.get("url")))
-            if isinstance(source, Mapping):
-                source = source.get("url")
-            self.media.append(Picture.open(source))
-            return {"type": "image"}
-        if kind == "video":
-            self.media.append(Video.open(part.get("video", part.get("path"))))
-            return {"type": "video"}
-        raise InputError(f"A part of {where} has the type {kind!r:.40}. Use text, image, image_url or video.")
-
-    def _read_call(self, call: object, where: str) -> Message:
-        """A call has OpenAI's shape, or that of `Reply.tool_calls`, which has no `function` around it."""
-        function = call.get("function", call) if isinstance(call, Mapping) else None
-        if not isinstance(call, Mapping) or not isinstance(function, Mapping):
-            raise InputError(f"There is {where} that is not an object with a name and arguments.")
-        name = check_tool_name(function.get("name"), where)
-        arguments = _read_arguments(function.get("arguments"), f"The input of {where}")
-        if isinstance(call.get("id"), str):
-            self._tool_by_call_id[call["id"]] = name
-        return {"type": "function", "function": {"name": name, "arguments": escape_json(arguments, self._escape)}}
-
-    def _match_result(self, result: Mapping[str, Any], where: str) -> str:
-        """The tool that a result is from: by its call's id, else by its `name`, else by the order of the calls."""
-        call_id = result.get("tool_call_id")
-        if isinstance(call_id, str) and call_id in self._tool_by_call_id:
-            name = self._tool_by_call_id[call_id]
-        elif result.get("name"):
-            name = result["name"]
-        elif self._unanswered:
-            name = self._unanswered[0]
-        else:
-            raise InputError(f"The tool result in {where} answers no earlier call. Send the call with it.")
-        if name in self._unanswered:
-            self._unanswered.remove(name)
-        return check_tool_name(name, f"the tool in {where}")
-
-
-def _read_arguments(arguments: object, what: str) -> dict[str, Any]:
-    """A call's arguments are an object, or its JSON as a string. Clients write "none" in several ways."""
-    if not arguments:
-        return {}
-    if isinstance(arguments, str):
-        if arguments.strip() in ("", "null"):
-            return {}
-        arguments = parse_json(arguments, what)
-    return checked_object(arguments, what)

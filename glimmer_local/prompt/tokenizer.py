@@ -6,26 +6,34 @@ characters, and all other text exactly as it would have been.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import tokenizers
 from tokenizers import normalizers
 from tokenizers.decoders import ByteLevel, DecodeStream
 
-from glimmer_local.errors import CheckpointError, GlimmerError, InputError
+from glimmer_local.errors import CheckpointError, GlimmerError
 
 MARK = "\ufdd0"  # a Unicode noncharacter
 
 # Memory for each entry of the vocabulary. Measured on Muse Glimmer's 202,048: 64 MiB kept, and 371 MiB while parsing.
 KEPT_BYTES = 350
 PARSING_BYTES = 1700
-# The library keeps several records for each byte of text. Measured: 100 bytes for each character of English.
-ENCODING_BYTES_PER_CHARACTER = 128
+# The library keeps several records for each byte and each token. Measured on Muse Glimmer's: 163 bytes for each byte
+# of English, and 510 for the worst text, in which each byte is a word and a token ("a1a1").
+ENCODING_BYTES_PER_BYTE = 640
 
-COUNTING_CHUNK_CHARACTERS = 1 << 15  # what `rough_count` encodes at a time, which takes 4 MiB
+# So a long text is encoded in pieces of about this size. A piece ends after a word, or between two tags.
+PIECE_CHARACTERS = 1 << 12
+SEAM = re.compile(r"(?<=\w)(?=[\s!-/:-@\[-^`{-~\u3001\u3002\uff0c])|(?<=>)(?=<)")
+SEAM_CHARACTERS = 128  # on each side of a seam are encoded together and apart, to check that the cut changes nothing
+SEAMS_TRIED = 16  # for each piece
+SURROGATE = re.compile("[\ud800-\udfff]")
+
 # The first guess that `opening` makes at how much text it needs. English has about four characters a token.
 GUESSED_CHARACTERS_PER_TOKEN = 5
 GUESSED_EXTRA_CHARACTERS = 1000
@@ -40,9 +48,9 @@ BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 METASPACE = "\u2581"
 
 
-def encoding_bytes(characters: int) -> int:
-    """The memory that it takes to encode a text of this length."""
-    return ENCODING_BYTES_PER_CHARACTER * characters
+def encoding_bytes(utf8_bytes: int) -> int:
+    """The most memory that it takes to encode a text of this size in one piece."""
+    return ENCODING_BYTES_PER_BYTE * utf8_bytes
 
 
 class Tokenizer:
@@ -57,16 +65,22 @@ class Tokenizer:
         self._needs_mark = _install_unmarking(self._inner, list(special_tokens.values()))
 
     def as_text(self, text: str) -> str:
-        """Escapes a text, so that `encode` finds no special token in it."""
-        return self._needs_mark.sub(rf"\g<0>{MARK}", text)
+        """Escapes a text, so that `encode` finds no special token in it. Half an emoji becomes U+FFFD."""
+        return self._needs_mark.sub(rf"\g<0>{MARK}", _mend_surrogates(text))
 
-    def encode(self, text: str, bos: bool = False) -> list[int]:
-        """No BOS is added by default, because a chat template has already written one."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError("The prompt holds bytes that are not valid UTF-8. Convert it to UTF-8.") from error
-        token_ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=bos)[0].ids
+    def encode(self, text: str, bos: bool = False, reserve: Callable[[int], None] = lambda _: None) -> list[int]:
+        """No BOS is added by default, because a chat template has already written one.
+
+        `reserve` is told of the memory that each piece will take, and may raise.
+        """
+        token_ids = self._encode_whole("", bos=True) if bos else []
+        start = 0
+        while start < len(text):
+            end = self._end_of_piece(text, start)
+            piece = text[start:end]
+            reserve(encoding_bytes(len(piece.encode())))
+            token_ids += self._encode_whole(piece)
+            start = end
         return token_ids
 
     def opening(self, text: str, count: int) -> list[int]:
@@ -78,21 +92,19 @@ class Tokenizer:
                 return token_ids[:count]
             end *= 2
 
-    def rough_count(self, text: str, enough: int) -> int:
-        """About how many tokens a long text has, counted in little memory. It is 0 for a text of one chunk or less.
+    def rough_count(self, texts: Sequence[str], enough: int) -> int:
+        """About how many tokens these texts have together, counted in little memory.
 
-        Once the count is far past `enough`, the rest of the text is extrapolated.
+        Once the count is far past `enough`, the rest is extrapolated.
         """
-        if len(text) <= COUNTING_CHUNK_CHARACTERS:
-            return 0
-        far_past = 2 * enough + COUNTING_CHUNK_CHARACTERS
         tokens = 0
         characters = 0
-        while characters < len(text) and tokens <= far_past:
-            chunk = text[characters : characters + COUNTING_CHUNK_CHARACTERS]
-            tokens += len(self.encode(chunk))
-            characters += len(chunk)
-        return tokens * len(text) // characters
+        for piece in _even_pieces(texts):
+            tokens += len(self._encode_whole(_mend_surrogates(piece)))
+            characters += len(piece)
+            if tokens > 2 * enough:
+                return tokens * sum(map(len, texts)) // characters
+        return tokens
 
     def id_of(self, token: str) -> int | None:
         token_id: int | None = self._inner.token_to_id(token)
@@ -112,6 +124,40 @@ class Tokenizer:
         """A function from each next token to the text that it completes; a character may take several tokens."""
         stream = DecodeStream(skip_special_tokens=False)
         return lambda token_id: stream.step(self._inner, token_id) or ""
+
+    def _encode_whole(self, text: str, bos: bool = False) -> list[int]:
+        token_ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=bos)[0].ids
+        return token_ids
+
+    def _end_of_piece(self, text: str, start: int) -> int:
+        """The first place, a piece's length or more after `start`, at which a cut changes no token."""
+        for earliest in range(start + PIECE_CHARACTERS, len(text), PIECE_CHARACTERS):
+            for seam in islice(SEAM.finditer(text, earliest, earliest + PIECE_CHARACTERS), SEAMS_TRIED):
+                cut = seam.start()
+                before = text[cut - SEAM_CHARACTERS : cut]
+                after = text[cut : cut + SEAM_CHARACTERS]
+                if self._encode_whole(before) + self._encode_whole(after) == self._encode_whole(before + after):
+                    return cut
+        return len(text)
+
+
+def _mend_surrogates(text: str) -> str:
+    """A client that cuts a string in UTF-16 leaves half a character, which UTF-8 cannot encode."""
+    if not SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _even_pieces(texts: Sequence[str]) -> Iterator[str]:
+    """The texts run together and cut anywhere, in pieces of less than twice `PIECE_CHARACTERS`."""
+    piece = ""
+    for text in texts:
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            piece += text[start : start + PIECE_CHARACTERS]
+            if len(piece) >= PIECE_CHARACTERS:
+                yield piece
+                piece = ""
+    yield piece
 
 
 def _parse(read_json: Callable[[], str], path: Path) -> tokenizers.Tokenizer:

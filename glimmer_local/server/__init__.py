@@ -13,11 +13,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from glimmer_local.errors import InputError
+from glimmer_local.server.record import RequestRecord
 
 if TYPE_CHECKING:
     from glimmer_local.server.service import Endpoint
 
-__all__ = ["bind"]
+__all__ = ["RequestRecord", "bind"]
 
 EXTRA_MODULES = ("fastapi", "uvicorn", "llguidance")
 

@@ -11,13 +11,15 @@ from glimmer_local.engine.model import Model
 from glimmer_local.server.dialects import anthropic, openai
 from glimmer_local.server.dialects.protocol import Dialect, Json, ServedModel
 from glimmer_local.server.errors import ApiError
-from glimmer_local.server.exchange import Exchange, error_response
+from glimmer_local.server.exchange import Backend, Exchange, error_response
 from glimmer_local.server.guard import Guard
 from glimmer_local.server.queue import RequestQueue
+from glimmer_local.server.uploads import Uploads
 
 
-def make_app(model: Model, name: str, queue: RequestQueue, guard: Guard) -> FastAPI:
+def make_app(model: Model, name: str, queue: RequestQueue, uploads: Uploads, guard: Guard) -> FastAPI:
     served = ServedModel(name, model.context, model.token_bytes)
+    backend = Backend(served, queue, uploads)
     started = int(time.time())
 
     async def admit(request: Request) -> None:
@@ -32,15 +34,15 @@ def make_app(model: Model, name: str, queue: RequestQueue, guard: Guard) -> Fast
 
     @app.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return Exchange(queue, served, openai)
+        return Exchange(backend, openai)
 
     @app.post("/v1/messages")
     async def messages() -> Response:
-        return Exchange(queue, served, anthropic)
+        return Exchange(backend, anthropic)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens() -> Response:
-        return Exchange(queue, served, anthropic, generates=False)
+        return Exchange(backend, anthropic, generates=False)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -62,7 +64,7 @@ def make_app(model: Model, name: str, queue: RequestQueue, guard: Guard) -> Fast
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
-        return error_response(_guess_dialect(request), error)
+        return error_response(request.scope, _guess_dialect(request), error)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
@@ -70,7 +72,7 @@ def make_app(model: Model, name: str, queue: RequestQueue, guard: Guard) -> Fast
             f"There is no {request.method} {request.scope['path']:.200}. "
             "Chat is a POST to /v1/chat/completions or /v1/messages."
         )
-        return error_response(_guess_dialect(request), ApiError(error.status_code, message))
+        return error_response(request.scope, _guess_dialect(request), ApiError(error.status_code, message))
 
     return app
 

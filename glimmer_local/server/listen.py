@@ -1,19 +1,24 @@
 """The listening socket, and the background thread on which uvicorn serves it."""
 
+import asyncio
 import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from glimmer_local.errors import GlimmerError, InputError
+from glimmer_local.server.connection import MAX_HEADER_BYTES, READ_BYTES, Connection
 
 SHUTDOWN_GRACE_S = 5  # for the last events to reach their clients
 IDLE_CONNECTION_S = 120
+BACKLOG = 2048  # connections that the kernel holds until they are accepted
+ACCEPTED_AT_ONCE = 32  # Each takes a file descriptor before the limit on connections can be applied.
 STARTUP_POLL_S = 0.01
 
 
@@ -32,10 +37,15 @@ def bind_socket(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def serve_in_background(app: FastAPI, listener: socket.socket) -> Iterator[str]:
-    """Yields the server's URL once it answers."""
+def serve_in_background(
+    app: ASGIApp, listener: socket.socket, max_connections: int, on_shutdown: Callable[[], None]
+) -> Iterator[str]:
+    """Yields the server's URL once it answers. `on_shutdown` is called on the event loop as the block ends."""
     config = uvicorn.Config(
         app,
+        http=partial(Connection, max_connections, bytearray(READ_BYTES)),  # type: ignore[arg-type]
+        h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+        backlog=ACCEPTED_AT_ONCE,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -45,7 +55,14 @@ def serve_in_background(app: FastAPI, listener: socket.socket) -> Iterator[str]:
         timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
     )
     server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, kwargs={"sockets": [listener]}, name="glimmer-http", daemon=True)
+    # The loop is asyncio's own, since others read from sockets in their own ways.
+    loop = asyncio.SelectorEventLoop()
+
+    def serve() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(server.serve([listener]))
+
+    thread = threading.Thread(target=serve, name="glimmer-http", daemon=True)
     host, port = listener.getsockname()[:2]
     thread.start()
     try:
@@ -53,7 +70,10 @@ def serve_in_background(app: FastAPI, listener: socket.socket) -> Iterator[str]:
             if not thread.is_alive():
                 raise GlimmerError(f"Cannot listen on port {port}. Change --port.")
             time.sleep(STARTUP_POLL_S)
+        listener.listen(BACKLOG)  # asyncio takes one number for both, and keeps the smaller for its own batches.
         yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     finally:
+        if thread.is_alive():
+            loop.call_soon_threadsafe(on_shutdown)
         server.should_exit = True
         thread.join()

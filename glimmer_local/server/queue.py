@@ -1,61 +1,81 @@
 """The queue in front of the model, which runs one request at a time.
 
-Three threads use it. The event loop submits and cancels jobs. A preparing thread parses, checks and tokenizes each one.
-The thread that calls `run` generates their replies in order.
+Three threads use it. The event loop submits and removes jobs. The thread that calls `run` parses, tokenizes and answers
+each in its turn. Meanwhile a checking thread looks at those that wait, so that a bad one is refused at once.
+
+A waiting job holds nothing but its body, on disk. One body is parsed at a time, and its memory is reserved first.
 """
 
 import asyncio
-import json
+import logging
 import secrets
+import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from queue import Empty, SimpleQueue
-from typing import IO
 
-from glimmer_local.engine.generate import Prepared
 from glimmer_local.engine.model import Model
-from glimmer_local.errors import InputError
+from glimmer_local.engine.prepare import Prepared
+from glimmer_local.errors import ContextError, DoesNotFitError, InputError
 from glimmer_local.events import Event, Finished, Progress, Reply
-from glimmer_local.prompt.tokenizer import encoding_bytes
-from glimmer_local.server.errors import ApiError
+from glimmer_local.server.body import Body
+from glimmer_local.server.errors import ApiError, shutting_down
 from glimmer_local.server.reasoning_cache import ReasoningCache
-from glimmer_local.server.request import Request
+from glimmer_local.server.request import ReplyStyle, Request
 
 ALWAYS_SPARE_BYTES = 8 << 20  # the plan's allowance for the runtime covers this much
-PARSED_COPIES = 4  # of a body at once: its bytes, their text, the values, and an image decoded from base64
 MAX_COUNTING_JOBS = 64  # besides the queue's own places. An agent asks for the size of each of its tools at once.
+MAX_IGNORED_FIELDS = 256  # that are logged
 WAKE_INTERVAL_S = 1  # on Windows, a signal does not interrupt a wait
-SHUTTING_DOWN = "The server is shutting down."
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """A job's first event, unless it is refused."""
+
+    style: ReplyStyle
+    prompt_tokens: int
+    left_out: int  # how many parts of its history could not be read
 
 
 @dataclass(eq=False)
 class Job:
-    """One request in the queue. It is made on the event loop, which then awaits `prepared` and reads `events`."""
+    """One request in the queue. It is made on the event loop, which then reads its `events`."""
 
-    body: IO[bytes]
+    body: Body
     read_request: Callable[[object], Request]  # from the parsed body
     generates: bool  # false if its tokens are only to be counted
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    prepared: Future[tuple[Request, Prepared]] = field(default_factory=Future)
-    events: asyncio.Queue[Event | ApiError] = field(default_factory=asyncio.Queue)
+    events: asyncio.Queue[Accepted | Event | ApiError] = field(default_factory=asyncio.Queue)
     reply_id: str = field(default_factory=lambda: secrets.token_hex(12))
-    cancelled: bool = False
+    removed: threading.Event = field(default_factory=threading.Event)  # once its client is done with it
+    is_accepted: bool = False
+    is_settled: bool = False  # whether it has been refused or counted, and so needs no turn
 
-    def send(self, event: Event | ApiError) -> None:
+    def send(self, event: Accepted | Event | ApiError) -> None:
         """Passes an event to the event loop, from any thread."""
         self.loop.call_soon_threadsafe(self.events.put_nowait, event)
 
+    def accept(self, request: Request, prepared: Prepared) -> None:
+        if not self.is_accepted:
+            self.send(Accepted(request.style, prepared.prompt_tokens, len(prepared.left_out)))
+        self.is_accepted = True
+        self.is_settled = not self.generates
+
+    def refuse(self, error: BaseException) -> None:
+        self.is_settled = True
+        self.send(ApiError.of(error))
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_settled or self.removed.is_set()
+
 
 class RequestQueue:
-    """A job is prepared as soon as it arrives, so that a bad one is refused before it waits or its stream begins.
-
-    Only if that would take more memory than a CPU's budget has to spare is it prepared when its turn comes.
-    """
-
     def __init__(self, model: Model, max_waiting: int, on_reply: Callable[[Reply], None]) -> None:
         self.max_waiting = max_waiting
         self.totals: Counter[str] = Counter()  # "finished", "cancelled", and the fields of `Usage` and `Draft`
@@ -67,8 +87,10 @@ class RequestQueue:
         # A SimpleQueue is safe to use in a signal handler, and None in it only wakes `run`. The references are weak,
         # since any number of jobs may come and go during one long reply.
         self._pending: SimpleQueue[weakref.ref[Job] | None] = SimpleQueue()
-        self._preparer = ThreadPoolExecutor(1, thread_name_prefix="glimmer-prepare")
+        self._checker = ThreadPoolExecutor(1, thread_name_prefix="glimmer-check")
+        self._spare_memory = threading.Lock()  # It is held by whatever may take the memory that the plan leaves over.
         self._reasoning = ReasoningCache()
+        self._ignored_fields: set[str] = set()
 
     @property
     def is_busy(self) -> bool:
@@ -79,21 +101,22 @@ class RequestQueue:
         """How many jobs are waiting for a reply to begin."""
         return sum(job.generates for job in self._jobs - {self._running})
 
-    def submit(self, job: Job, body_bytes: int) -> None:
-        """Raises `ApiError` if the queue or the memory budget cannot take the job."""
-        self._check_capacity(job, body_bytes)
+    def room_in_turn(self) -> float:
+        """About how much memory a job may take once nothing else is running."""
+        return max(self._model.spare_bytes, self._model.budget_bytes - self._model.resident_bytes)
+
+    def submit(self, job: Job) -> None:
+        """Raises `ApiError` if the queue cannot take the job."""
+        self._check_capacity(job)
+        if self._jobs or self._running:  # A cancelled job runs on until its next event.
+            self._checker.submit(self._check_early, weakref.ref(job))
         self._jobs.add(job)
-        if encoding_bytes(body_bytes) <= max(self._model.spare_bytes, ALWAYS_SPARE_BYTES):
-            self._preparer.submit(self._prepare_early, job)
-        else:
-            self._pending.put(weakref.ref(job))
+        self._pending.put(weakref.ref(job))
 
     def remove(self, job: Job) -> None:
         """Forgets a job whose client is done with it, and cancels whatever is left of its work."""
-        job.cancelled = True
+        job.removed.set()
         self._jobs.discard(job)
-        if job.prepared.cancel():  # its body has not been read, and now will not be
-            job.body.close()
 
     def stop(self) -> None:
         self._stopping = True
@@ -103,47 +126,65 @@ class RequestQueue:
         """Runs jobs until `stop`, and then fails those that are left."""
         while not self._stopping:
             self._run_next()
-        self._preparer.shutdown()
+        self._checker.shutdown(cancel_futures=True)
         for job in self._jobs.copy():
-            with suppress(InvalidStateError):  # it has been prepared, or its client has just left
-                job.prepared.set_exception(ApiError(503, SHUTTING_DOWN))
-            job.send(ApiError(503, SHUTTING_DOWN))
+            job.send(shutting_down())
 
-    def _check_capacity(self, job: Job, body_bytes: int) -> None:
+    def _check_capacity(self, job: Job) -> None:
         if self._stopping:
-            raise ApiError(503, SHUTTING_DOWN)
+            raise shutting_down()
         same_kind = sum(other.generates == job.generates for other in self._jobs)
         if not job.generates and same_kind >= MAX_COUNTING_JOBS:
             raise ApiError(429, f"{MAX_COUNTING_JOBS} requests are waiting to be counted. Try again.")
         if job.generates and same_kind > self.max_waiting:
             message = f"One request is running and {self.max_waiting} are waiting. Try again, or raise --queue."
             raise ApiError(429, message)
-        free_when_idle = self._model.budget_bytes - self._model.resident_bytes
-        if PARSED_COPIES * body_bytes > max(self._model.spare_bytes, free_when_idle):
-            raise ApiError(413, "The body is larger than the budget has room to read. Raise --vram-budget.")
 
-    def _prepare_early(self, job: Job) -> None:
-        if self._prepare(job, alone=False) and job.generates:
-            self._pending.put(weakref.ref(job))
+    def _check_early(self, reference: weakref.ref[Job]) -> None:
+        """Accepts or refuses a waiting job, unless that takes more memory than a running request leaves."""
+        with self._spare_memory:
+            job = reference()
+            if job is None or job.is_over or job.is_accepted:
+                return
+            room_bytes = self._room_beside_running() - job.body.parsing_bytes
+            if room_bytes < 0:
+                return
+            try:
+                self._prepare(job, alone=False, room_bytes=room_bytes)
+            except Exception as error:
+                if isinstance(error, ContextError) or not isinstance(error, DoesNotFitError):
+                    job.refuse(error)
 
-    def _prepare(self, job: Job, alone: bool) -> bool:
-        """Resolves `job.prepared`, and returns whether that succeeded. `alone` means that no other job is running."""
-        if not job.prepared.set_running_or_notify_cancel():
-            return False
-        try:
-            with job.body:
-                request = job.read_request(_parse_body(job.body))
-            asks_for_reasoning = request.options["reasoning"] or request.options["max_reasoning_tokens"]
-            if asks_for_reasoning and not self._model.abilities["reasoning"]:
-                raise InputError("This model does not reason. Leave out the effort or budget, or use Muse Glimmer.")
-            messages = [self._reasoning.restore(message) for message in request.messages]
-            prepared = self._model.prepare(messages, request.tools, alone=alone, each_token=True, **request.options)
-        except Exception as error:
-            job.prepared.set_exception(ApiError.of(error))
-            return False
-        request = replace(request, messages=[], tools=None)  # so that a waiting job does not hold its body's text
-        job.prepared.set_result((request, prepared))
-        return True
+    def _room_beside_running(self) -> float:
+        model = self._model
+        room_bytes = model.spare_bytes
+        if model.plan.device == "cpu":  # A reply's log probabilities may have grown into what the plan left over.
+            unused_bytes = model.budget_bytes - model.used_bytes
+            room_bytes = min(room_bytes, unused_bytes - max(model.plan.transient_bytes.values()))
+        return max(room_bytes, ALWAYS_SPARE_BYTES)
+
+    def _prepare(self, job: Job, alone: bool, room_bytes: float = 0) -> tuple[Prepared, bool]:
+        """Also returns whether the request wants only its prompt read. `alone` means that no other job is running."""
+        request = job.read_request(job.body.parse())
+        self._log_ignored(request.ignored_fields)
+        options = request.options
+        if (options["reasoning"] or options["max_reasoning_tokens"]) and not self._model.abilities["reasoning"]:
+            raise InputError("This model does not reason. Leave out the effort or budget, or use Muse Glimmer.")
+        only_prefills = options["max_tokens"] == 0
+        if only_prefills:
+            options = options | {"max_tokens": 1}
+        messages = self._reasoning.restore(request.messages, request.reasoning_turns)
+        prepared = self._model.prepare(
+            messages, request.tools, alone=alone, room_bytes=room_bytes, each_token=True, **options
+        )
+        job.accept(request, prepared)
+        return prepared, only_prefills
+
+    def _log_ignored(self, names: list[str]) -> None:
+        for name in names:
+            if name not in self._ignored_fields and len(self._ignored_fields) < MAX_IGNORED_FIELDS:
+                self._ignored_fields.add(name)
+                logging.getLogger("glimmer").warning("Ignoring the unknown field %r, now and from here on.", name)
 
     def _run_next(self) -> None:
         try:
@@ -153,28 +194,47 @@ class RequestQueue:
         job = reference() if reference else None
         if job is None:
             return
-        is_prepared = job.prepared.done() or self._prepare(job, alone=True)
-        if not is_prepared or not job.generates or job.cancelled:
-            return
-        self._running = job
         try:
-            self._generate(job)
+            self._run(job)
         except Exception as error:
-            job.send(ApiError.of(error))
+            job.refuse(error)
         finally:
             self._running = None
+        # The reply is in memory until it has been sent, and the next job must not be counted on top of it.
+        while not job.removed.wait(WAKE_INTERVAL_S) and not self._stopping:
+            pass
 
-    def _generate(self, job: Job) -> None:
-        _, prepared = job.prepared.result()
+    def _run(self, job: Job) -> None:
+        with self._spare_memory:
+            if job.is_over:
+                return
+            self._model.reserve(job.body.parsing_bytes, "Reading the body", "Send less, or raise --vram-budget")
+            prepared, only_prefills = self._prepare(job, alone=True)
+        if job.is_over:
+            return
+        self._running = job
         with closing(self._model.run(prepared)) as events:
-            for event in events:
+            for event in self._guarding_spare_memory(events):
                 if isinstance(event, Finished):
-                    self._record(job, event.reply)
-                elif job.cancelled or self._stopping:
+                    finished = _without_reply(event) if only_prefills else event
+                    self._record(job, finished.reply)
+                    job.send(finished)
+                elif job.removed.is_set() or self._stopping:
                     self.totals["cancelled"] += 1
                     return
-                if not isinstance(event, Progress):
+                elif not isinstance(event, Progress) and not only_prefills:
                     job.send(event)
+
+    def _guarding_spare_memory(self, events: Iterator[Event]) -> Iterator[Event]:
+        """An image is decoded right after its first event, and a large one takes all that the budget has left."""
+        event = None
+        while True:
+            decodes_image = isinstance(event, Progress) and event.phase == "vision" and event.done == 0
+            with self._spare_memory if decodes_image else nullcontext():
+                event = next(events, None)
+            if event is None:
+                return
+            yield event
 
     def _record(self, job: Job, reply: Reply) -> None:
         if reply.tool_calls:
@@ -183,9 +243,8 @@ class RequestQueue:
         self._on_reply(reply)
 
 
-def _parse_body(body: IO[bytes]) -> object:
-    body.seek(0)
-    try:
-        return json.load(body)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"The body is not valid JSON: {error}.") from error
+def _without_reply(finished: Finished) -> Finished:
+    """For `max_tokens: 0`, with which a client fills the prefix cache."""
+    usage = replace(finished.reply.usage, completion_tokens=0)
+    empty = replace(finished.reply, content="", reasoning="", token_ids=[], logprobs=[], tool_calls=[], usage=usage)
+    return Finished(replace(empty, finish_reason="length"))

@@ -31,9 +31,25 @@ class ReasoningCache:
             oldest = next(iter(self._by_reply_id))
             del self._by_reply_id[oldest]
 
-    def restore(self, message: dict[str, Any]) -> dict[str, Any]:
+    def restore(self, messages: list[dict[str, Any]], kept_turns: int | None) -> list[dict[str, Any]]:
+        """The messages with their reasoning. If `kept_turns` is a number, only so many of the latest turns have any."""
+        restored = []
+        later_turns = 0  # A turn is all that the assistant writes between two messages of the user's.
+        role_after = "user"
+        for message in reversed(messages):
+            role = message["role"]
+            if role == "assistant":
+                later_turns += role_after == "user"
+                is_kept = kept_turns is None or later_turns <= kept_turns
+                message = self._with_reasoning(message) if is_kept else message | {"reasoning_content": None}
+            if role in ("assistant", "user"):
+                role_after = role
+            restored.append(message)
+        return restored[::-1]
+
+    def _with_reasoning(self, message: dict[str, Any]) -> dict[str, Any]:
         """The message with its reasoning, if it has tool calls and came without any."""
-        if message.get("reasoning_content") or message.get("reasoning"):
+        if message.get("reasoning_content"):
             return message
         match message:
             case {"tool_calls": [{"id": str(call_id)}, *_]}:

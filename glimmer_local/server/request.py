@@ -1,6 +1,6 @@
 """A request in no dialect. Each dialect reads its body into one of these, and the queue runs it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -8,6 +8,8 @@ from typing import Any
 class ReplyStyle:
     """What a request asks of its reply's JSON. None of it changes what the model generates."""
 
+    model: str | None  # the name is only echoed
+    stream: bool
     show_reasoning: bool
     stream_usage: bool = False  # whether OpenAI's stream ends with a chunk of token counts
     top_logprobs: int | None = None  # how many alternatives each token lists, or None for no log probabilities
@@ -17,8 +19,8 @@ class ReplyStyle:
 class Request:
     messages: list[dict[str, Any]]  # these three are the arguments of `Model.prepare`
     tools: list[Any] | None
-    options: dict[str, Any]
-    model: str | None  # the name is only echoed in the reply
-    stream: bool
+    options: dict[str, Any]  # in which `max_tokens` may also be 0, to only read the prompt
     style: ReplyStyle
     continues_assistant: bool = False  # whether it asks the model to go on with a message that it did not write
+    reasoning_turns: int | None = None  # how many of the latest turns keep their reasoning, or None for all
+    ignored_fields: list[str] = field(default_factory=list)  # that glimmer does not know

@@ -8,25 +8,32 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from glimmer_local.engine.model import Model
 from glimmer_local.events import Reply
 from glimmer_local.server.app import make_app
 from glimmer_local.server.guard import Guard
 from glimmer_local.server.listen import serve_in_background
-from glimmer_local.server.queue import RequestQueue
+from glimmer_local.server.queue import MAX_COUNTING_JOBS, RequestQueue
+from glimmer_local.server.record import RequestRecord
+from glimmer_local.server.request_log import with_request_log
+from glimmer_local.server.uploads import MAX_UPLOADS, Uploads
+
+SPARE_CONNECTIONS = 48  # beyond one for each upload and each job, so that a new client always finds room
 
 
 class Server:
-    def __init__(self, listener: socket.socket, app: FastAPI, queue: RequestQueue) -> None:
+    def __init__(self, listener: socket.socket, app: ASGIApp, queue: RequestQueue, uploads: Uploads) -> None:
         self._listener = listener
         self._app = app
         self._queue = queue
+        self._uploads = uploads
 
     def run(self, on_ready: Callable[[str], object]) -> None:
         """Serves until `stop`, computing on this thread. `on_ready` is given the server's URL once it answers."""
-        with serve_in_background(self._app, self._listener) as url:
+        max_connections = MAX_UPLOADS + MAX_COUNTING_JOBS + self._queue.max_waiting + SPARE_CONNECTIONS
+        with serve_in_background(self._app, self._listener, max_connections, self._uploads.stop) as url:
             on_ready(url)
             self._queue.run()
 
@@ -42,10 +49,20 @@ class Endpoint:
     listener: socket.socket
     guard: Guard
 
-    def server_for(self, model: Model, name: str, max_waiting: int, on_reply: Callable[[Reply], None]) -> Server:
+    def server_for(
+        self,
+        model: Model,
+        name: str,
+        max_waiting: int,
+        on_reply: Callable[[Reply], None] = lambda _: None,
+        on_request: Callable[[RequestRecord], None] = lambda _: None,
+    ) -> Server:
         """Clients know the model as `name`. Up to `max_waiting` requests may wait while another runs.
 
-        `on_reply` is called with each finished reply, on the thread that runs the server.
+        `on_reply` is called with each finished reply, on the thread that runs the server. `on_request` is called as
+        each request ends, however it ends, on the thread that serves HTTP.
         """
         queue = RequestQueue(model, max_waiting, on_reply)
-        return Server(self.listener, make_app(model, name, queue, self.guard), queue)
+        uploads = Uploads(queue.room_in_turn)
+        app = with_request_log(make_app(model, name, queue, uploads, self.guard), on_request)
+        return Server(self.listener, app, queue, uploads)

@@ -4,6 +4,7 @@ import base64
 import http.client
 import json
 import re
+import socket
 import subprocess
 import tempfile
 import threading
@@ -72,6 +73,17 @@ class Client:
     def connect(self):
         return closing(http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE_S))
 
+    def socket(self, sent=b""):
+        """A raw connection, on which this much has been sent."""
+        host, port = self.url.removeprefix("http://").split(":")
+        connection = socket.create_connection((host, int(port)), PATIENCE_S)
+        connection.sendall(sent)
+        return connection
+
+    def unfinished_upload(self, path=CHAT, nbytes=1):
+        headers = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {nbytes + 1}\r\n\r\n"
+        return self.socket(headers.encode() + b" " * nbytes)
+
     @contextmanager
     def open(self, path, body=None, **headers):
         """A POST of the body, or a GET if there is none. Leaving the block hangs up."""
@@ -109,13 +121,25 @@ class ServerInThread(Client):
 class ServerInProcess(Client):
     def __init__(self, url, key, process, log):
         super().__init__(url, key)
-        self._process = process
+        self.process = process
         self.log = log
+
+    def kernel_bytes(self, key):
+        """VmHWM is the peak of the resident set, and VmRSS its size now."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(rf"{key}:\s*(\d+)", status)[1]) * 1024
 
     def end(self, signal_number):
         """Sends the signal, and returns the exit status."""
-        self._process.send_signal(signal_number)
-        return self._process.wait(PATIENCE_S)
+        self.process.send_signal(signal_number)
+        return self.process.wait(PATIENCE_S)
+
+
+def read_response(connection):
+    """The status and JSON that come back on a raw connection."""
+    with closing(http.client.HTTPResponse(connection)) as response:
+        response.begin()
+        return response.status, json.load(response)
 
 
 def wait_until(condition):
@@ -126,14 +150,14 @@ def wait_until(condition):
 
 
 @contextmanager
-def serve_command(*flags, key="none"):
+def serve_command(*flags, key="none", **popen_arguments):
     """Runs `glimmer serve` in a process of its own."""
     command = [*GLIMMER, "serve", "--port", "0", *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log"
         with (
             log.open("w") as stderr,
-            subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stderr=stderr) as process,
+            subprocess.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stderr=stderr, **popen_arguments) as process,
         ):
             try:
                 wait_until(lambda: process.poll() is not None or "Anthropic clients" in log.read_text())

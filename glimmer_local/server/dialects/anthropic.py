@@ -7,8 +7,26 @@ from pydantic import Field
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Content, Event, Finished, Reasoning, ToolCall
-from glimmer_local.server.dialects.fields import Count, Effort, Fields, Probability, Seed, reasoning_options
-from glimmer_local.server.dialects.parts import ImageParts, Part, separate_texts, system_messages, text_part
+from glimmer_local.server.dialects.fields import (
+    Count,
+    Effort,
+    Fields,
+    ListOf,
+    ModelName,
+    Probability,
+    Seed,
+    reasoning_options,
+)
+from glimmer_local.server.dialects.parts import (
+    Part,
+    base64_part,
+    limit_attachments,
+    separate_texts,
+    system_messages,
+    text_part,
+    unknown_part,
+    url_part,
+)
 from glimmer_local.server.dialects.protocol import Json, ReplyContext, server_sent_event
 from glimmer_local.server.errors import ApiError
 from glimmer_local.server.reasoning_cache import make_call_id
@@ -26,9 +44,11 @@ ERROR_TYPES = {
 
 
 class ThinkingFields(Fields):
-    type: Literal["enabled", "adaptive", "disabled"] = "adaptive"
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "adaptive"
     budget_tokens: Count | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: str | None = None
+
+    HARMLESS = ("block_binding",)
 
 
 class FormatFields(Fields):
@@ -40,6 +60,8 @@ class OutputFields(Fields):
     effort: Effort | None = None
     format: FormatFields | None = None
 
+    UNSUPPORTED = {"task_budget": None}
+
 
 class ChoiceFields(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
@@ -47,62 +69,66 @@ class ChoiceFields(Fields):
     disable_parallel_tool_use: bool = False
 
 
-class AllTurns(Fields):
-    type: Literal["all"]
+class KeptTurns(Fields):
+    type: Literal["all", "thinking_turns"]
+    value: Count | None = None
 
 
-class KeepThinking(Fields):
-    """The one edit that changes nothing. Claude Code sends it with every request."""
+class ClearThinking(Fields):
+    """Claude Code sends this edit with every request. The other edits are not honoured."""
 
     type: Annotated[str, Field(pattern="^clear_thinking")]
-    keep: Literal["all"] | AllTurns
+    keep: Literal["all"] | KeptTurns = "all"
 
 
 class ContextFields(Fields):
-    edits: list[KeepThinking] = []
+    edits: ListOf[ClearThinking] = []
 
 
 class Body(Fields):
-    messages: list[dict[str, Any]]
-    model: str | None = None
+    messages: list[Any]
+    model: ModelName | None = None
     system: Any = None
     stream: bool = False
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Probability | None = None
     top_k: Count | None = None
     seed: Seed | None = None
-    stop_sequences: list[str] = []
-    tools: list[dict[str, Any]] = []
+    stop_sequences: ListOf[str] = []
+    tools: ListOf[dict[str, Any]] = []
     tool_choice: ChoiceFields = ChoiceFields()
     thinking: ThinkingFields = ThinkingFields()
     output_config: OutputFields = OutputFields()
     output_format: FormatFields | None = None
     context_management: ContextFields = ContextFields()
-    # These label or route a request, and have no bearing on its reply.
-    metadata: Any = None
-    cache_control: Any = None
-    service_tier: Any = None
-    inference_geo: Any = None
-    speed: Any = None
+
+    UNSUPPORTED = {"compaction": None, "container": None, "mcp_servers": [], "resumption": None, "thread": None}
+    HARMLESS = ("cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed")
 
 
 def read_request(body: object) -> Request:
-    fields = Body.read(body)
-    images = ImageParts()
-    messages = system_messages(_read_parts(fields.system or [], images))
+    fields, ignored = Body.read(body)
+    messages = system_messages(_read_parts(fields.system or []))
     for message in fields.messages:
-        messages += _read_message(message, images)
-    options = _read_options(fields)
-    tools = [_read_tool(tool) for tool in fields.tools]
-    style = ReplyStyle(show_reasoning=fields.thinking.display != "omitted")
-    continues_assistant = bool(messages) and messages[-1]["role"] == "assistant"
-    return Request(messages, tools, options, fields.model, fields.stream, style, continues_assistant)
+        messages += _read_message(message)
+    limit_attachments(messages)
+    kept_turns = [edit.keep.value for edit in fields.context_management.edits if edit.keep != "all"]
+    return Request(
+        messages=messages,
+        tools=[_read_tool(tool) for tool in fields.tools],
+        options=_read_options(fields, follows_tool=any(message["role"] == "tool" for message in messages[-2:])),
+        style=ReplyStyle(fields.model, fields.stream, show_reasoning=fields.thinking.display != "omitted"),
+        continues_assistant=bool(messages) and messages[-1]["role"] == "assistant",
+        reasoning_turns=kept_turns[0] if kept_turns else None,
+        ignored_fields=ignored,
+    )
 
 
-def _read_options(fields: Body) -> dict[str, Any]:
+def _read_options(fields: Body, follows_tool: bool) -> dict[str, Any]:
     thinking = fields.thinking
-    options = reasoning_options([fields.output_config.effort], [thinking.budget_tokens], thinking.type == "disabled")
+    disabled = thinking.type == "disabled" or (thinking.type == "between_tools" and not follows_tool)
+    options = reasoning_options([fields.output_config.effort], [thinking.budget_tokens], disabled)
     if output_format := fields.output_config.format or fields.output_format:
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": output_format.json_schema}}
     return options | {
@@ -137,74 +163,91 @@ def _read_tool(tool: Json) -> Json:
     }
 
 
-def _read_message(message: Json, images: ImageParts) -> list[Json]:
+def _read_message(message: object) -> list[Json]:
     """One message may become several: each tool result in it is a message of its own, and those come first."""
+    if not isinstance(message, dict):
+        message = {"content": message}
     role = message.get("role")
-    if role not in ("user", "assistant", "system"):
-        raise InputError(f"A message has the role {role!r:.40}. Use user, assistant or system.")
     results = []
     calls = []
     thoughts = []
     parts = []
     for block in _as_blocks(message.get("content")):
         match role, block:
-            case "user", {"type": "tool_result", "tool_use_id": _}:
-                results.append(_read_tool_result(block, images))
-            case "assistant", {"type": "tool_use", "id": call_id, "name": name, "input": dict(arguments)}:
-                calls.append({"id": call_id, "name": name, "arguments": arguments})
+            case _, {"type": "tool_result"}:
+                results.append(_read_tool_result(block))
+            case "assistant", {"type": "tool_use"}:
+                calls.append({"id": block.get("id"), "name": block.get("name"), "arguments": block.get("input")})
             case "assistant", {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
             case "assistant", {"type": "redacted_thinking"}:
                 pass  # this is another model's reasoning, and it is encrypted
             case _:
-                parts.append(_read_part(block, images))
+                parts += _read_block(block)
     if role == "system":
-        return system_messages(parts)
-    if results and not parts:
+        return [*results, *system_messages(parts)]
+    if results and not (parts or calls or thoughts):
         return results
     reasoning = "\n\n".join(thoughts)
     rest = {"role": role, "content": separate_texts(parts), "reasoning_content": reasoning, "tool_calls": calls}
     return [*results, rest]
 
 
-def _read_tool_result(block: Json, images: ImageParts) -> Json:
-    parts = _read_parts(block.get("content") or "", images)
-    if block.get("is_error"):
+def _read_tool_result(block: Json) -> Json:
+    parts = _read_parts(block.get("content"))
+    if block.get("is_error") or block.get("status") == "failed":
         parts.insert(0, text_part("Error: "))
-    return {"role": "tool", "tool_call_id": block["tool_use_id"], "content": separate_texts(parts)}
+    elif block.get("status") == "running":
+        parts.insert(0, text_part("Still running: "))
+    return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": separate_texts(parts)}
 
 
 def _as_blocks(content: object) -> list[Any]:
     """Content is a list of blocks, or a bare text."""
+    if content is None:
+        return []
     return content if isinstance(content, list) else [text_part(content)]
 
 
-def _read_parts(content: object, images: ImageParts) -> list[Part]:
-    return [_read_part(block, images) for block in _as_blocks(content)]
+def _read_parts(content: object) -> list[Part]:
+    return [part for block in _as_blocks(content) for part in _read_block(block)]
 
 
-def _read_part(block: object, images: ImageParts) -> Part:
+def _read_block(block: object) -> list[Part]:
+    """A document's `citations` are not honoured, and are no reason to refuse it, since it stays in the history."""
     match block:
-        case {"type": "text", "text": text}:
+        case {
+            "type": "document",
+            "source": {"type": "text", "data": content} | {"type": "content", "content": content},
+        }:
+            return [*_headings(block, "title", "context"), *map(_read_part, _as_blocks(content))]
+        case {"type": "document", "source": {"type": "base64", "data": data}, **about}:
+            return [*_headings(about, "title", "context"), base64_part(data, about.get("title"))]
+        case {"type": "search_result", "content": content, **about}:
+            return [*_headings(about, "title", "source"), *map(_read_part, _as_blocks(content))]
+    return [_read_part(block)]
+
+
+def _headings(block: Any, *keys: str) -> list[Part]:
+    return [text_part(block[key]) for key in keys if block.get(key)]
+
+
+def _read_part(block: object) -> Part:
+    match block:
+        case {"type": "text", "text": text} | str(text):
             return text_part(text)
-        case {"type": "document", "citations": {"enabled": True}}:
-            raise InputError("glimmer cannot honour a document's citations. Leave them out.")
-        case {"type": "document", "source": {"type": "text", "data": str(text)}, **about}:
-            headings = [str(about[key]) for key in ("title", "context") if about.get(key)]
-            return text_part("\n\n".join([*headings, text]))
-        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-            return images.make(f"data:;base64,{data}")
-        case {"type": "image"}:
-            return images.make(None)  # this refuses every other kind of source
-    kind = block.get("type") if isinstance(block, dict) else block
-    raise InputError(f"glimmer cannot take a block of type {kind!r:.40} in this form or place. Send text or an image.")
+        case {"type": "image", "source": {"type": "base64", "data": data}}:
+            return base64_part(data)
+        case {"type": "image"} | {"type": "document", "source": {"type": "url" | "file"}}:
+            return url_part(None)  # which says that only base64 is read
+    return unknown_part(block)
 
 
 def error_body(error: ApiError) -> Json:
     default_type = "api_error" if error.status >= 500 else "invalid_request_error"
     message = str(error)
     if overflow := error.overflow:  # Claude Code compacts its history when it reads these words
-        message = f"prompt is too long: {overflow.tokens} tokens > {overflow.context} maximum"
+        message = error.explained(f"prompt is too long: {overflow.tokens} tokens > {overflow.context} maximum")
     return {"type": "error", "error": {"type": ERROR_TYPES.get(error.status, default_type), "message": message}}
 
 
@@ -217,7 +260,7 @@ class MessageWriter:
 
     def __init__(self, context: ReplyContext) -> None:
         self._reply_id = context.reply_id
-        self._style = context.request.style
+        self._style = context.style
         self._prompt_tokens = context.prompt_tokens
         self._context_tokens = context.model.context
         self._blocks: list[Json] = []

@@ -1,9 +1,10 @@
-"""What both dialects need to check a body's fields, and to turn them into the Python API's options."""
+"""What every dialect needs to check a body's fields, and to turn them into the Python API's options."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
+from pydantic_core import PydanticCustomError
 
 from glimmer_local.errors import InputError
 from glimmer_local.options import Strength
@@ -12,8 +13,11 @@ Count = Annotated[int, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]  # any 64-bit integer, signed or not
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ModelName = Annotated[str, Field(max_length=1024)]
 Value = TypeVar("Value")
+ListOf = Annotated[list[Value], Field(fail_fast=True)]  # Otherwise each bad item of a million would be reported.
 
+MAX_KEY_CHARACTERS = 60  # in a message or the log
 STRENGTH_OF_EFFORT: dict[Effort, Strength | Literal["none"]] = {
     "none": "none",
     "minimal": "low",
@@ -28,37 +32,49 @@ LARGEST_BUDGETS: dict[Strength, int] = {"low": 2048, "medium": 8192, "high": 327
 
 
 class Fields(BaseModel):
-    """An object in a body. A key that is not listed is refused, so that no option is silently ignored."""
+    """An object in a body. A key that is not listed is ignored, since clients add new ones all the time."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    # The keys that are known to change the answer and are not honoured, each with the value that changes nothing.
+    UNSUPPORTED: ClassVar[dict[str, object]] = {}
+    # The keys that label or route a request, or tune another server, and so have no bearing on the answer.
+    HARMLESS: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
-    def _normalize(cls, given: object) -> object:
+    def _normalize(cls, given: object, info: ValidationInfo) -> object:
         """Typed clients write null for what is not set, and some write 1.0 for 1."""
         if not isinstance(given, dict):
             return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
         normalized = {}
         for key, value in given.items():
-            if isinstance(value, float) and value.is_integer():
-                normalized[key] = int(value)
-            elif value is not None:
-                normalized[key] = value
+            if value is None or key in cls.HARMLESS:
+                continue
+            if key in known:
+                normalized[key] = int(value) if isinstance(value, float) and value.is_integer() else value
+            elif key in cls.UNSUPPORTED:
+                if value != cls.UNSUPPORTED[key]:
+                    raise PydanticCustomError("unsupported", "{key}", {"key": key})
+            elif info.context is not None:
+                info.context.append(key[:MAX_KEY_CHARACTERS])
         return normalized
 
     @classmethod
-    def read(cls, body: object) -> Self:
+    def read(cls, body: object) -> tuple[Self, list[str]]:
+        """The fields, and the names of the unknown ones."""
         if not isinstance(body, dict):
             raise InputError("The body must be a JSON object.")
+        ignored: list[str] = []
         try:
-            return cls.model_validate(body)
+            return cls.model_validate(body, context=ignored), ignored
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            path = ".".join(f"{step!s:.60}" for step in first["loc"])
-            if first["type"] == "extra_forbidden":
-                raise InputError(f"glimmer cannot honour {path}. Leave it out.") from None
+            steps = [f"{step!s:.{MAX_KEY_CHARACTERS}}" for step in first["loc"]]
+            if first["type"] == "unsupported":
+                raise InputError(f"glimmer cannot honour {'.'.join([*steps, first['msg']])}. Leave it out.") from None
             reason = first["msg"].replace("Input should be", "glimmer takes")
-            raise InputError(f"{path}: {reason}.") from None
+            raise InputError(f"{'.'.join(steps)}: {reason}.") from None
 
 
 def reasoning_options(efforts: list[Effort | None], budgets: list[int | None], disabled: bool) -> dict[str, Any]:

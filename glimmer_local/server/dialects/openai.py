@@ -2,14 +2,34 @@
 
 import json
 import time
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Content, Event, Finished, Reasoning, Reply, Token, ToolCall
-from glimmer_local.server.dialects.fields import Count, Effort, Fields, Probability, Seed, reasoning_options
-from glimmer_local.server.dialects.parts import ImageParts, Part, separate_texts, system_messages, text_part
+from glimmer_local.server.dialects.fields import (
+    Count,
+    Effort,
+    Fields,
+    ListOf,
+    ModelName,
+    Probability,
+    Seed,
+    reasoning_options,
+)
+from glimmer_local.server.dialects.parts import (
+    Part,
+    base64_part,
+    limit_attachments,
+    separate_texts,
+    system_messages,
+    text_part,
+    unknown_part,
+    unreadable_part,
+    url_part,
+)
 from glimmer_local.server.dialects.protocol import Json, ReplyContext, server_sent_event
 from glimmer_local.server.errors import ApiError
 from glimmer_local.server.reasoning_cache import make_call_id
@@ -21,9 +41,6 @@ ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_
 MAX_TOP_LOGPROBS = 20
 LOWEST_LOGPROB = -9999.0  # this stands for minus infinity, which JSON cannot hold
 
-Zero = Annotated[float, Field(ge=0, le=0)]
-One = Annotated[float, Field(ge=1, le=1)]
-
 
 class TemplateFields(Fields):
     reasoning_strength: Effort | None = None
@@ -32,6 +49,8 @@ class TemplateFields(Fields):
     thinking: bool = True
     thinking_budget: Count | None = None
     current_date: str | None = None
+
+    UNSUPPORTED = dict.fromkeys(["bos_token", "knowledge_cutoff", "tool_namespace_descriptions"])
 
 
 class ReasoningFields(Fields):
@@ -48,16 +67,18 @@ class ThinkingFields(Fields):
 
 class StreamFields(Fields):
     include_usage: bool = False
-    include_obfuscation: Literal[False] = False
+
+    HARMLESS = ("include_obfuscation",)
 
 
 class Body(Fields):
-    messages: list[dict[str, Any]]
-    model: str | None = None
+    messages: list[Any]
+    model: ModelName | None = None
     stream: bool = False
     stream_options: StreamFields = StreamFields()
     max_tokens: Annotated[int, Field(ge=-1)] = -1  # llama.cpp writes -1 for no limit
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    n_predict: Annotated[int, Field(ge=-1)] = -1
+    max_completion_tokens: Count | None = None
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Probability | None = None
     top_k: Annotated[int, Field(ge=-1)] | None = None
@@ -70,6 +91,7 @@ class Body(Fields):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] | None = None
+    json_schema: dict[str, Any] | None = None
     reasoning_effort: Effort | None = None
     reasoning: ReasoningFields = ReasoningFields()
     thinking: ThinkingFields = ThinkingFields()
@@ -77,52 +99,114 @@ class Body(Fields):
     thinking_budget: Count | None = None
     thinking_budget_tokens: Count | None = None
     thinking_token_budget: Count | None = None
-    # These are honoured only at the value that changes nothing.
     n: Literal[1] = 1
-    frequency_penalty: Zero = 0
-    presence_penalty: Zero = 0
-    repetition_penalty: One = 1
-    repeat_penalty: One = 1
-    logit_bias: Annotated[dict[str, Any], Field(max_length=0)] = {}
-    modalities: list[Literal["text"]] = []
-    verbosity: Literal["medium"] = "medium"
-    store: Literal[False] = False
-    # These label or route a request, and have no bearing on its reply.
-    user: Any = None
-    metadata: Any = None
-    safety_identifier: Any = None
-    service_tier: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_options: Any = None
-    prompt_cache_retention: Any = None
+    modalities: ListOf[Literal["text"]] = []
+
+    UNSUPPORTED = {
+        # OpenAI's.
+        "audio": None,
+        "frequency_penalty": 0,
+        "function_call": "none",
+        "functions": [],
+        "logit_bias": {},
+        "moderation": None,
+        "presence_penalty": 0,
+        "verbosity": "medium",
+        "web_search_options": None,
+        # llama.cpp's.
+        "dry_multiplier": 0,
+        "dynatemp_range": 0,
+        "grammar": "",
+        "ignore_eos": False,
+        "lora": [],
+        "mirostat": 0,
+        "repeat_penalty": 1,
+        "tfs_z": 1,
+        "top_n_sigma": -1,
+        "typical_p": 1,
+        "xtc_probability": 0,
+        # vLLM's and OpenRouter's.
+        "add_generation_prompt": True,
+        "allowed_token_ids": None,
+        "bad_words": [],
+        "best_of": 1,
+        "chat_template": None,
+        "continue_final_message": False,
+        "documents": [],
+        "echo": False,
+        "guided_choice": None,
+        "guided_grammar": None,
+        "guided_json": None,
+        "guided_regex": None,
+        "min_tokens": 0,
+        "repetition_penalty": 1,
+        "stop_token_ids": [],
+        "structured_outputs": None,
+        "top_a": 0,
+        "truncate_prompt_tokens": None,
+        "use_beam_search": False,
+    }
+    HARMLESS = (
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    )
 
 
 def read_request(body: object) -> Request:
-    fields = Body.read(body)
-    options = _read_options(fields)
-    images = ImageParts()
-    messages = []
-    for message in fields.messages:
-        messages += _read_message(message, images)
+    fields, ignored = Body.read(body)
+    tools, tool_choice = _allowed_tools(fields.tools, fields.tool_choice)
+    options = _read_options(fields) | {"tool_choice": tool_choice}
+    messages = [entry for message in fields.messages for entry in _read_message(message)]
+    limit_attachments(messages)
     style = ReplyStyle(
+        model=fields.model,
+        stream=fields.stream,
         show_reasoning=not fields.reasoning.exclude,
         stream_usage=fields.stream_options.include_usage,
         top_logprobs=fields.top_logprobs if fields.logprobs else None,
     )
-    return Request(messages, fields.tools, options, fields.model, fields.stream, style)
+    last = fields.messages[-1] if fields.messages else None
+    continues_assistant = isinstance(last, dict) and bool(last.get("prefix") or last.get("partial"))
+    return Request(messages, tools, options, style, continues_assistant, ignored_fields=ignored)
+
+
+def _allowed_tools(tools: list[Any] | None, choice: object) -> tuple[list[Any] | None, object]:
+    """A choice of the type `allowed_tools` names some of the tools. The model is shown only those."""
+    match choice:
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
+            names = set(map(_tool_name, allowed))
+            if unknown := names - set(map(_tool_name, tools or ())):
+                raise InputError(f"allowed_tools names {unknown.pop()!r:.140}, which is not one of the tools.")
+            return [tool for tool in tools or () if _tool_name(tool) in names], mode
+    return tools, choice
+
+
+def _tool_name(tool: object) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None
 
 
 def _read_options(fields: Body) -> dict[str, Any]:
     if fields.top_logprobs and not fields.logprobs:
         raise InputError("top_logprobs needs logprobs. Set it to true.")
-    if fields.max_tokens == 0:
-        raise InputError("max_tokens must be 1 or more. Leave it out for no limit.")
-    limits = [limit for limit in (fields.max_completion_tokens, fields.max_tokens) if limit is not None and limit > 0]
+    limits = [fields.max_completion_tokens, fields.max_tokens, fields.n_predict]
     stop = fields.stop or ()
     if isinstance(stop, list):
         stop = [string for string in stop if string != ""]
+    response_format = fields.response_format
+    if response_format is None and fields.json_schema is not None:
+        response_format = {"type": "json_schema", "json_schema": {"schema": fields.json_schema}}
     return _read_reasoning(fields) | {
-        "max_tokens": min(limits, default=None),
+        "max_tokens": min((limit for limit in limits if limit is not None and limit >= 0), default=None),
         "temperature": fields.temperature,
         "top_p": fields.top_p,
         "top_k": 0 if fields.top_k == -1 else fields.top_k,  # vLLM writes -1 for no limit
@@ -130,9 +214,8 @@ def _read_options(fields: Body) -> dict[str, Any]:
         "seed": fields.seed,
         "stop": stop,
         "logprobs": max(fields.top_logprobs, 1) if fields.logprobs else 0,
-        "tool_choice": fields.tool_choice,
         "parallel_tool_calls": fields.parallel_tool_calls,
-        "response_format": fields.response_format,
+        "response_format": response_format,
         "current_date": fields.chat_template_kwargs.current_date,
     }
 
@@ -158,37 +241,59 @@ def _read_reasoning(fields: Body) -> dict[str, Any]:
     return reasoning_options(efforts, budgets, disabled=not all(switches))
 
 
-def _read_message(message: Json, images: ImageParts) -> list[Json]:
+def _read_message(message: object) -> list[Json]:
     """The message as a list of one, or of none if it is an empty system message."""
-    for key in ("function_call", "audio", "images"):
-        if message.get(key):
-            raise InputError(f"glimmer cannot honour {key} in a message. Use tool_calls and image_url parts.")
-    if message.get("prefix") or message.get("partial"):
-        raise InputError("glimmer cannot continue an assistant's message. End with the user's.")
-    content = message.get("content") or message.get("refusal") or ""
-    parts = [_read_part(part, images) for part in content] if isinstance(content, list) else [text_part(content)]
-    if message.get("role") in ("system", "developer"):
+    if not isinstance(message, dict):
+        message = {"content": message}
+    content = message.get("content")
+    if content is None:
+        content = message.get("refusal") or ""
+    parts = [_read_part(part) for part in content] if isinstance(content, list) else [text_part(content)]
+    if isinstance(images := message.get("images"), list):  # as Ollama's clients send them
+        parts = [*map(base64_part, images), *parts]
+    if message.get("audio"):
+        parts.append(unreadable_part("glimmer cannot read a message's audio."))
+    role = message.get("role")
+    if role in ("system", "developer"):
         return system_messages(parts)
-    return [message | {"content": separate_texts(parts)}]
+
+    calls = message.get("tool_calls") or [message.get("function_call")]  # The second is this API's older form.
+    entry = {
+        "role": "tool" if role == "function" else role,
+        "content": separate_texts(parts),
+        "reasoning_content": message.get("reasoning_content") or message.get("reasoning"),
+        "tool_calls": [_read_call(call) for call in calls if call] if isinstance(calls, list) else calls,
+        "tool_call_id": message.get("tool_call_id"),
+        "name": message.get("name"),
+    }
+    return [entry]
 
 
-def _read_part(part: object, images: ImageParts) -> Part:
+def _read_call(call: object) -> object:
+    match call:
+        case {"type": "custom", "custom": {"name": name, "input": text}, **rest}:
+            return {"id": rest.get("id"), "name": name, "arguments": {"input": text}}
+    return call
+
+
+def _read_part(part: object) -> Part:
     match part:
-        case {"type": "text", "text": text} | {"type": "refusal", "refusal": text}:
+        case {"type": "text", "text": text} | {"type": "refusal", "refusal": text} | str(text):
             return text_part(text)
         case {"type": "image_url", "image_url": {"url": url}} | {"type": "image_url", "image_url": url}:
-            return images.make(url)
-    kind = part.get("type") if isinstance(part, dict) else part
-    raise InputError(f"glimmer cannot take a content part of type {kind!r:.40}. Send text and image_url parts.")
+            return url_part(url)
+        case {"type": "file", "file": {"file_data": data, **about}}:
+            return base64_part(data, about.get("filename"))
+    return unknown_part(part)
 
 
 def error_body(error: ApiError) -> Json:
     default_type = "server_error" if error.status >= 500 else "invalid_request_error"
     details = {"message": str(error), "type": ERROR_TYPES.get(error.status, default_type), "param": None, "code": None}
     if overflow := error.overflow:  # clients look for these words
-        message = (
+        message = error.explained(
             f"This model's maximum context length is {overflow.context} tokens. However, your messages resulted in "
-            f"{overflow.tokens} tokens, and the reply needs room too. Please reduce the length of the messages."
+            f"{overflow.tokens} tokens, and the reply needs room too. Please reduce the length of the messages"
         )
         details |= {"message": message, "param": "messages", "code": "context_length_exceeded"}
     return {"error": details}
@@ -201,7 +306,7 @@ def error_event(error: ApiError) -> str:
 class CompletionWriter:
     def __init__(self, context: ReplyContext) -> None:
         self._reply_id = context.reply_id
-        self._style = context.request.style
+        self._style = context.style
         self._token_bytes = context.model.token_bytes
         self._envelope = {
             "id": f"chatcmpl-{context.reply_id}",
@@ -209,8 +314,8 @@ class CompletionWriter:
             "model": context.model_name,
         }
         self._calls: list[Json] = []
-        self._logprobs: list[Json] = []  # one for each token of the answer
-        self._logprobs_sent = 0
+        self._scored: list[Token] = []  # the answer's tokens, if the request asks for their log probabilities
+        self._scored_sent = 0
         self._reasoning_tokens = 0
         self._body: Json = {}
 
@@ -221,11 +326,8 @@ class CompletionWriter:
         match event:
             case Token(channel="reasoning"):
                 self._reasoning_tokens += 1
-            case Token(channel="content", logprob=float(logprob)):
-                likeliest = event.likeliest[: self._style.top_logprobs]
-                entry = self._logprob_entry(event.id, logprob)
-                entry["top_logprobs"] = [self._logprob_entry(*alternative) for alternative in likeliest]
-                self._logprobs.append(entry)
+            case Token(channel="content", logprob=float()):
+                self._scored.append(event)
             case Reasoning(text) if self._style.show_reasoning:
                 return self._chunk({"reasoning_content": text, "reasoning": text})
             case Content(text):
@@ -248,10 +350,12 @@ class CompletionWriter:
 
     def _finish(self, reply: Reply) -> str:
         usage = self._usage(reply)
+        # A token's JSON takes many times the memory of its event, so each is built only as it is sent.
+        logprobs = {"content": [partial(self._logprobs_of, token) for token in self._scored], "refusal": None}
         choice = {
             "index": 0,
             "message": self._message(reply),
-            "logprobs": None if self._style.top_logprobs is None else {"content": self._logprobs, "refusal": None},
+            "logprobs": None if self._style.top_logprobs is None else logprobs,
             "finish_reason": reply.finish_reason,
         }
         self._body = self._envelope | {"object": "chat.completion", "choices": [choice], "usage": usage}
@@ -281,13 +385,20 @@ class CompletionWriter:
 
     def _chunk(self, delta: Json, finish_reason: str | None = None) -> str:
         """A chunk also carries the log probabilities of the tokens since the last one."""
-        unsent = self._logprobs[self._logprobs_sent :]
-        self._logprobs_sent = len(self._logprobs)
+        if not self._style.stream:
+            return ""
+        unsent = [self._logprobs_of(token) for token in self._scored[self._scored_sent :]]
+        self._scored_sent = len(self._scored)
         logprobs = {"content": unsent, "refusal": None} if unsent else None
         return self._event(choices=[{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}])
 
     def _event(self, **fields: Any) -> str:
         return server_sent_event(self._envelope | {"object": "chat.completion.chunk", **fields})
+
+    def _logprobs_of(self, token: Token) -> Json:
+        assert token.logprob is not None
+        alternatives = [self._logprob_entry(*pair) for pair in token.likeliest[: self._style.top_logprobs]]
+        return self._logprob_entry(token.id, token.logprob) | {"top_logprobs": alternatives}
 
     def _logprob_entry(self, token: int, logprob: float) -> Json:
         data = self._token_bytes(token)

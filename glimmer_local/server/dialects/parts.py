@@ -1,37 +1,69 @@
-"""What both dialects need to build a message's content in the Python API's shape.
+"""What every dialect needs to build a message's content in the Python API's shape.
 
-The text of a part is whatever the body held. The Python API checks later that it is a string.
+Nothing is refused here. What cannot be translated becomes an unreadable part, which the Python API refuses in the new
+message and replaces with a note in the history. So too with the text of a part, which is whatever the body held.
 """
 
+import math
 from typing import Any
 
-from glimmer_local.errors import InputError
+from glimmer_local.prompt.messages import UNREADABLE
 
-MAX_IMAGES = 100
+MAX_ATTACHMENTS = 100
+ATTACHMENTS_DROPPED_AT_ONCE = 25  # Dropping one more at each turn would change the prefix each time.
 MAX_DATA_URL_HEADER = 200  # characters, before the base64 begins
+MAX_NAME_CHARACTERS = 200
 # Claude Code opens its system prompt with a line that differs in each request, which would defeat prefix reuse.
 BILLING_HEADER = "x-anthropic-billing-header:"
 
 Part = dict[str, Any]
 
 
-class ImageParts:
-    """Makes and counts one request's images. Only a data URL is passed on, since the Python API would open a path."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def make(self, url: object) -> Part:
-        if not isinstance(url, str) or not url.startswith("data:") or ";base64," not in url[:MAX_DATA_URL_HEADER]:
-            raise InputError("An image must be sent as base64. The server reads no file and fetches no URL.")
-        self._count += 1
-        if self._count > MAX_IMAGES:
-            raise InputError(f"A request can have at most {MAX_IMAGES} images. Leave out the older ones.")
-        return {"type": "image", "image": url}
-
-
 def text_part(text: object) -> Part:
     return {"type": "text", "text": text}
+
+
+def unreadable_part(reason: str) -> Part:
+    return {"type": UNREADABLE, "reason": reason}
+
+
+def unknown_part(part: object) -> Part:
+    kind = part.get("type") if isinstance(part, dict) else None
+    kind = kind if isinstance(kind, str) else None
+    return unreadable_part(
+        f"glimmer cannot read a part of type {kind!r:.40} in this form. Send text, an image or a PDF."
+    )
+
+
+def url_part(url: object, name: object = None) -> Part:
+    """An image or a PDF. Only a data URL is passed on, since the Python API would open a path."""
+    if not isinstance(url, str) or not url.startswith("data:") or ";base64," not in url[:MAX_DATA_URL_HEADER]:
+        return unreadable_part("An image or a PDF must be sent as base64. The server reads no file and fetches no URL.")
+    filename = name[:MAX_NAME_CHARACTERS] if isinstance(name, str) else None
+    return {"type": "file", "file": {"file_data": url, "filename": filename}}
+
+
+def base64_part(data: object, name: object = None) -> Part:
+    """An image or a PDF, as bare base64 or as a data URL."""
+    if isinstance(data, str) and not data.startswith("data:"):
+        data = f"data:;base64,{data}"
+    return url_part(data, name)
+
+
+def limit_attachments(messages: list[dict[str, Any]]) -> None:
+    """Makes the oldest unreadable if there are too many. The last message loses some only if it alone has too many."""
+    attached = [part for message in messages for part in _attachments_of(message)]
+    excess = len(attached) - MAX_ATTACHMENTS
+    if excess <= 0:
+        return
+    rounded = ATTACHMENTS_DROPPED_AT_ONCE * math.ceil(excess / ATTACHMENTS_DROPPED_AT_ONCE)
+    earlier = len(attached) - len(_attachments_of(messages[-1]))
+    for part in attached[: max(excess, min(rounded, earlier))]:
+        part.update(unreadable_part(f"A request can show at most {MAX_ATTACHMENTS} images and PDFs."))
+
+
+def _attachments_of(message: dict[str, Any]) -> list[Part]:
+    return [part for part in message["content"] if part["type"] == "file"]
 
 
 def separate_texts(parts: list[Part]) -> list[Part]:

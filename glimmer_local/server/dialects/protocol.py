@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from glimmer_local.events import Event
 from glimmer_local.server.errors import ApiError
-from glimmer_local.server.request import Request
+from glimmer_local.server.request import ReplyStyle, Request
 
 Json = dict[str, Any]
 
@@ -26,14 +26,14 @@ class ReplyContext:
     """What a writer must know of a reply besides its events."""
 
     reply_id: str
-    request: Request
+    style: ReplyStyle
     prompt_tokens: int
     model: ServedModel
 
     @property
     def model_name(self) -> str:
         """A reply echoes whatever name its request used."""
-        return self.request.model or self.model.name
+        return self.style.model or self.model.name
 
 
 class Writer(Protocol):
@@ -46,7 +46,7 @@ class Writer(Protocol):
         """The text that an event adds to the stream. It may be empty, but never for `Finished`."""
 
     def body(self) -> Json:
-        """The whole reply, once `Finished` has been written."""
+        """The whole reply, once `Finished` has been written. A function in it is called for its value as it is sent."""
 
 
 class Dialect(Protocol):

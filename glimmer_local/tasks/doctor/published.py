@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 
 from glimmer_local.checkpoint.source import Checkpoint
-from glimmer_local.engine.generate import Prepared
 from glimmer_local.engine.model import Model
+from glimmer_local.engine.prepare import Prepared
 from glimmer_local.events import Finished
 from glimmer_local.options import RequestOptions
 from glimmer_local.planning.model_spec import ModelSpec

@@ -29,8 +29,8 @@ def read_builder(folder):
 
 def build_ids(builder, messages, reasoning=None):
     options = RequestOptions(reasoning=reasoning, current_date=DATE)
-    text, media = builder.render(messages, options, screen=lambda _: None)
-    return builder.encode(text, media).token_ids
+    read = builder.read(messages, context=1024)
+    return builder.encode(builder.render(read.messages, options), read.media).token_ids
 
 
 def assert_same_ids_as_transformers(folder):

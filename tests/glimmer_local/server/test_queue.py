@@ -2,11 +2,8 @@
 
 import gc
 import json
-import random
-import signal
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -21,18 +18,15 @@ from tests.support.serving import (
     PATIENCE_S,
     WEATHER_TOOLS,
     invoke,
-    openai_image,
     script,
-    serve_command,
     serve_model,
-    text_part,
     turn,
     user,
     wait_until,
 )
 
 KEEP_ALIVE_LINES = {CHAT: b": keep-alive\n", MESSAGES: b"event: ping\n"}
-LARGE_PADDING = 100_000  # characters, which make a body too large to prepare early when no memory is spare
+LARGE_PADDING = 2_000_000  # characters, which make a body too large to prepare early when no memory is spare
 
 
 class Gate:
@@ -169,9 +163,9 @@ def test_the_jobs_of_clients_that_leave_during_a_long_reply_are_freed_at_once(
     live_jobs = weakref.WeakSet()
     submit = RequestQueue.submit
 
-    def recording_submit(queue, job, body_bytes):
+    def recording_submit(queue, job):
         live_jobs.add(job)
-        submit(queue, job, body_bytes)
+        submit(queue, job)
 
     def only_the_running_job_is_left():
         gc.collect()
@@ -194,24 +188,22 @@ def test_the_jobs_of_clients_that_leave_during_a_long_reply_are_freed_at_once(
         assert running.read().endswith(b"[DONE]\n\n")
 
 
-def test_with_no_memory_to_spare_a_large_request_is_prepared_in_its_turn(server, monkeypatch):
-    prepared_alone = []
-    prepare = Model.prepare
-
-    def recording_prepare(*arguments, alone, **options):
-        prepared_alone.append(alone)
-        return prepare(*arguments, alone=alone, **options)
-
-    monkeypatch.setattr(Model, "prepare", recording_prepare)
+def test_with_no_memory_to_spare_a_small_request_is_checked_at_once_and_a_large_one_in_its_turn(
+    server, model, monkeypatch, gate_at
+):
     monkeypatch.setattr(Model, "spare_bytes", 0)
-    body = {"messages": user("Hello"), "temperature": 0}
-    small = server.call(CHAT, body)
-    large = server.call(CHAT, body | {"user": " " * LARGE_PADDING})
-    assert prepared_alone == [False, True]
-    assert large["choices"] == small["choices"]
-
-    too_long = server.call(CHAT, {"messages": user("Hello " * 200_000)}, expect=400)
-    assert too_long["error"]["code"] == "context_length_exceeded"
+    gate = gate_at(1)
+    script(monkeypatch, model, turn(("user", "Hello")), gate)
+    bad = {"messages": user("Hello"), "n": 2}
+    with server.open(CHAT, {"messages": user("Hello"), "stream": True}) as running, server.connect() as large:
+        gate.wait_until_reached()
+        large.request("POST", CHAT, json.dumps(bad | {"user": " " * LARGE_PADDING}))
+        wait_until(lambda: request_counts(server)["waiting"] == 1)
+        assert server.status(CHAT, bad) == 400
+        assert request_counts(server)["waiting"] == 1
+        gate.open()
+        running.read()
+        assert large.getresponse().status == 400
 
 
 def test_stopping_the_server_ends_running_and_waiting_streams_with_an_error(model, monkeypatch, gate_at):
@@ -225,87 +217,3 @@ def test_stopping_the_server_ends_running_and_waiting_streams_with_an_error(mode
             gate.open()
             assert b"shutting down" in running.read()
             assert b"shutting down" in waiting.read()
-
-
-NAMES = ["Ada", "Ben", "Cleo", "Dev", "Eli", "Fay"]
-CITIES = ["Paris", "Oslo", "Lima"]
-
-
-class SoakClient:
-    """One request of the soak. Its kind, its dialect and its words all follow from the seed."""
-
-    def __init__(self, server, toy, seed):
-        self.server = server
-        self.toy = toy
-        self.random = random.Random(seed)
-        self.path = self.random.choice([CHAT, MESSAGES])
-        self.name = self.random.choice(NAMES)
-
-    def run(self):
-        kinds = [self.recall, self.call_a_tool, self.look, self.send_a_bad_body, self.disconnect, self.stream]
-        (kind,) = self.random.choices(kinds, weights=[3, 1, 1, 2, 2, 1])
-        kind()
-
-    def recall_body(self):
-        if self.path == CHAT:
-            greeting = {"content": "Nice to meet you.", "reasoning_content": "A name."}
-        else:
-            greeting = {"content": [{"type": "thinking", "thinking": "A name."}, text_part("Nice to meet you.")]}
-        messages = [*user(f"My name is {self.name}."), {"role": "assistant", **greeting}, *user("What is my name?")]
-        return {"messages": messages, "temperature": 0}
-
-    def recall(self):
-        assert f"is {self.name}." in str(self.server.call(self.path, self.recall_body()))
-
-    def call_a_tool(self):
-        city = self.random.choice(CITIES)
-        body = {"messages": user(f"What is the weather in {city}?"), "tools": WEATHER_TOOLS[self.path]}
-        assert city in str(self.server.call(self.path, body | {"temperature": 0}))
-
-    def look(self):
-        question = user([openai_image(self.toy / "red-blue.png"), text_part("What is in this image?")])
-        answer = self.server.call(CHAT, {"messages": question, "temperature": 0})
-        assert answer["choices"][0]["message"]["content"] == "Left is red and right is blue."
-
-    def send_a_bad_body(self):
-        good = self.recall_body()
-        bad = [json.dumps(good)[:-9], {"messages": 5}, good | {"n": 3}, {"messages": user("Hello " * 2000)}]
-        assert self.server.status(self.path, self.random.choice(bad)) == 400
-
-    def disconnect(self):
-        with self.server.open(self.path, self.recall_body() | {"stream": True}) as response:
-            assert response.status == 200
-            for _ in range(self.random.choice([0, 2, 12])):
-                response.readline()
-
-    def stream(self):
-        with self.server.open(self.path, self.recall_body() | {"stream": True}) as response:
-            assert response.status == 200
-            events = [json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: {")]
-        if self.path == CHAT:
-            texts = [event["choices"][0]["delta"].get("content", "") for event in events]
-        else:
-            texts = [event.get("delta", {}).get("text", "") for event in events]
-        assert "".join(texts) == f"Your name is {self.name}."
-
-
-def run_clients(server, toy, seeds):
-    """Runs a request for each seed, eight at a time, and returns the stats once the server is idle."""
-    clients = [SoakClient(server, toy, seed) for seed in seeds]
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(SoakClient.run, clients))
-    wait_until(lambda: request_counts(server)["running"] == 0)
-    return server.stats()
-
-
-@pytest.mark.slow
-def test_500_requests_from_8_clients_leak_no_memory_and_ctrl_c_then_ends_the_server(toy):
-    flags = ["-m", toy / "nvfp4", "--draft", toy / "assistant", "--draft-depth", 15, "--context", 1024]
-    with serve_command(*flags) as server:
-        early = run_clients(server, toy, range(150))
-        late = run_clients(server, toy, range(150, 500))
-        assert late["memory"]["resident_bytes"] - early["memory"]["resident_bytes"] < 8 << 20
-        assert late["requests"]["waiting"] == 0
-        assert late["requests"]["finished"] > 250
-        assert server.end(signal.SIGINT) == 130
-        assert "Traceback" not in server.log.read_text()

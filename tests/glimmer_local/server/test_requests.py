@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from glimmer_local.server.dialects.parts import MAX_IMAGES
-from glimmer_local.server.exchange import MAX_BODY_BYTES
+from glimmer_local.server.dialects.parts import MAX_ATTACHMENTS
+from glimmer_local.server.uploads import MAX_BODY_BYTES
 from tests.support.serving import (
     ANTHROPIC_WEATHER,
     CHAT,
@@ -21,7 +21,6 @@ from tests.support.serving import (
     openai_image,
     script,
     text_part,
-    tokenizer_of,
     turn,
     user,
 )
@@ -30,24 +29,6 @@ OPENAI_CALL = {"id": "c", "type": "function", "function": {"name": "get_weather"
 ANTHROPIC_CALL = {"type": "tool_use", "id": "c", "name": "get_weather", "input": {"city": "Oslo"}}
 MENTION = "Save your reasoning effort."  # the template would take this for a directive
 CITIES = ["007", " Oslo\u2028\n"]  # the first looks like a number, and the second has a line separator
-
-
-@pytest.fixture
-def prompt_for(server, model):
-    """The text that the model is given for a request. A control token such as `<|eot|>` is shown as `[eot]`."""
-    special_ids = tokenizer_of(model).special_ids
-
-    def show(token):
-        data = model.token_bytes(token)
-        if token in special_ids:
-            return data.replace(b"<|", b"[").replace(b"|>", b"]")
-        return data
-
-    def prompt_for(messages, path=CHAT, **options):
-        server.call(path, {"messages": messages, "max_tokens": 1} | options)
-        return b"".join(map(show, server.replies[-1].prompt_token_ids)).decode()
-
-    return prompt_for
 
 
 def image_url_part(url):
@@ -212,6 +193,12 @@ def test_anthropics_stream_carries_text_and_then_several_calls(server, model, mo
     [
         (CHAT, {"stream_options": {"include_usage": None}, "reasoning": {"enabled": None, "summary": None}}),
         (CHAT, {"max_tokens": 1.0, "seed": 7.0, "n": 1.0, "reasoning": {"max_tokens": 9.0}, "temperature": 1e308}),
+        (CHAT, {"stream_options": {"include_obfuscation": True}, "store": True, "n_predict": 1}),
+        (CHAT, {"prediction": {"type": "content", "content": "Hello"}, "mirostat": 0, "frequency_penalty": 0}),
+        (CHAT, {"cache_prompt": True, "keep_alive": "5m", "timings_per_token": True, "reasoning_format": "auto"}),
+        (MESSAGES, {"thinking": {"type": "between_tools"}, "diagnostics": {"previous_message_id": None}}),
+        (MESSAGES, {"thinking": {"type": "adaptive", "display": "titles"}, "mcp_servers": []}),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_thinking_20251015"}]}}),
         (CHAT, {"stop": ""}),
         (CHAT, {"stop": ["", "x"]}),
         (CHAT, {"max_completion_tokens": 5}),
@@ -223,6 +210,41 @@ def test_anthropics_stream_carries_text_and_then_several_calls(server, model, mo
 def test_nulls_floats_and_empty_values_are_accepted_for_an_ordinary_request(server, path, change):
     server.call(path, {"messages": user("Hello"), "max_tokens": 1} | change)
     assert server.replies[-1].usage.completion_tokens == 1
+
+
+def test_an_unknown_field_is_ignored_and_logged_once(server, caplog):
+    for _ in range(2):
+        server.call(CHAT, {"messages": user("Hello"), "max_tokens": 1, "reasoning": {"novelty": 1}, "user": "Ada"})
+    assert [record.args for record in caplog.records] == [("novelty",)]
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_max_tokens_of_zero_fills_the_cache_and_generates_nothing(server, path):
+    body = {"messages": user(f"Warm {path}")}
+    server.call(path, body | {"max_tokens": 0})
+    assert server.replies[-1].usage.completion_tokens == 0
+    assert server.replies[-1].finish_reason == "length"
+    server.call(path, body | {"max_tokens": 1})
+    assert server.replies[-1].usage.cached_tokens == server.replies[-1].usage.prompt_tokens - 1
+
+
+def test_allowed_tools_leaves_the_model_only_those(server, model, monkeypatch):
+    script(monkeypatch, model, turn(("get_weather", invoke("get_weather", city="Oslo"))))
+    now = {"type": "function", "function": {"name": "now"}}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [now]}}
+    body = {"messages": user("Go"), "tools": [OPENAI_WEATHER, now], "tool_choice": choice, "reasoning_effort": "none"}
+    server.call(CHAT, body | {"parallel_tool_calls": False})
+    assert server.replies[-1].tool_calls == [{"name": "now", "arguments": {}}]
+
+
+def test_clear_thinking_keeps_the_reasoning_of_only_the_latest_turns(prompt_for):
+    history = user("Go")
+    for thought in ("First.", "Second."):
+        history += [{"role": "assistant", "content": [{"type": "thinking", "thinking": thought}]}, *user("Go")]
+    edit = {"type": "clear_thinking_20251015", "keep": {"type": "thinking_turns", "value": 1}}
+    text = prompt_for(history, MESSAGES, context_management={"edits": [edit]})
+    assert "First." not in text
+    assert "Second." in text
 
 
 @pytest.mark.parametrize("arguments", ["null", " "])
@@ -268,10 +290,8 @@ def with_schema(schema):
         (CHAT, {"chat_template_kwargs": {"bos_token": ""}}, "cannot honour chat_template_kwargs.bos_token"),
         (CHAT, {"reasoning_effort": "low", "reasoning": {"effort": "high"}}, "both high and low"),
         (CHAT, {"top_p": 2}, "top_p"),
-        (CHAT, {"max_tokens": 0}, "max_tokens must"),
         (CHAT, {"max_tokens": 1.5}, "max_tokens:"),
         (CHAT, {"messages": [*user("Hi"), {"role": "assistant", "content": "{", "prefix": True}]}, "cannot continue"),
-        (MESSAGES, {"messages": user([{"type": "document", "citations": {"enabled": True}}])}, "citations"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"stop": ["x"] * 65}, "up to 64"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
@@ -291,13 +311,16 @@ def with_schema(schema):
         (CHAT, with_schema({"not": {"type": "string"}}), "cannot be enforced"),
         (CHAT, with_schema({"not": {}, "x-guidance": {"lenient": True}}), "cannot be enforced"),
         (CHAT, {"response_format": {"type": "grammar"}}, "response_format"),
-        (CHAT, {"messages": [{"role": "tool", "tool_call_id": "c", "content": ""}]}, "answers no earlier call"),
-        (CHAT, {"messages": user("\ud800")}, "UTF-8"),
+        (CHAT, {"messages": user("\udce9")}, "UTF-8"),
         (CHAT, {"messages": user([image_url_part("data:image/png;base64,AAAA")])}, "not an image"),
-        (CHAT, {"messages": user([image_url_part("data:image/png;base64,")] * (MAX_IMAGES + 1))}, "at most 100 images"),
+        (
+            CHAT,
+            {"messages": user([image_url_part("data:image/png;base64,")] * (MAX_ATTACHMENTS + 1))},
+            "at most 100 images",
+        ),
         (MESSAGES, {"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "cannot continue"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "Anthropic's own"),
-        (MESSAGES, {"mcp_servers": []}, "cannot honour mcp_servers"),
+        (MESSAGES, {"mcp_servers": [{"type": "url"}]}, "cannot honour mcp_servers"),
         (MESSAGES, {"messages": user([{"type": "document", "source": {"type": "base64"}}])}, "'document'"),
     ],
 )
@@ -332,7 +355,7 @@ def test_a_body_that_declares_too_large_a_size_is_a_413(server):
 
 
 def test_a_chunked_body_that_grows_too_large_is_a_413(server, monkeypatch):
-    monkeypatch.setattr("glimmer_local.server.exchange.MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr("glimmer_local.server.uploads.MAX_BODY_BYTES", 1000)
     body = server.call(MESSAGES, io.BytesIO(b" " * 2000), expect=413)
     assert body["error"]["type"] == "request_too_large"
 

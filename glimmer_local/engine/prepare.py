@@ -1,0 +1,122 @@
+"""Checks and tokenizes a request. Each step reserves its memory first, and a huge prompt is refused cheaply."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+from glimmer_local.errors import ContextError, DoesNotFitError
+from glimmer_local.media.picture import Picture
+from glimmer_local.options import RequestOptions
+from glimmer_local.prompt.builder import Prompt, PromptBuilder, ReadMessages
+from glimmer_local.prompt.messages import strings_of, texts_of
+from glimmer_local.prompt.tools import Tool, read_tools
+from glimmer_local.sampling.constraints import GRAMMAR_WORK_BYTES, Constraints
+from glimmer_local.units import format_bytes
+
+ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and makes a better message.
+ROUGH_COUNT_MARGIN = 1.01
+MAX_TOKENS_PER_CHARACTER = 4
+# Escaping and the template hold a few copies of the text, at four bytes a character if it has an emoji.
+RENDERING_BYTES_PER_CHARACTER = 32
+DOCUMENTS_NAMED = 3  # in the message that refuses a prompt
+
+# It is given a number of bytes, the work that needs them and a remedy. It raises DoesNotFitError if they are lacking.
+Reserve = Callable[[int, str, str], None]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request that has been checked and tokenized."""
+
+    prompt: Prompt
+    options: RequestOptions
+    tools: dict[str, Tool]
+    constraints: Constraints | None
+    left_out: tuple[str, ...] = ()  # why each part of the history that the model is not shown was left out
+
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt.token_ids)
+
+
+@dataclass(frozen=True)
+class Preparer:
+    prompts: PromptBuilder
+    context: int
+    reserve: Reserve
+    encoded: Container[bytes]  # the digests of the images whose features are cached
+    max_check_bytes: float  # A picture that takes more to decode is not checked until the request runs.
+
+    def prepare(self, messages: object, tools: object, options: RequestOptions) -> Prepared:
+        declared_tools = read_tools(tools)
+        read = self.prompts.read(messages, self.context, self._check_picture)
+        prompt = self._tokenize(read, declared_tools, options)
+        if _has_grammar(options, declared_tools):
+            self.reserve(GRAMMAR_WORK_BYTES, "Enforcing a schema", "Raise --vram-budget")
+        constraints = Constraints.of(options, declared_tools, self.prompts.has_channels)
+        callable_tools = {} if options.tool_choice == "none" else declared_tools
+        return Prepared(prompt, options, callable_tools, constraints, tuple(read.left_out))
+
+    def _tokenize(self, read: ReadMessages, tools: dict[str, Tool], options: RequestOptions) -> Prompt:
+        texts = [text for message in read.messages for text in texts_of(message)]
+        for tool in tools.values():
+            texts += [tool.description, *strings_of(tool.parameters)]
+        texts.append(str(options.current_date or ""))
+        self._refuse_if_far_too_long(texts, read)
+        self._reserve_for_text(RENDERING_BYTES_PER_CHARACTER * sum(map(len, texts)))
+
+        text = self.prompts.render(read.messages, options, tools)
+        self._refuse_if_far_too_long([text], read)  # The template's own text can outweigh that of many short messages.
+        prompt = self.prompts.encode(text, read.media, self._reserve_for_text)
+        if len(prompt.token_ids) >= self.context:
+            raise too_long(len(prompt.token_ids), self.context, read)
+        return prompt
+
+    def _reserve_for_text(self, nbytes: int) -> None:
+        self.reserve(nbytes, "Tokenizing the prompt", "Shorten it, or raise --vram-budget")
+
+    def _check_picture(self, picture: Picture) -> None:
+        """Decodes a new picture, so that damage is found before the reply begins."""
+        smallest = [picture, *picture.shrunk()][-1]
+        if smallest.decode_bytes > self.max_check_bytes or picture.digest in self.encoded:
+            return
+        self.reserve(smallest.decode_bytes, f"Decoding {picture.name}", "Scale it down, or save it as a plain JPEG")
+        picture.check()
+
+    def _refuse_if_far_too_long(self, texts: Sequence[str], read: ReadMessages) -> None:
+        """A rough count, which takes little memory and stops early, comes before the real one."""
+        limit = max(int(ROUGH_COUNT_MARGIN * self.context), ALWAYS_COUNTED)
+        count = self.prompts.image_tokens(read.media)
+        if count + MAX_TOKENS_PER_CHARACTER * sum(map(len, texts)) <= limit:
+            return
+        count += self.prompts.tokenizer.rough_count(texts, limit)
+        if count > limit:
+            raise too_long(count, self.context, read, rough=True)
+
+
+def reserve_within(room_bytes: float) -> Reserve:
+    """For work beside a running request, which may take only so much."""
+
+    def reserve(nbytes: int, work: str, _remedy: str) -> None:
+        if nbytes > room_bytes:
+            raise DoesNotFitError(f"{work} takes {format_bytes(nbytes)}, which must wait until no request is running.")
+
+    return reserve
+
+
+def too_long(count: int, context: int, read: ReadMessages | None = None, rough: bool = False) -> ContextError:
+    about = "about " if rough else ""
+    sentences = [f"The prompt has {about}{count:,} tokens, and the context holds {context:,} with the reply."]
+    documents = read.document_sizes[-DOCUMENTS_NAMED:] if read else []
+    sentences += documents
+    remedies = ["Shorten the prompt"]
+    if documents:
+        remedies.append("choose --pages")
+    if read and read.media:
+        remedies.append("lower --image-max-tokens")
+    sentences.append(f"{', '.join(remedies)} or raise --context.")
+    return ContextError(" ".join(sentences), count, context, detail=" ".join(documents))
+
+
+def _has_grammar(options: RequestOptions, tools: dict[str, Tool]) -> bool:
+    forces_call = options.tool_choice not in ("auto", "none")
+    return forces_call or options.schema is not None or any(tool.strict for tool in tools.values())

@@ -1,0 +1,44 @@
+"""Records what became of each request, for the server's log."""
+
+import time
+from collections.abc import Callable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from glimmer_local.server.errors import ApiError
+from glimmer_local.server.record import RequestRecord
+
+RECORD_KEY = "glimmer.record"  # in a request's scope
+MAX_PATH_CHARACTERS = 100
+
+
+def record_of(scope: Scope) -> RequestRecord:
+    record: RequestRecord = scope[RECORD_KEY]
+    return record
+
+
+def record_error(scope: Scope, error: ApiError) -> None:
+    """The error's status is recorded even if a stream has already begun with a 200."""
+    record = record_of(scope)
+    record.status = error.status
+    record.reason = error.logged_reason
+
+
+def with_request_log(app: ASGIApp, on_request: Callable[[RequestRecord], None]) -> ASGIApp:
+    async def logged_app(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["raw_path"][:MAX_PATH_CHARACTERS].decode()  # still quoted, so it has no space or line break
+        record = scope[RECORD_KEY] = RequestRecord(scope["method"][:MAX_PATH_CHARACTERS], path)
+        started = time.perf_counter()
+
+        async def send_and_record(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+            await send(message)
+
+        try:
+            await app(scope, receive, send_and_record)
+        finally:
+            record.seconds = time.perf_counter() - started
+            on_request(record)
+
+    return logged_app
