@@ -37,5 +37,9 @@ class ContextError(DoesNotFitError):
         self.context = context
 
 
+class MustWaitError(DoesNotFitError):
+    """Work that does not fit beside the running request, and may fit once that has ended."""
+
+
 class GlimmerWarning(UserWarning):
     """Something differs from what was asked for or expected, and the run goes on."""

@@ -104,7 +104,13 @@ class Engine:
         prompt = request.prompt
         options = request.options
         sequence = self._new_sequence(request)
-        splitter = ReplySplitter(self.prompts.tokenizer, request.tools, options.stop, options.parallel_tool_calls)
+        splitter = ReplySplitter(
+            self.prompts.tokenizer,
+            request.tools,
+            options.stop,
+            options.parallel_tool_calls,
+            answer_is_json=options.schema is not None,
+        )
         message_ends = [end for end, token in enumerate(prompt.token_ids, start=1) if token in self.stop_ids]
 
         started_at = time.perf_counter()
@@ -177,10 +183,7 @@ class Engine:
     def _reserve_logprobs(self, count: int, generated: int) -> None:
         """A reply's log probabilities stay until it ends, so they must leave room for the decoding still to come."""
         nbytes = TOKENS_RESERVED_AT_ONCE * LOGPROB_BYTES * (min(count, self.runner.spec.vocabulary) + 1)
-        plan = self.memory.plan
-        if not plan or plan.device == "cuda":  # Beside a GPU, they are outside the budget.
-            return
-        if self.memory.used_bytes() + nbytes + plan.transient_bytes["decode"] > plan.budget_bytes:
+        if not self.memory.has_room_while_decoding(nbytes):
             raise DoesNotFitError(
                 f"After {generated:,} tokens, the budget has no room for more log probabilities. "
                 "Ask for fewer of them or a shorter reply, or raise --vram-budget."

@@ -23,6 +23,7 @@ from offload.streamer import Staging
 
 PHASE_KEYS = ("name", "seconds", "resident_bytes", "transient_bytes", "streamed_bytes")
 CUSHION_BYTES = 16 * MIB  # for an image decoder's own code and tables
+DECODING_REMEDY = "Raise --vram-budget, or give it as a smaller, plain JPEG"
 # torch has a type for its CUDA allocator's failures, but only words for the driver's, cuBLAS's and the CPU's.
 OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
 PAGE_FILE_TOO_SMALL = 1455  # Windows' error number
@@ -133,11 +134,17 @@ class MemoryGuard:
                 f"the budget has left. {remedy}."
             )
 
+    def has_room_while_decoding(self, nbytes: int) -> bool:
+        """Whether this much can be kept until the reply ends. The slots are in use, and so have no pages to lend."""
+        if not self.plan or not self._budget_covers_host:
+            return True
+        return self.used_bytes() + nbytes + self.plan.transient_bytes["decode"] <= self.plan.budget_bytes
+
     def fit(self, picture: Picture, cost: Callable[[Picture], int]) -> Picture:
         """Make room to decode a picture: at its full size, or if that cannot be, at a smaller one."""
         sizes = [picture, *picture.shrunk()]
         chosen = next((size for size in sizes if self._make_room(cost(size))), sizes[-1])
-        self.require(cost(chosen), f"Decoding {picture.name}", "Scale it down, or save it as a plain JPEG")
+        self.require(cost(chosen), f"Decoding {picture.name}", DECODING_REMEDY)
         if chosen is not picture:
             _warn(f"{picture.name} is decoded at 1/{chosen.shrink} of its width and height, to fit the budget.")
         return chosen

@@ -15,10 +15,10 @@ from torch import Tensor
 from glimmer_local.engine.generate import Engine
 from glimmer_local.engine.prepare import Prepared
 from glimmer_local.engine.timing.throughput import Benchmark
-from glimmer_local.errors import ContextError, DoesNotFitError, GlimmerError, GlimmerWarning, InputError
+from glimmer_local.errors import GlimmerError, GlimmerWarning, InputError, MustWaitError
 from glimmer_local.events import Event, Finished, OnProgress, Progress, Reply
 from glimmer_local.options import RequestKeywords, RequestOptions
-from glimmer_local.planning.planner import MemoryPlan
+from glimmer_local.planning.memory_plan import MemoryPlan
 from offload.device import Device
 
 Messages = Sequence[Mapping[str, Any]]
@@ -141,7 +141,7 @@ class Model:
 
     @property
     def peak_bytes(self) -> int:
-        """The most that the process has used on the device since loading began, as measured."""
+        """The most that the process has used on the device, as measured."""
         return self._memory.peak_bytes
 
     @property
@@ -218,9 +218,7 @@ class Model:
         room_bytes = math.inf if self.plan.device == "cuda" else self.budget_bytes - self.used_bytes
         try:
             return engine.prepare_beside(messages, tools, request, room_bytes, room_bytes)
-        except ContextError:
-            raise
-        except DoesNotFitError:
+        except MustWaitError:
             return None
 
     def _cancel(self) -> None:

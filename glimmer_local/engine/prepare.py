@@ -3,7 +3,8 @@
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
-from glimmer_local.errors import ContextError, DoesNotFitError
+from glimmer_local.engine.memory_guard import DECODING_REMEDY
+from glimmer_local.errors import ContextError, MustWaitError
 from glimmer_local.media.picture import Picture
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder, ReadMessages
@@ -48,7 +49,7 @@ class Preparer:
 
     def prepare(self, messages: object, tools: object, options: RequestOptions) -> Prepared:
         declared_tools = read_tools(tools)
-        read = self.prompts.read(messages, self.context, self._check_picture)
+        read = self.prompts.read(messages, self.context, self._check_picture, self._reserve_for_opening)
         prompt = self._tokenize(read, declared_tools, options)
         if _has_grammar(options, declared_tools):
             self.reserve(GRAMMAR_WORK_BYTES, "Enforcing a schema", "Raise --vram-budget")
@@ -74,12 +75,15 @@ class Preparer:
     def _reserve_for_text(self, nbytes: int) -> None:
         self.reserve(nbytes, "Tokenizing the prompt", "Shorten it, or raise --vram-budget")
 
+    def _reserve_for_opening(self, nbytes: int) -> None:
+        self.reserve(nbytes, "Opening an attachment", "Raise --vram-budget")
+
     def _check_picture(self, picture: Picture) -> None:
         """Decodes a new picture, so that damage is found before the reply begins."""
         smallest = [picture, *picture.shrunk()][-1]
         if smallest.decode_bytes > self.max_check_bytes or picture.digest in self.encoded:
             return
-        self.reserve(smallest.decode_bytes, f"Decoding {picture.name}", "Scale it down, or save it as a plain JPEG")
+        self.reserve(smallest.decode_bytes, f"Decoding {picture.name}", DECODING_REMEDY)
         picture.check()
 
     def _refuse_if_far_too_long(self, texts: Sequence[str], read: ReadMessages) -> None:
@@ -98,7 +102,7 @@ def reserve_within(room_bytes: float) -> Reserve:
 
     def reserve(nbytes: int, work: str, _remedy: str) -> None:
         if nbytes > room_bytes:
-            raise DoesNotFitError(f"{work} takes {format_bytes(nbytes)}, which must wait until no request is running.")
+            raise MustWaitError(f"{work} takes {format_bytes(nbytes)}, which must wait until no request is running.")
 
     return reserve
 

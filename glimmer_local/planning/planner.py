@@ -21,8 +21,6 @@ from glimmer_local.planning.target import Target
 from glimmer_local.units import MIB, as_budget, format_bytes, parse_budget
 from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes
 
-__all__ = ["MemoryPlan", "Planner", "plan_from_headers", "planner_from_headers"]
-
 CONTEXT_STEP = 256  # A context that a refusal suggests is a multiple of this.
 
 

@@ -33,6 +33,7 @@ class Attachments:
     why_no_vision: str | None
     context: int
     check: Callable[[Picture], None]  # raises if a picture is damaged, or too large to decode
+    reserve: Callable[[int], None]  # raises if there is not this much memory to open a file
     media: list[Picture | Video] = field(default_factory=list)
     document_sizes: list[str] = field(default_factory=list)  # a sentence for each, for when the prompt is too long
     _image_tokens: int = 0
@@ -43,7 +44,7 @@ class Attachments:
             remedy = self.why_no_vision or "Leave out --text-only, or use a vision model."
             raise InputError(f"This model is loaded without vision. {remedy}")
         if part["type"] != "video":
-            return self._add_document(_open_document(part), self.images, may_shorten)
+            return self._add_document(_open_document(part, self.reserve), self.images, may_shorten)
         if not self.videos:
             raise InputError("This model takes no video. Use Muse Glimmer, or give a frame as an image.")
         self.media.append(Video.open(part.get("video", part.get("path"))))
@@ -81,7 +82,7 @@ class Attachments:
         return parts, left_out
 
 
-def _open_document(part: Mapping[str, Any]) -> Document:
+def _open_document(part: Mapping[str, Any], reserve: Callable[[int], None]) -> Document:
     source = part.get(part["type"], part.get("path", part.get("url")))
     name = None
     if isinstance(source, Mapping):  # OpenAI's shapes
@@ -90,7 +91,7 @@ def _open_document(part: Mapping[str, Any]) -> Document:
     pages = part.get("pages")
     if not isinstance(pages, str | None):
         raise InputError(f'pages must be a string such as "1-3,7", not {type(pages).__name__}.')
-    return Document.open(source, pages, name if isinstance(name, str) else None)
+    return Document.open(source, pages, name if isinstance(name, str) else None, reserve)
 
 
 def _describe_size(document: Document, tokens: list[int]) -> str:

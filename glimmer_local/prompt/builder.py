@@ -67,9 +67,15 @@ class PromptBuilder:
         """Whether the model addresses its messages, and so keeps its reasoning apart from its answer."""
         return self.tokenizer.id_of(MESSAGE) is not None
 
-    def read(self, messages: object, context: int, check: Callable[[Picture], None] = lambda _: None) -> ReadMessages:
-        """Checks the messages and opens their attachments. `check` raises for a picture that cannot be decoded."""
-        attached = Attachments(self.images, self.videos, self.why_no_vision, context, check)
+    def read(
+        self,
+        messages: object,
+        context: int,
+        check: Callable[[Picture], None] = lambda _: None,
+        reserve: Callable[[int], None] = lambda _: None,
+    ) -> ReadMessages:
+        """Checks the messages and opens their attachments. `Attachments` says what `check` and `reserve` do."""
+        attached = Attachments(self.images, self.videos, self.why_no_vision, context, check, reserve)
         reader = MessageReader(attached, self.template.has_tools)
         return ReadMessages(reader.read(messages), attached.media, reader.left_out, attached.document_sizes)
 

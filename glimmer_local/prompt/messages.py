@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from glimmer_local.errors import DoesNotFitError, InputError
+from glimmer_local.errors import DoesNotFitError, InputError, MustWaitError
 from glimmer_local.prompt import attachments
 from glimmer_local.prompt.attachments import Attachments, Part, text_part
 from glimmer_local.prompt.past_calls import PastCalls
@@ -133,7 +133,7 @@ class MessageReader:
         try:
             parts, left_out = self._attached.add(part, may_shorten=not self._is_new)
         except (InputError, DoesNotFitError) as error:
-            if self._is_new:
+            if self._is_new or isinstance(error, MustWaitError):
                 raise
             return [self._note(str(error))]
         return [*parts, self._note(left_out)] if left_out else parts

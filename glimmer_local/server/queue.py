@@ -20,7 +20,7 @@ from queue import Empty, SimpleQueue
 
 from glimmer_local.engine.model import Model
 from glimmer_local.engine.prepare import Prepared
-from glimmer_local.errors import ContextError, DoesNotFitError, InputError
+from glimmer_local.errors import InputError, MustWaitError
 from glimmer_local.events import Event, Finished, Progress, Reply
 from glimmer_local.server.body import Body
 from glimmer_local.server.errors import ApiError, shutting_down
@@ -151,9 +151,10 @@ class RequestQueue:
                 return
             try:
                 self._prepare(job, alone=False, room_bytes=room_bytes)
+            except MustWaitError:
+                return
             except Exception as error:
-                if isinstance(error, ContextError) or not isinstance(error, DoesNotFitError):
-                    job.refuse(error)
+                job.refuse(error)
 
     def _room_beside_running(self) -> float:
         model = self._model

@@ -31,8 +31,9 @@ from glimmer_local.options import LoadOptions
 from glimmer_local.planning.bank_spec import matrices_of
 from glimmer_local.planning.budget import Budgets
 from glimmer_local.planning.footprint import buffer_bytes, checkpoint_count, step_layout
+from glimmer_local.planning.memory_plan import MemoryPlan
 from glimmer_local.planning.model_spec import read_model_spec
-from glimmer_local.planning.planner import MemoryPlan, Planner
+from glimmer_local.planning.planner import Planner
 from glimmer_local.planning.target import Target
 from glimmer_local.prompt.builder import PlacedImage, Prompt
 from quantized.kernels import select

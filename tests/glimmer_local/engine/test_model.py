@@ -96,10 +96,13 @@ def test_the_context_bounds_prompt_and_reply(small):
         (ask("x"), {"reasoning": "off"}, "low, medium, high, xhigh"),
     ],
 )
-def test_a_bad_request_is_refused_and_the_model_lives_on(model, messages, options, message):
+def test_a_bad_request_is_refused_and_an_open_stream_goes_on(model, messages, options, message):
+    stream = model.stream(ask("Hi"), max_tokens=2)
+    next(stream)
     with pytest.raises(InputError, match=message):
         model.chat(messages, **options)
-    assert len(model.chat(ask("Hi"), max_tokens=2).token_ids) == 2
+    *_, finished = stream
+    assert len(finished.reply.token_ids) == 2
 
 
 def test_a_text_only_model_refuses_an_image(small, photo):

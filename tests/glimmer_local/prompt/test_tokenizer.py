@@ -1,5 +1,8 @@
 """Escaped text is encoded exactly as if the tokenizer had no special tokens."""
 
+import random
+
+import pytest
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,3 +33,33 @@ def test_the_toys_tokenizer_finds_no_special_token_in_escaped_text(toy):
 
 def test_the_releases_tokenizer_finds_no_special_token_in_escaped_text(releases):
     assert_any_text_stays_plain(releases["bf16"])
+
+
+@pytest.mark.parametrize("name", ["toy", "release"])
+def test_a_text_encoded_in_pieces_has_the_tokens_of_the_whole(request, monkeypatch, name):
+    folder = request.getfixturevalue("toy") / "bf16" if name == "toy" else request.getfixturevalue("releases")["bf16"]
+    tokenizer = read_tokenizer(folder)
+    words = [
+        "it's",
+        "DON'T",
+        " ",
+        "   ",
+        "\n\n",
+        "\t",
+        "1234567",
+        "<|eot|>",
+        "><",
+        "x_y",
+        "。",
+        "汉字",
+        "สวัสดี",
+        "...",
+        "é",
+    ]
+    text = "".join(random.Random(0).choices(words, k=5000))
+    monkeypatch.setattr("glimmer_local.prompt.tokenizer.PIECE_CHARACTERS", len(text))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr("glimmer_local.prompt.tokenizer.PIECE_CHARACTERS", 130)
+    reserved = []
+    assert tokenizer.encode(text, reserve=reserved.append) == whole
+    assert len(reserved) > 50
