@@ -1,12 +1,16 @@
 """The flags that several commands share. Their values are checked by the library, for the Python API's sake too."""
 
 import inspect
+import json
 from collections.abc import Callable
-from typing import Annotated, Any, get_args
+from functools import partial
+from typing import Annotated, Any, NamedTuple, cast, get_args
 
 import typer
 
-from glimmer_local import options
+from glimmer_local import InputError, RequestKeywords, options
+from glimmer_local.files import read_text_file
+from glimmer_local.options import Strength
 
 
 def _complete_alias(incomplete: str) -> list[str]:
@@ -15,6 +19,14 @@ def _complete_alias(incomplete: str) -> list[str]:
 
 def _loading(*names: str, help: str, metavar: str | None = None, **more: Any) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, rich_help_panel="Loading", show_default=False, **more)
+
+
+def _sampling(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="Sampling (the defaults are the checkpoint's)", show_default=False)
+
+
+def repeatable(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{help} Repeatable.", show_default=False)
 
 
 def choice(literal: object, metavar: str, help: str, **more: Any) -> Any:
@@ -106,6 +118,11 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON on stdout.")]
 MemoryProfile = Annotated[
     str | None, typer.Option("--memory-profile", metavar="FILE", help="Record memory use, for `glimmer profile`.")
 ]
+Pages = Annotated[str | None, typer.Option(metavar="LIST", help="Pages of a PDF or TIFF, as in 1-3,7.")]
+Schema = Annotated[str | None, typer.Option(metavar="FILE", help="A JSON schema that the answer must follow.")]
+Server = Annotated[
+    str, typer.Option(metavar="auto|none|URL", help="auto uses your running `glimmer serve` if it has the same model.")
+]
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with any error.")]
 
 
@@ -130,14 +147,64 @@ def _loading_flags(
     """Only this function's signature is used, by `with_loading_flags`."""
 
 
-def with_loading_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads flags from a signature. This puts the loading flags in the place of a command's `**loading`."""
+def _request_flags(
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
+    reasoning: Annotated[Strength | None, choice(Strength, "LEVEL", "How long it thinks. Default: high.")] = None,
+    max_reasoning_tokens: Annotated[int | None, typer.Option(help="Cap on reasoning. 0 answers directly.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Stop after this many tokens, reasoning included.")] = None,
+    stop: Annotated[list[str] | None, repeatable("TEXT", "End the answer at this text.")] = None,
+    temperature: Annotated[float | None, _sampling("0 is greedy.")] = None,
+    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens that add up to this.")] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None,
+    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, used tokens are less likely. 1 is off.")] = None,
+    frequency_penalty: Annotated[float | None, _sampling("Taken from a logit for each use. 0 is off.")] = None,
+    presence_penalty: Annotated[float | None, _sampling("Taken once from a used token's logit. 0 is off.")] = None,
+    seed: Annotated[int | None, _sampling("Makes a sampled reply repeatable.")] = None,
+) -> None:
+    """Only this function's signature is used, by `with_request_flags`."""
+
+
+def _with_flags_of(template: Callable[..., None], command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads flags from a signature. This puts the template's in the place of a command's `**` parameter."""
     parameters = inspect.signature(command).parameters.values()
     own = [parameter for parameter in parameters if parameter.kind is not inspect.Parameter.VAR_KEYWORD]
-    shared = inspect.signature(_loading_flags).parameters.values()
+    shared = inspect.signature(template).parameters.values()
     command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    command.__annotations__ |= _loading_flags.__annotations__
+    command.__annotations__ |= template.__annotations__
     return command
+
+
+with_loading_flags = partial(_with_flags_of, _loading_flags)
+with_request_flags = partial(_with_flags_of, _request_flags)
+
+
+class Shared(NamedTuple):
+    """The values of the flags that `with_request_flags` and `with_loading_flags` add."""
+
+    system: str | None
+    request: RequestKeywords
+    loading: dict[str, Any]  # the keywords of `load`, with `model`
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any], schema: str | None = None) -> "Shared":
+        """Checks them, so that a bad one is refused at once. `schema` is the file that --schema names."""
+        loading = dict(arguments)
+        request = {name: loading.pop(name) for name in inspect.signature(_request_flags).parameters}
+        system = request.pop("system")
+        if schema:
+            request["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(schema)}}
+        keywords(options.LoadOptions, loading)
+        options.RequestOptions.of(request)
+        return cls(system, cast(RequestKeywords, request), loading)
+
+
+def _read_schema(path: str) -> object:
+    text = read_text_file(path)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--schema needs a JSON schema, and {path} is not valid JSON: {error}.") from error
 
 
 def keywords(kind: type[options.LoadOptions], arguments: dict[str, Any]) -> None:

@@ -156,6 +156,9 @@ class RequestKeywords(TypedDict, total=False):
     top_p: float | None
     top_k: int | None
     min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
     seed: int | None
     logprobs: int | None
     reasoning: Strength | None
@@ -177,6 +180,9 @@ class RequestOptions(_Options):
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    repetition_penalty: float = 1
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
     seed: int | None = None
     logprobs: int = 0
     reasoning: Strength | None = None

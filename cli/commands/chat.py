@@ -13,11 +13,12 @@ import glimmer_local
 from cli import flags
 from cli.chat.attaching import in_order_given, open_attachments, repeat_file_flags
 from cli.chat.piped import read_piped_text
+from cli.connect import open_model
 from cli.parsing import Command
 from cli.render.reply import closing_line, show_reply
 from cli.render.terminal import Terminal, command
-from glimmer_local import InputError, RequestKeywords
-from glimmer_local.options import LoadOptions, RequestOptions, Strength
+from glimmer_local import InputError
+from glimmer_local.options import RequestOptions, Strength
 from glimmer_local.profile_file import before_loading
 
 
@@ -34,52 +35,29 @@ class ChatCommand(Command):
             raise
 
 
-def _files(help: str) -> Any:
-    return typer.Option(metavar="FILE", help=f"{help} Repeatable.", show_default=False)
-
-
-def _sampling(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Sampling (the defaults are the checkpoint's)", show_default=False)
-
-
 @flags.with_loading_flags
+@flags.with_request_flags
 def chat(
     ctx: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="Leave it out for a conversation.", show_default=False)] = None,
-    image: Annotated[list[str] | None, _files("An image to ask about.")] = None,
-    video: Annotated[list[str] | None, _files("A video.")] = None,
-    file: Annotated[list[str] | None, _files("A text file or a PDF.")] = None,
-    pages: Annotated[str | None, typer.Option(metavar="LIST", help="Pages of a PDF or TIFF, as in 1-3,7.")] = None,
+    image: Annotated[list[str] | None, flags.repeatable("FILE", "An image to ask about.")] = None,
+    video: Annotated[list[str] | None, flags.repeatable("FILE", "A video.")] = None,
+    file: Annotated[list[str] | None, flags.repeatable("FILE", "A text file or a PDF.")] = None,
+    pages: flags.Pages = None,
     resume: Annotated[str | None, typer.Option(metavar="FILE", help="Continue a conversation from /save.")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    reasoning: Annotated[Strength | None, flags.choice(Strength, "LEVEL", "How long it thinks. Default: high.")] = None,
-    max_reasoning_tokens: Annotated[int | None, typer.Option(help="Cap on reasoning. 0 answers directly.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="Stop after this many tokens, reasoning included.")] = None,
+    schema: flags.Schema = None,
     as_json: flags.Json = False,
     logprobs: Annotated[int, typer.Option(metavar="N", help="With --json, the N likeliest tokens at each step.")] = 0,
-    temperature: Annotated[float | None, _sampling("0 is greedy.")] = None,
-    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens that add up to this.")] = None,
-    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None,
-    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None,
-    seed: Annotated[int | None, _sampling("Makes a sampled reply repeatable.")] = None,
+    server: flags.Server = "auto",
     memory_profile: flags.MemoryProfile = None,
     debug: flags.Debug = False,
-    **loading: Any,
+    **shared: Any,
 ) -> None:
     """Ask about images, videos or text. With a prompt or piped input it answers once; otherwise it converses."""
-    request = RequestKeywords(
-        max_tokens=max_tokens,
-        max_reasoning_tokens=max_reasoning_tokens,
-        logprobs=logprobs,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        seed=seed,
-    )
     with command(debug) as terminal:
         # All that can be refused is refused now, before minutes go into downloading and loading.
-        flags.keywords(LoadOptions, loading)
+        system, request, loading = flags.Shared.of(shared, schema)
+        request["logprobs"] = logprobs
         RequestOptions.of(request)
         if logprobs and not as_json:
             raise InputError("--logprobs are shown only with --json. Add it.")
@@ -87,12 +65,12 @@ def chat(
         _refuse_to_overwrite(memory_profile, [resume, *(path for _, path in files)])
         with before_loading(memory_profile):
             attached = open_attachments(files, pages, loading["text_only"])
-            conversation = _start_conversation(resume, system, reasoning)
+            conversation = _start_conversation(resume, system, request["reasoning"])
             text = _read_question(terminal, prompt, has_files=bool(files))
             if text is not None and not text.strip() and not attached:
                 raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
 
-        with terminal.load(memory_profile=memory_profile, **loading) as model:
+        with open_model(terminal, server, memory_profile, loading) as model:
             if text is None:
                 from cli.chat.session import Session  # which imports the line editor
 

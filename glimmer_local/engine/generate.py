@@ -65,9 +65,7 @@ class Engine:
         """Check and tokenize a request, while no other is running."""
         preparer = Preparer(self.prompts, self.context, self.memory.require, self.runner.image_cache, math.inf)
         with self.memory.running("prefill"):
-            prepared = preparer.prepare(messages, tools, options)
-        self._check_ids(prepared.prompt.token_ids)
-        return prepared
+            return preparer.prepare(messages, tools, options)
 
     def prepare_beside(
         self, messages: object, tools: object, options: RequestOptions, room_bytes: float, spare_bytes: float
@@ -75,13 +73,13 @@ class Engine:
         """The same, but it touches nothing that a running request uses. No step may take more than `room_bytes`."""
         reserve = reserve_within(room_bytes)
         preparer = Preparer(self.prompts, self.context, reserve, self.runner.image_cache, min(room_bytes, spare_bytes))
-        prepared = preparer.prepare(messages, tools, options)
-        self._check_ids(prepared.prompt.token_ids)
-        return prepared
+        return preparer.prepare(messages, tools, options)
 
     def generate(self, request: Prepared) -> Generator[Event, None, None]:
+        self._check_ids(request.prompt.token_ids)
         with self.memory.running("prefill"):
             finished = yield from self._reply(request)
+            self.memory.note_reply(finished.reply)
         yield finished
 
     def every_logit(self, token_ids: list[int]) -> Generator[Progress | Tensor, None, None]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from glimmer_local.engine.generate import Engine, stop_ids
 from glimmer_local.engine.graphs import StepRunner
 from glimmer_local.engine.image_cache import ImageCache
 from glimmer_local.engine.memory_guard import MemoryGuard
-from glimmer_local.engine.model import Model
+from glimmer_local.engine.model import Loaded, Model
 from glimmer_local.engine.placement import PlacedWeights, place
 from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.engine.runner import Runner
@@ -58,6 +59,26 @@ def load_path(
     profile_path: Path | None = None,
     streams_all: bool = False,
 ) -> Model:
+    load = partial(_load, model, path, options, profile_path=profile_path, streams_all=streams_all)
+    loaded = load(on_progress, confirm)
+    # No one is there to watch a later load, or to agree to a download.
+    load_again = partial(load, lambda _: None, lambda *_: False, prompts=loaded.engine.prompts)
+    try:
+        return Model(loaded, load_again)
+    finally:
+        del loaded  # for the reason that ends `_load`
+
+
+def _load(
+    model: str,
+    path: Path,
+    options: LoadOptions,
+    on_progress: Callable[[Progress], None],
+    confirm: Callable[[str, int], bool],
+    profile_path: Path | None,
+    streams_all: bool,
+    prompts: PromptBuilder | None = None,
+) -> Loaded:
     started = time.perf_counter()
     with ExitStack() as resources:
         with before_loading(profile_path):
@@ -81,7 +102,7 @@ def load_path(
                 warnings.warn(note, GlimmerWarning, stacklevel=2)
             spec = planner.spec
             on_progress(Progress("load", 0, sum(bank_spec.layout.nbytes for bank_spec in spec.bank_specs)))
-            prompts = _prompt_builder(checkpoint, spec)
+            prompts = prompts or _prompt_builder(checkpoint, spec)
             is_glimmer = spec.decoder.config.glimmer is not None
             defaults = with_glimmer_sampling(checkpoint.generation()) if is_glimmer else checkpoint.generation()
             stops = stop_ids(defaults, prompts, is_glimmer)
@@ -112,7 +133,7 @@ def load_path(
             memory=memory,
         )
         try:
-            return Model(engine, device, plan, resources.pop_all())
+            return Loaded(engine, device, plan, resources.pop_all())
         finally:
             # Compilers leave tracebacks behind that hold this frame, and it would keep the weights after `close`.
             del placed, runner, paths, engine

@@ -4,12 +4,15 @@ import errno
 import re
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from glimmer_local.errors import DoesNotFitError, GlimmerError, GlimmerWarning
+from glimmer_local.events import Reply
 from glimmer_local.files import cache_folder
 from glimmer_local.media.picture import Picture
 from glimmer_local.planning.memory_plan import MemoryPlan
@@ -39,6 +42,7 @@ class MemoryGuard:
         self._profile = ProfileFile(profile_path)
         self._staging: Staging | None = None
         self._loaded = False
+        self._requests: deque[dict[str, Any]] = deque(maxlen=100)
         self._warned_of_excess = False
         self._earlier_exception = sys.exception()  # A model may be loaded and closed inside an `except` block.
 
@@ -110,6 +114,10 @@ class MemoryGuard:
             pointer = f" A memory profile is in {saved_at}." if saved_at else ""
             raise type(failure)(f"{failure}{pointer}") from cause
         self._warn_if_over_budget()
+
+    def note_reply(self, reply: Reply) -> None:
+        """It is called inside `running`, as a request finishes."""
+        self._requests.append(asdict(reply.usage))
 
     def end_run(self, _type: object, cause: BaseException | None, _traceback: object) -> None:
         """Gives the profile its outcome, as the load fails or the model is closed. It has `__exit__`'s signature.

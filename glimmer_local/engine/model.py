@@ -5,20 +5,22 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from inspect import GEN_CLOSED, getgeneratorstate
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, NoReturn, Self, TypeVar, Unpack
 
 import torch
 from torch import Tensor
 
 from glimmer_local.engine.generate import Engine
-from glimmer_local.engine.prepare import Prepared
+from glimmer_local.engine.prepare import Prepared, Preparer, reserve_within
 from glimmer_local.engine.timing.throughput import Benchmark
 from glimmer_local.errors import GlimmerError, GlimmerWarning, InputError, MustWaitError
 from glimmer_local.events import Event, Finished, OnProgress, Progress, Reply
 from glimmer_local.options import RequestKeywords, RequestOptions
 from glimmer_local.planning.memory_plan import MemoryPlan
+from glimmer_local.prompt.builder import PromptBuilder
+from glimmer_local.prompt.messages import as_messages
 from offload.device import Device
 
 Messages = Sequence[Mapping[str, Any]]
@@ -26,38 +28,68 @@ Tools = Sequence[Any]
 Item = TypeVar("Item")
 
 
+@dataclass(frozen=True)
+class Loaded:
+    """What one load of the weights makes."""
+
+    engine: Engine
+    device: Device
+    plan: MemoryPlan
+    resources: ExitStack  # Closing it gives the memory back.
+
+
 class Model:
     """A loaded model. It has one cache, so it runs one request at a time."""
 
-    def __init__(self, engine: Engine, device: Device, plan: MemoryPlan, resources: ExitStack) -> None:
-        self.plan = plan
-        self.budget_bytes = plan.budget_bytes
+    def __init__(self, loaded: Loaded, load_again: Callable[[], Loaded]) -> None:
+        self._load_again = load_again
+        self._lock = threading.RLock()
+        self._running: Generator[object, None, None] | None = None
+        self._adopt(loaded)
+
+    def _adopt(self, loaded: Loaded) -> None:
+        engine = loaded.engine
+        self.plan = loaded.plan
+        self.budget_bytes = loaded.plan.budget_bytes
         self.context = engine.context
         self.fuses = engine.fuses  # whether decoding runs as fused steps
         self.graphs = engine.graph_count  # how many CUDA graphs were captured
-        self._engine: Engine | None = engine  # None once the model is closed
         self._memory = engine.memory  # kept apart from the engine, since its figures can be read after `close`
-        self._device = device
-        self._resources = resources
-        self._lock = threading.RLock()
-        self._running: Generator[object, None, None] | None = None
+        self._prompts: PromptBuilder | None = engine.prompts  # None once the model is closed
+        self._device = loaded.device
+        self._resources = loaded.resources
+        self._engine: Engine | None = engine  # None while the model is unloaded, too
 
-    def chat(self, messages: Messages, tools: Tools | None = None, **options: Unpack[RequestKeywords]) -> Reply:
+    def chat(
+        self,
+        messages: Messages | str,
+        tools: Tools | None = None,
+        *,
+        images: Sequence[object] = (),
+        **options: Unpack[RequestKeywords],
+    ) -> Reply:
         """Return the whole reply. The arguments are those of `stream`. Calls from several threads wait their turn."""
         with self._lock:
-            events = self.stream(messages, tools, **options)
+            events = self.stream(messages, tools, images=images, **options)
             return next(event.reply for event in events if isinstance(event, Finished))
 
     def stream(
-        self, messages: Messages, tools: Tools | None = None, **options: Unpack[RequestKeywords]
+        self,
+        messages: Messages | str,
+        tools: Tools | None = None,
+        *,
+        images: Sequence[object] = (),
+        **options: Unpack[RequestKeywords],
     ) -> Generator[Event, None, None]:
         """Yield the reply as events, ending with `Finished`. Closing the iterator cancels it, as a new request does.
 
         Args:
-            messages: In OpenAI's shape. An image may also be `{"type": "image", "image": path, bytes or PIL image}`,
+            messages: A question, or messages in OpenAI's shape.
+                In those, an image may also be `{"type": "image", "image": path, bytes or PIL image}`,
                 a PDF is `{"type": "file", "file": path or bytes, "pages": "1-3"}`, and a video is
                 `{"type": "video", "video": path}`. What cannot be read of an earlier turn is left out, with a warning.
             tools: Functions that the model may call, in OpenAI's shape.
+            images: Images or PDFs to put before the question, or before the content of the last message.
             **options: `max_tokens`, `temperature`, `seed` and the other keys of `RequestKeywords`.
 
         Raises:
@@ -65,7 +97,7 @@ class Model:
             DoesNotFitError: The prompt is longer than the context.
         """
         with self._lock:
-            prepared = self.prepare(messages, tools, **options)
+            prepared = self.prepare(as_messages(messages, images), tools, **options)
             for reason in prepared.left_out:
                 warnings.warn(f"Left out of an earlier turn: {reason}", GlimmerWarning, stacklevel=2)
             return self.run(prepared)
@@ -86,10 +118,15 @@ class Model:
         more than `room_bytes`.
         """
         request = RequestOptions.of(options)
+        prompts = self._require_prompts()
+        engine = self._engine
+        if engine is None:  # The weights are not needed yet, and their memory is free.
+            reserve = self._memory.require if alone else reserve_within(room_bytes)
+            preparer = Preparer(prompts, self.context, reserve, (), math.inf if alone else room_bytes)
+            return preparer.prepare(messages, tools, request)
         if not alone:
-            return self._require_engine().prepare_beside(messages, tools, request, room_bytes, self.spare_bytes)
+            return engine.prepare_beside(messages, tools, request, room_bytes, self.spare_bytes)
         with self._lock:
-            engine = self._require_engine()
             prepared = self._prepare_beside_open_stream(engine, messages, tools, request)
             self._cancel()
             return prepared or engine.prepare(messages, tools, request)
@@ -106,8 +143,7 @@ class Model:
 
     def check(self, messages: Messages) -> None:
         """Raise InputError if this model cannot take these messages at all, as when it has no vision."""
-        if self._engine is not None:
-            prompts = self._engine.prompts
+        if prompts := self._prompts:
             prompts.render(prompts.read(messages, self.context).messages, RequestOptions())
 
     def logits(self, token_ids: list[int], on_progress: OnProgress = lambda _: None) -> Iterator[Tensor]:
@@ -162,12 +198,14 @@ class Model:
     @property
     def cached_tokens(self) -> int:
         """How many tokens the KV cache holds, for the next prompt to reuse."""
-        return self._require_engine().cached_tokens
+        self._require_prompts()
+        engine = self._engine
+        return engine.cached_tokens if engine else 0
 
     @property
     def abilities(self) -> dict[str, bool]:
         """Whether the model, as it was loaded, takes images and videos, reasons, and calls tools."""
-        prompts = self._require_engine().prompts
+        prompts = self._require_prompts()
         return {
             "image": bool(prompts.images),
             "video": bool(prompts.videos),
@@ -177,20 +215,26 @@ class Model:
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token stands for, which may be only a part of a UTF-8 character."""
-        prompts = self._require_engine().prompts
+        prompts = self._require_prompts()
         return prompts.tokenizer.bytes_of(token_id)
 
     @property
     def drafter_is_parked(self) -> bool:
         """Whether drafting is paused, because lately it has cost more time than it saved."""
-        return self._engine is not None and self._engine.drafter_is_parked
+        engine = self._engine
+        return engine is not None and engine.drafter_is_parked
 
     def memory_profile(self) -> dict[str, Any]:
         """What `--memory-profile` writes."""
         return self._memory.to_json()
 
-    def close(self) -> None:
-        """Cancel any running request, and give the memory back."""
+    @property
+    def loaded(self) -> bool:
+        """Whether the weights are in memory."""
+        return self._engine is not None
+
+    def unload(self) -> None:
+        """Cancel any running request, and give back all but the tokenizer. The next request loads the weights again."""
         with self._lock:
             if self._engine is not None:
                 self._cancel()
@@ -198,15 +242,26 @@ class Model:
                 self._engine = None
                 self._resources.close()
 
+    def close(self) -> None:
+        """Cancel any running request, and give the memory back."""
+        with self._lock:
+            self.unload()
+            self._prompts = None
+            self._load_again = _closed
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _require_prompts(self) -> PromptBuilder:
+        return self._prompts or _closed()
+
     def _require_engine(self) -> Engine:
         if self._engine is None:
-            raise GlimmerError("This model has been closed. Load it again.")
+            self._adopt(self._load_again())
+        assert self._engine
         return self._engine
 
     def _prepare_beside_open_stream(
@@ -251,3 +306,7 @@ class Model:
         finally:
             with self._lock:
                 work.close()
+
+
+def _closed() -> NoReturn:
+    raise GlimmerError("This model has been closed. Load it again.")

@@ -28,6 +28,18 @@ Message = dict[str, Any]
 Escape = Callable[[str], str]  # keeps a text from being encoded as control tokens
 
 
+def as_messages(messages: Any, images: Sequence[object]) -> Any:
+    """The messages that `Model.chat` was given in short: a bare question, and images beside it."""
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not images:
+        return messages
+    *earlier, last = require_list(messages)
+    if not isinstance(last, Mapping) or last.get("role") != "user" or last.get("images"):
+        raise InputError("images go with the last message, which must be a user's and have no images key of its own.")
+    return [*earlier, {**last, "images": images}]
+
+
 def require_list(messages: object) -> Sequence[object]:
     if not isinstance(messages, Sequence) or isinstance(messages, str) or not messages:
         raise InputError('messages must be a list of one or more, such as [{"role": "user", "content": "Hello"}].')

@@ -14,6 +14,7 @@ from glimmer_local.server.errors import ApiError
 from glimmer_local.server.exchange import Backend, Exchange, error_response
 from glimmer_local.server.guard import Guard
 from glimmer_local.server.queue import RequestQueue
+from glimmer_local.server.status import routes as status
 from glimmer_local.server.uploads import Uploads
 
 
@@ -24,7 +25,7 @@ def make_app(model: Model, name: str, queue: RequestQueue, uploads: Uploads, gua
 
     async def admit(request: Request) -> None:
         # `request.url` is put together from the Host header, so a client could make its path anything.
-        guard.check(request.headers, needs_key=request.scope["path"] != "/health")
+        guard.check(request.headers, needs_key=request.scope["path"] not in status.OPEN_PATHS)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(admit)])
     if guard.allowed_origins:
@@ -53,14 +54,7 @@ def make_app(model: Model, name: str, queue: RequestQueue, uploads: Uploads, gua
     async def retrieve_model(model_id: str) -> Json:
         return _describe_model(model_id, served, started)
 
-    @app.get("/v1/stats")
-    async def stats() -> Json:
-        return {"model": name, "uptime_s": int(time.time()) - started} | _gather_stats(model, queue)
-
-    @app.get("/health")
-    @app.head("/health")
-    async def health() -> Json:
-        return {"status": "ok"}
+    app.include_router(status.make_router(model, name, queue))
 
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
@@ -100,44 +94,4 @@ def _describe_model(model_id: str, model: ServedModel, created: int) -> Json:
         "max_tokens": model.context,
         # OpenRouter's field.
         "context_length": model.context,
-    }
-
-
-def _gather_stats(model: Model, queue: RequestQueue) -> Json:
-    abilities = model.abilities
-    used_bytes = model.used_bytes
-    totals = queue.totals
-    return {
-        "modalities": ["text", "image"] if abilities["image"] else ["text"],
-        "reasoning": abilities["reasoning"],
-        "tools": abilities["tools"],
-        "plan": model.plan.to_json(),
-        "memory": {
-            "budget_bytes": model.budget_bytes,
-            "used_bytes": used_bytes,
-            "resident_bytes": model.resident_bytes,
-            "peak_bytes": max(used_bytes, model.peak_bytes),
-        },
-        "cache": {
-            "context": model.context,
-            "held_tokens": model.cached_tokens,
-            "prompt_tokens": totals["prompt_tokens"],
-            "cached_tokens": totals["cached_tokens"],
-            "image_tokens": totals["image_tokens"],
-            "completion_tokens": totals["completion_tokens"],
-        },
-        "draft": {
-            "drafter": model.plan.settings["draft"],
-            "parked": model.drafter_is_parked,
-            "proposed": totals["proposed"],
-            "accepted": totals["accepted"],
-            "passes": totals["passes"],
-        },
-        "requests": {
-            "running": int(queue.is_busy),
-            "waiting": queue.waiting,
-            "queue": queue.max_waiting,
-            "finished": totals["finished"],
-            "cancelled": totals["cancelled"],
-        },
     }

@@ -223,7 +223,7 @@ class RequestQueue:
                 elif job.removed.is_set() or self._stopping:
                     self.totals["cancelled"] += 1
                     return
-                elif not isinstance(event, Progress) and not only_prefills:
+                elif not only_prefills:
                     job.send(event)
 
     def _guarding_spare_memory(self, events: Iterator[Event]) -> Iterator[Event]:

@@ -81,7 +81,7 @@ def test_the_context_bounds_prompt_and_reply(small):
 @pytest.mark.parametrize(
     ("messages", "options", "message"),
     [
-        ("Hello", {}, "must be a list"),
+        (5, {}, "must be a list"),
         ([], {}, "must be a list"),
         ([{"role": "narrator", "content": "x"}], {}, "'narrator'"),
         ([{"role": "user", "content": 5}], {}, "must be a string"),

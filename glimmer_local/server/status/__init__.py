@@ -1,0 +1,1 @@
+"""What the server says of itself: its figures, and the page that shows them."""
