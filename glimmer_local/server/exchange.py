@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
@@ -13,7 +13,15 @@ from starlette.types import Receive, Scope, Send
 from glimmer_local.errors import InputError
 from glimmer_local.events import Event, Finished
 from glimmer_local.server.body import Body
-from glimmer_local.server.dialects.protocol import Dialect, Json, ReplyContext, ServedModel, Writer
+from glimmer_local.server.dialects.protocol import (
+    Dialect,
+    Json,
+    ReadRequest,
+    ReplyContext,
+    ServedModel,
+    WriteCount,
+    Writer,
+)
 from glimmer_local.server.errors import CLIENT_LEFT, ApiError
 from glimmer_local.server.queue import Accepted, Job, RequestQueue
 from glimmer_local.server.request import Request
@@ -22,7 +30,7 @@ from glimmer_local.server.uploads import Uploads
 
 KEEP_ALIVE_S = 3.0
 PIECE_CHARACTERS = 1 << 16  # A whole reply that is longer than this is sent in pieces.
-STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -40,16 +48,18 @@ class Backend:
     model: ServedModel
     queue: RequestQueue
     uploads: Uploads
+    defaults: Callable[[Request], Request]
 
 
 class Exchange(Response):
     """A route returns this as its response, which gives it the raw connection: it reads the body, too."""
 
-    def __init__(self, backend: Backend, dialect: Dialect, generates: bool = True) -> None:
+    def __init__(self, backend: Backend, dialect: Dialect, read: ReadRequest, count: WriteCount | None = None) -> None:
         super().__init__()
         self._backend = backend
         self._dialect = dialect
-        self._generates = generates
+        self._read = read
+        self._count = count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope = scope
@@ -58,16 +68,17 @@ class Exchange(Response):
             with closing(Body()) as body:
                 declared_bytes = int(Headers(scope=scope).get("content-length", 0))
                 await self._backend.uploads.receive(declared_bytes, receive, body)
-                await self._answer_while_connected(Job(body, self._read_request, self._generates), receive)
+                job = Job(body, self._read_request, generates=self._count is None)
+                await self._answer_while_connected(job, receive)
         except ApiError as error:
             await error_response(scope, self._dialect, error)(scope, receive, send)
             error.__traceback__ = None  # or its frames would keep the job until the next garbage collection
 
     def _read_request(self, body: object) -> Request:
-        request = self._dialect.read_request(body)
-        if self._generates and request.continues_assistant:
+        request = self._read(body)
+        if not self._count and request.continues_assistant:
             raise InputError("glimmer cannot continue an assistant's message. End with the user's.")
-        return request
+        return self._backend.defaults(request)
 
     async def _answer_while_connected(self, job: Job, receive: Receive) -> None:
         self._backend.queue.submit(job)
@@ -88,15 +99,15 @@ class Exchange(Response):
         """It raises `ApiError` only before it has sent anything."""
         accepted = await job.events.get()
         if isinstance(accepted, ApiError):
-            if accepted.overflow and not self._generates:  # a client counts to learn whether a prompt is too long
-                return await self._send_json({"input_tokens": accepted.overflow.tokens})
+            if accepted.overflow and self._count:  # a client counts to learn whether a prompt is too long
+                return await self._send_json(self._count(accepted.overflow.tokens))
             raise accepted
         assert isinstance(accepted, Accepted)
         record = record_of(self._scope)
         record.prompt_tokens = accepted.prompt_tokens
         record.left_out = accepted.left_out
-        if not self._generates:
-            return await self._send_json({"input_tokens": accepted.prompt_tokens})
+        if self._count:
+            return await self._send_json(self._count(accepted.prompt_tokens))
 
         context = ReplyContext(job.reply_id, accepted.style, accepted.prompt_tokens, self._backend.model)
         writer = self._dialect.make_writer(context)
@@ -116,7 +127,7 @@ class Exchange(Response):
         return event
 
     async def _stream(self, job: Job, writer: Writer) -> None:
-        await self._start(STREAM_HEADERS)
+        await self._start({"content-type": self._dialect.STREAM_TYPE} | STREAM_HEADERS)
         record = record_of(self._scope)
         text = writer.start()
         try:
@@ -125,7 +136,7 @@ class Exchange(Response):
                 text = await self._next_text(job, writer)
         except ApiError as error:
             record_error(self._scope, error)
-            text = self._dialect.error_event(error)
+            text = writer.fail(error)
         await self._send_text(text, is_last=True)
 
     async def _next_text(self, job: Job, writer: Writer) -> str:
@@ -136,7 +147,7 @@ class Exchange(Response):
                 while not text:
                     text = writer.write(await self._next_event(job))
         except TimeoutError:
-            return self._dialect.KEEP_ALIVE
+            return writer.keep_alive()
         return text
 
     async def _send_json(self, body: Json) -> None:

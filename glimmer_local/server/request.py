@@ -19,8 +19,11 @@ class ReplyStyle:
 class Request:
     messages: list[dict[str, Any]]  # these three are the arguments of `Model.prepare`
     tools: list[Any] | None
-    options: dict[str, Any]  # in which `max_tokens` may also be 0, to only read the prompt
+    # An option that the request does not name is None, absent, or an empty `stop`. `max_tokens` may also be 0, to only
+    # read the prompt.
+    options: dict[str, Any]
     style: ReplyStyle
     continues_assistant: bool = False  # whether it asks the model to go on with a message that it did not write
     reasoning_turns: int | None = None  # how many of the latest turns keep their reasoning, or None for all
     ignored_fields: list[str] = field(default_factory=list)  # that glimmer does not know
+    takes_defaults: bool = True  # whether the server's own defaults fill in what it does not name

@@ -1,8 +1,10 @@
 """Anthropic's Messages API."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from glimmer_local.errors import InputError
@@ -13,6 +15,7 @@ from glimmer_local.server.dialects.fields import (
     Fields,
     ListOf,
     ModelName,
+    PenaltyFields,
     Probability,
     Seed,
     reasoning_options,
@@ -27,11 +30,12 @@ from glimmer_local.server.dialects.parts import (
     unknown_part,
     url_part,
 )
-from glimmer_local.server.dialects.protocol import Json, ReplyContext, server_sent_event
+from glimmer_local.server.dialects.protocol import EVENT_STREAM, Json, ReplyContext, RouteContext, server_sent_event
 from glimmer_local.server.errors import ApiError
 from glimmer_local.server.reasoning_cache import make_call_id
 from glimmer_local.server.request import ReplyStyle, Request
 
+STREAM_TYPE = EVENT_STREAM
 KEEP_ALIVE = server_sent_event({"type": "ping"}, "ping")
 SIGNATURE = "glimmer"  # clients send a thinking block back only if it has a signature
 ERROR_TYPES = {
@@ -64,7 +68,7 @@ class OutputFields(Fields):
 
 
 class ChoiceFields(Fields):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
+    type: Literal["auto", "any", "tool", "none"] | None = None
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
@@ -85,7 +89,7 @@ class ContextFields(Fields):
     edits: ListOf[ClearThinking] = []
 
 
-class Body(Fields):
+class Body(PenaltyFields):
     messages: list[Any]
     model: ModelName | None = None
     system: Any = None
@@ -105,6 +109,24 @@ class Body(Fields):
 
     UNSUPPORTED = {"compaction": None, "container": None, "mcp_servers": [], "resumption": None, "thread": None}
     HARMLESS = ("cache_control", "diagnostics", "inference_geo", "metadata", "service_tier", "speed")
+
+
+def make_router(context: RouteContext) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/v1/messages")
+    async def messages() -> Response:
+        return context.exchange(read_request)
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_tokens() -> Response:
+        return context.exchange(read_request, count=lambda tokens: {"input_tokens": tokens})
+
+    return router
+
+
+def claims(path: str, headers: Mapping[str, str]) -> bool:
+    return "anthropic-version" in headers or "/messages" in path
 
 
 def read_request(body: object) -> Request:
@@ -129,6 +151,7 @@ def _read_options(fields: Body, follows_tool: bool) -> dict[str, Any]:
     thinking = fields.thinking
     disabled = thinking.type == "disabled" or (thinking.type == "between_tools" and not follows_tool)
     options = reasoning_options([fields.output_config.effort], [thinking.budget_tokens], disabled)
+    options |= fields.penalty_options()
     if output_format := fields.output_config.format or fields.output_format:
         options["response_format"] = {"type": "json_schema", "json_schema": {"schema": output_format.json_schema}}
     return options | {
@@ -139,11 +162,11 @@ def _read_options(fields: Body, follows_tool: bool) -> dict[str, Any]:
         "seed": fields.seed,
         "stop": fields.stop_sequences,
         "tool_choice": _read_tool_choice(fields.tool_choice),
-        "parallel_tool_calls": not fields.tool_choice.disable_parallel_tool_use,
+        "parallel_tool_calls": False if fields.tool_choice.disable_parallel_tool_use else None,
     }
 
 
-def _read_tool_choice(choice: ChoiceFields) -> str | Json:
+def _read_tool_choice(choice: ChoiceFields) -> str | Json | None:
     if choice.type == "tool":
         return {"type": "function", "function": {"name": choice.name}}
     return "required" if choice.type == "any" else choice.type
@@ -251,10 +274,6 @@ def error_body(error: ApiError) -> Json:
     return {"type": "error", "error": {"type": ERROR_TYPES.get(error.status, default_type), "message": message}}
 
 
-def error_event(error: ApiError) -> str:
-    return server_sent_event(error_body(error), "error")
-
-
 class MessageWriter:
     """A message is a list of blocks. The last one stays open until another begins or the message ends."""
 
@@ -290,6 +309,12 @@ class MessageWriter:
             case Finished():
                 return self._finish(event)
         return ""
+
+    def keep_alive(self) -> str:
+        return KEEP_ALIVE
+
+    def fail(self, error: ApiError) -> str:
+        return server_sent_event(error_body(error), "error")
 
     def body(self) -> Json:
         return self._message

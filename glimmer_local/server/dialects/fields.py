@@ -12,6 +12,8 @@ from glimmer_local.options import Strength
 Count = Annotated[int, Field(ge=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]  # any 64-bit integer, signed or not
+Penalty = Annotated[float, Field(ge=-2, le=2)]  # OpenAI's range, for frequency and presence
+RepetitionPenalty = Annotated[float, Field(gt=0)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 ModelName = Annotated[str, Field(max_length=1024)]
 Value = TypeVar("Value")
@@ -77,10 +79,28 @@ class Fields(BaseModel):
             raise InputError(f"{'.'.join(steps)}: {reason}.") from None
 
 
+class PenaltyFields(Fields):
+    """Every dialect takes these, whether or not its own API has them."""
+
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    repeat_penalty: RepetitionPenalty | None = None  # llama.cpp's and Ollama's name for it
+
+    def penalty_options(self) -> dict[str, float | None]:
+        return {
+            "frequency_penalty": self.frequency_penalty,
+            "presence_penalty": self.presence_penalty,
+            "repetition_penalty": _require_agreement(
+                "a repetition penalty", [self.repetition_penalty, self.repeat_penalty]
+            ),
+        }
+
+
 def reasoning_options(efforts: list[Effort | None], budgets: list[int | None], disabled: bool) -> dict[str, Any]:
     """The options `reasoning` and `max_reasoning_tokens`, from all the fields in which a dialect can give them."""
-    strength = _require_agreement(STRENGTH_OF_EFFORT[effort] for effort in efforts if effort)
-    budget = _require_agreement(budgets)
+    strength = _require_agreement("reasoning", [STRENGTH_OF_EFFORT[effort] for effort in efforts if effort])
+    budget = _require_agreement("reasoning", budgets)
     if strength == "none":
         return {"reasoning": None, "max_reasoning_tokens": 0}
     if disabled:
@@ -97,10 +117,10 @@ def _strength_for_budget(budget: int) -> Strength:
     return "xhigh"
 
 
-def _require_agreement(values: Iterable[Value | None]) -> Value | None:
+def _require_agreement(what: str, values: Iterable[Value | None]) -> Value | None:
     """The one value that was given, however many times, or None if none was."""
     given = {value for value in values if value is not None}
     if len(given) > 1:
         both = " and ".join(sorted(map(str, given)))
-        raise InputError(f"The request asks for reasoning of both {both}. Give one.")
+        raise InputError(f"The request asks for {what} of both {both}. Give one.")
     return given.pop() if given else None

@@ -2,19 +2,23 @@
 
 import json
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal
 
+from fastapi import APIRouter, Response
 from pydantic import Field
 
 from glimmer_local.errors import InputError
 from glimmer_local.events import Content, Event, Finished, Reasoning, Reply, Token, ToolCall
+from glimmer_local.server.dialects import models
 from glimmer_local.server.dialects.fields import (
     Count,
     Effort,
     Fields,
     ListOf,
     ModelName,
+    PenaltyFields,
     Probability,
     Seed,
     reasoning_options,
@@ -30,11 +34,12 @@ from glimmer_local.server.dialects.parts import (
     unreadable_part,
     url_part,
 )
-from glimmer_local.server.dialects.protocol import Json, ReplyContext, server_sent_event
+from glimmer_local.server.dialects.protocol import EVENT_STREAM, Json, ReplyContext, RouteContext, server_sent_event
 from glimmer_local.server.errors import ApiError
 from glimmer_local.server.reasoning_cache import make_call_id
 from glimmer_local.server.request import ReplyStyle, Request
 
+STREAM_TYPE = EVENT_STREAM
 KEEP_ALIVE = ": keep-alive\n\n"
 DONE = "data: [DONE]\n\n"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -71,7 +76,7 @@ class StreamFields(Fields):
     HARMLESS = ("include_obfuscation",)
 
 
-class Body(Fields):
+class Body(PenaltyFields):
     messages: list[Any]
     model: ModelName | None = None
     stream: bool = False
@@ -88,8 +93,8 @@ class Body(Fields):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
     tools: list[Any] | None = None
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
     response_format: dict[str, Any] | None = None
     json_schema: dict[str, Any] | None = None
     reasoning_effort: Effort | None = None
@@ -105,12 +110,10 @@ class Body(Fields):
     UNSUPPORTED = {
         # OpenAI's.
         "audio": None,
-        "frequency_penalty": 0,
         "function_call": "none",
         "functions": [],
         "logit_bias": {},
         "moderation": None,
-        "presence_penalty": 0,
         "verbosity": "medium",
         "web_search_options": None,
         # llama.cpp's.
@@ -120,7 +123,6 @@ class Body(Fields):
         "ignore_eos": False,
         "lora": [],
         "mirostat": 0,
-        "repeat_penalty": 1,
         "tfs_z": 1,
         "top_n_sigma": -1,
         "typical_p": 1,
@@ -139,7 +141,6 @@ class Body(Fields):
         "guided_json": None,
         "guided_regex": None,
         "min_tokens": 0,
-        "repetition_penalty": 1,
         "stop_token_ids": [],
         "structured_outputs": None,
         "top_a": 0,
@@ -157,6 +158,21 @@ class Body(Fields):
         "store",
         "user",
     )
+
+
+def make_router(context: RouteContext) -> APIRouter:
+    router = models.make_router(context.model)
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions() -> Response:
+        return context.exchange(read_request)
+
+    return router
+
+
+def claims(path: str, headers: Mapping[str, str]) -> bool:
+    """Most clients can read an error in this shape."""
+    return True
 
 
 def read_request(body: object) -> Request:
@@ -205,7 +221,8 @@ def _read_options(fields: Body) -> dict[str, Any]:
     response_format = fields.response_format
     if response_format is None and fields.json_schema is not None:
         response_format = {"type": "json_schema", "json_schema": {"schema": fields.json_schema}}
-    return _read_reasoning(fields) | {
+    options = _read_reasoning(fields) | fields.penalty_options()
+    return options | {
         "max_tokens": min((limit for limit in limits if limit is not None and limit >= 0), default=None),
         "temperature": fields.temperature,
         "top_p": fields.top_p,
@@ -213,7 +230,7 @@ def _read_options(fields: Body) -> dict[str, Any]:
         "min_p": fields.min_p,
         "seed": fields.seed,
         "stop": stop,
-        "logprobs": max(fields.top_logprobs, 1) if fields.logprobs else 0,
+        "logprobs": max(fields.top_logprobs, 1) if fields.logprobs else None,
         "parallel_tool_calls": fields.parallel_tool_calls,
         "response_format": response_format,
         "current_date": fields.chat_template_kwargs.current_date,
@@ -299,10 +316,6 @@ def error_body(error: ApiError) -> Json:
     return {"error": details}
 
 
-def error_event(error: ApiError) -> str:
-    return server_sent_event(error_body(error))
-
-
 class CompletionWriter:
     def __init__(self, context: ReplyContext) -> None:
         self._reply_id = context.reply_id
@@ -337,6 +350,12 @@ class CompletionWriter:
             case Finished(reply):
                 return self._finish(reply)
         return ""
+
+    def keep_alive(self) -> str:
+        return KEEP_ALIVE
+
+    def fail(self, error: ApiError) -> str:
+        return server_sent_event(error_body(error))
 
     def body(self) -> Json:
         return self._body

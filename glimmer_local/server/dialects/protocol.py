@@ -1,15 +1,22 @@
-"""What a dialect must supply. A dialect is a module that reads one API's requests and writes its replies."""
+"""What a dialect must supply. A dialect is a module that owns one API's routes, framing and errors."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from fastapi import APIRouter, Response
+
 from glimmer_local.events import Event
 from glimmer_local.server.errors import ApiError
+from glimmer_local.server.guard import Guard
 from glimmer_local.server.request import ReplyStyle, Request
 
 Json = dict[str, Any]
+ReadRequest = Callable[[object], Request]  # It is given the parsed body, and raises `InputError` to refuse it.
+WriteCount = Callable[[int], Json]  # It is given the number of tokens in a prompt.
+
+EVENT_STREAM = "text/event-stream"
 
 
 @dataclass(frozen=True)
@@ -17,8 +24,30 @@ class ServedModel:
     """What a dialect may know of the model."""
 
     name: str
+    aliases: tuple[str, ...]
     context: int
+    abilities: Mapping[str, bool]  # as `Model.abilities`
+    started: int  # when the server started, in Unix seconds
     token_bytes: Callable[[int], bytes]
+
+    @property
+    def names(self) -> list[str]:
+        """All the names under which the model is listed."""
+        return list(dict.fromkeys([self.name, *self.aliases]))
+
+
+class MakeExchange(Protocol):
+    def __call__(self, read: ReadRequest, count: WriteCount | None = None) -> Response:
+        """A response that reads the body, queues the request and answers it. With `count`, nothing is generated."""
+
+
+@dataclass(frozen=True)
+class RouteContext:
+    """What a dialect's routes may use. The guard has admitted a request before it reaches one of them."""
+
+    model: ServedModel
+    guard: Guard
+    exchange: MakeExchange
 
 
 @dataclass(frozen=True)
@@ -37,7 +66,7 @@ class ReplyContext:
 
 
 class Writer(Protocol):
-    """Turns one reply's events into server-sent events, and builds the same reply as a single body."""
+    """Turns one reply's events into the text of a stream, and builds the same reply as a single body."""
 
     def start(self) -> str:
         """The text that opens the stream."""
@@ -45,22 +74,27 @@ class Writer(Protocol):
     def write(self, event: Event) -> str:
         """The text that an event adds to the stream. It may be empty, but never for `Finished`."""
 
+    def keep_alive(self) -> str:
+        """What a silent stream sends. It adds nothing to the reply."""
+
+    def fail(self, error: ApiError) -> str:
+        """The error as the end of a stream that has already begun."""
+
     def body(self) -> Json:
         """The whole reply, once `Finished` has been written. A function in it is called for its value as it is sent."""
 
 
 class Dialect(Protocol):
-    KEEP_ALIVE: str  # what a silent stream sends, and its clients ignore
+    STREAM_TYPE: str  # the content type of a streamed reply
 
-    def read_request(self, body: object) -> Request:
-        """Raises `InputError` for anything in the body that cannot be honoured."""
+    def make_router(self, context: RouteContext) -> APIRouter: ...
+
+    def claims(self, path: str, headers: Mapping[str, str]) -> bool:
+        """Whether a request that reached no route, because of the guard or a wrong path, gets this dialect's error."""
 
     def make_writer(self, context: ReplyContext) -> Writer: ...
 
     def error_body(self, error: ApiError) -> Json: ...
-
-    def error_event(self, error: ApiError) -> str:
-        """The error as the end of a stream that has already begun."""
 
 
 def server_sent_event(data: Json, name: str = "") -> str:

@@ -284,7 +284,7 @@ def with_schema(schema):
     ("path", "change", "named"),
     [
         (CHAT, {"n": 2}, "n:"),
-        (CHAT, {"frequency_penalty": 0.5}, "frequency_penalty"),
+        (CHAT, {"frequency_penalty": 2.5}, "frequency_penalty"),
         (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
         (CHAT, {"mirostat": 1}, "cannot honour mirostat"),
         (CHAT, {"chat_template_kwargs": {"bos_token": ""}}, "cannot honour chat_template_kwargs.bos_token"),
