@@ -2,17 +2,84 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
+from urllib.parse import urlsplit
 
+from cli.render.reply import ChatModel
 from cli.render.terminal import Terminal
+from glimmer_local import GlimmerError, InputError
+from glimmer_local.remote.model import RemoteModel
+from glimmer_local.remote.registry import running_servers
 
-if TYPE_CHECKING:
-    from glimmer_local import Model
+__all__ = ["ChatModel", "open_model"]
 
 
 @contextmanager
 def open_model(
     terminal: Terminal, server: str, memory_profile: str | None, loading: dict[str, Any], needs_vision: bool = False
-) -> Iterator["Model"]:
-    with terminal.load(memory_profile=memory_profile, **loading) as model:
-        yield model
+) -> Iterator[ChatModel]:
+    """`server` is the value of --server."""
+    remote = None
+    if server == "auto":
+        remote = _find_server(terminal, loading, needs_vision, bool(memory_profile))
+    elif server != "none":
+        url = _checked_url(server)
+        if memory_profile:
+            terminal.say("Not using the server, since --memory-profile needs a load of its own.", "dim")
+        else:
+            remote = _named_server(terminal, url, loading)
+    if remote:
+        terminal.say(f"Using {remote.name} from the server at {remote.url}", "dim")
+        yield remote
+    else:
+        with terminal.load(memory_profile=memory_profile, **loading) as model:
+            yield model
+
+
+def _find_server(
+    terminal: Terminal, loading: dict[str, Any], needs_vision: bool, keeps_profile: bool
+) -> RemoteModel | None:
+    """If no server fits, it says why, since each holds memory that a second load will lack."""
+    reasons = {}
+    for entry in running_servers():
+        if keeps_profile:
+            reasons[entry.url] = "--memory-profile needs a load of its own"
+        elif differing := entry.differing(loading):
+            reasons[entry.url] = f"it has another {' and '.join(differing)}"
+        else:
+            try:
+                remote = RemoteModel(entry.url, entry.token)
+            except GlimmerError:
+                reasons[entry.url] = "it does not answer"
+                continue
+            if remote.has_vision or not needs_vision:
+                return remote
+            reasons[entry.url] = "it has no vision"
+    for url, reason in reasons.items():
+        terminal.say(f"Not using the server at {url}, since {reason}.", "dim")
+    return None
+
+
+def _named_server(terminal: Terminal, url: str, loading: dict[str, Any]) -> RemoteModel:
+    """The server is used whatever it has loaded."""
+    own = {entry.url: entry for entry in running_servers()}.get(url.replace("//localhost:", "//127.0.0.1:"))
+    if own:
+        remote = RemoteModel(own.url, own.token)
+        unused = [flag for flag in own.differing(loading) if flag != "--model" or loading["model"]]
+    else:
+        remote = RemoteModel(url)
+        unused = ["--" + name.replace("_", "-") for name, value in loading.items() if value]
+    if unused:
+        terminal.say(f"The server keeps its own {' and '.join(unused)}.", "yellow", "Warning: ")
+    return remote
+
+
+def _checked_url(server: str) -> str:
+    """A base URL for OpenAI's clients will do too."""
+    try:
+        address = urlsplit(server)
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
+            return server.removesuffix("/").removesuffix("/v1")
+    except ValueError:  # The port is not a number.
+        pass
+    raise InputError(f"--server must be auto, none or a URL such as http://127.0.0.1:8000, not {server!r}.")

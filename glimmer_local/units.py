@@ -1,4 +1,4 @@
-"""Sizes as people write them. GB is 10^9 and GiB is 2^30."""
+"""Sizes and times as people write them. GB is 10^9 and GiB is 2^30."""
 
 import re
 from fractions import Fraction
@@ -16,7 +16,9 @@ _UNIT_BYTES: dict[str, int] = {"b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _TOKEN_MULTIPLIERS = {"": 1, "k": 1024, "m": 1024 * 1024}
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
+_DURATION_PART = re.compile(r"(\d{0,9}\.?\d{1,9})([smh])")
 _ZERO = re.compile(r"0\s*([kmgt]i?)?b?%?")
 _SIZE = re.compile(r"(?P<number>\d{0,15}[.,]?\d{1,15})\s*(?P<unit>[a-z]+|%)")
 _AMBIGUOUS_COMMA = re.compile(r"[1-9]\d*,\d{3}")  # 1,024 is about a thousand in English, and about one in German
@@ -55,6 +57,15 @@ def parse_tokens(count: str | int, flag: str) -> int:
     if not match or int(match["number"]) == 0:
         raise InputError(f"{flag} needs a number of tokens, such as 8192 or 128K, not {count!r}.")
     return int(match["number"]) * _TOKEN_MULTIPLIERS[match["suffix"]]
+
+
+def parse_duration(duration: str, flag: str) -> float:
+    """Reads a time such as 90s, 10m or 1h30m, as seconds."""
+    text = duration.lower().replace(" ", "")
+    seconds = sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
+    if _DURATION_PART.sub("", text) or not seconds:
+        raise InputError(f"{flag} needs a time above zero with a unit, such as 90s, 10m or 1h, not {duration!r}.")
+    return seconds
 
 
 def format_bytes(nbytes: float) -> str:

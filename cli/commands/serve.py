@@ -1,7 +1,8 @@
-"""`glimmer serve`: OpenAI's and Anthropic's APIs."""
+"""`glimmer serve`: one loaded model for other programs, and for this user's other commands."""
 
 import signal
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,45 +12,61 @@ import typer
 from cli import flags
 from cli.render.server_log import server_log
 from cli.render.terminal import command
-from glimmer_local.options import LoadOptions, default_model
+from glimmer_local.options import default_model
+from glimmer_local.remote.registry import registered
 from glimmer_local.server import bind
-
-
-def _repeatable(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{help} Repeatable.", show_default=False)
+from glimmer_local.units import parse_duration
 
 
 @flags.with_loading_flags
+@flags.with_request_flags
 def serve(
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs --api-key.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[str | None, typer.Option(metavar="KEY", envvar="GLIMMER_API_KEY", help="For clients.")] = None,
-    allow_origin: Annotated[list[str] | None, _repeatable("URL", "A site whose pages may call the server.")] = None,
-    allow_host: Annotated[list[str] | None, _repeatable("NAME", "A name that a proxy reaches loopback by.")] = None,
+    allow_origin: Annotated[list[str] | None, flags.repeatable("URL", "A site whose pages may call it.")] = None,
+    allow_host: Annotated[list[str] | None, flags.repeatable("NAME", "A name that a proxy reaches it by.")] = None,
+    alias: Annotated[list[str] | None, flags.repeatable("NAME", "The model's name for clients.")] = None,
     queue: Annotated[int, typer.Option(min=0, metavar="REQUESTS", help="How many may wait. More get a 429.")] = 16,
+    idle_unload: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Free the model's memory after so long idle, as in 10m.")
+    ] = None,
     memory_profile: flags.MemoryProfile = None,
     debug: flags.Debug = False,
-    **loading: Any,
+    **shared: Any,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs, for coding agents and chat front ends."""
-    with command(debug) as terminal:
-        flags.keywords(LoadOptions, loading)
-        with (
-            bind(
-                host, port, api_key=api_key, allowed_origins=allow_origin or (), allowed_hosts=allow_host or ()
-            ) as endpoint,
-            terminal.load(memory_profile=memory_profile, **loading) as model,
-            server_log() as log,
-        ):
-            name = _public_name(loading["model"] or default_model())
+    """Serve OpenAI's, Anthropic's and Ollama's APIs. Sampling flags are defaults for requests that name none."""
+    with command(debug) as terminal, ExitStack() as resources:
+        system, defaults, loading = flags.Shared.of(shared)
+        idle_unload_s = None if idle_unload is None else parse_duration(idle_unload, "--idle-unload")
+        endpoint = resources.enter_context(
+            bind(host, port, api_key=api_key, allowed_origins=allow_origin or (), allowed_hosts=allow_host or ())
+        )
+        model = resources.enter_context(terminal.load(memory_profile=memory_profile, **loading))
+        log = resources.enter_context(server_log())
+        name, *aliases = alias or [_public_name(loading["model"] or default_model())]
 
-            def announce(url: str) -> None:
-                log.say(f"Serving {name} with a context of {model.context:,} tokens at {url}")
-                log.say(f"OpenAI clients: {url}/v1    Anthropic clients: {url}")
+        def announce(url: str) -> None:
+            try:
+                resources.enter_context(registered(url, endpoint.owner_token, loading, model.plan.settings))
+            except OSError as error:
+                log.say(f"Warning: `glimmer chat` will not find this server: {error}.")
+            log.say(f"Serving {name} with a context of {model.context:,} tokens at {url}")
+            log.say(f"OpenAI clients: {url}/v1    Ollama and Anthropic clients: {url}    Status: {url}/")
 
-            server = endpoint.server_for(model, name, max_waiting=queue, on_request=partial(log.request, model))
-            received = _stop_on_signals(server.stop)
-            server.run(on_ready=announce)
+        server = endpoint.server_for(
+            model,
+            name,
+            max_waiting=queue,
+            on_request=partial(log.request, model),
+            aliases=aliases,
+            system=system,
+            defaults=defaults,
+            idle_unload_s=idle_unload_s,
+        )
+        received = _stop_on_signals(server.stop)
+        server.run(on_ready=announce)
+        resources.close()  # before Ctrl-C is raised, since a server that is told to stop has ended well
         if signal.SIGINT in received:
             raise KeyboardInterrupt
 

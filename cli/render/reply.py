@@ -4,15 +4,18 @@ import json
 import sys
 from collections.abc import Generator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from cli.render.terminal import Terminal
 from glimmer_local import Content, Event, Finished, Progress, Reasoning, Reply
+from glimmer_local.remote.model import RemoteModel
 from glimmer_local.units import format_bytes
 
 if TYPE_CHECKING:
     from cli.render.markdown import MarkdownStream
     from glimmer_local import Model
+
+ChatModel: TypeAlias = "Model | RemoteModel"
 
 
 class _TextWriter:
@@ -53,7 +56,7 @@ class _TextWriter:
             self._markdown = markdown.MarkdownStream()
 
 
-def show_reply(events: Generator[Event, None, None], model: "Model", terminal: Terminal, as_json: bool) -> Reply:
+def show_reply(events: Generator[Event, None, None], model: ChatModel, terminal: Terminal, as_json: bool) -> Reply:
     with closing(_TextWriter(terminal)) as writer, closing(events):
         for event in events:
             if isinstance(event, Progress):
@@ -63,7 +66,8 @@ def show_reply(events: Generator[Event, None, None], model: "Model", terminal: T
             elif isinstance(event, Content | Reasoning) and not as_json:
                 writer.write(event)
     if as_json:
-        print(json.dumps(reply.to_json()), flush=True)
+        server = model.url if isinstance(model, RemoteModel) else None
+        print(json.dumps(reply.to_json() | {"server": server}), flush=True)
     if reply.finish_reason == "length":
         terminal.say(_cut_off_message(reply, model.context), "yellow")
     return reply
@@ -83,7 +87,7 @@ def _cut_off_message(reply: Reply, context: int) -> str:
     return message
 
 
-def status_line(reply: Reply, model: "Model") -> str:
+def status_line(reply: Reply, model: ChatModel) -> str:
     """The figures that follow each turn of a conversation, within 80 columns."""
     parts = [f"{context_used(reply):,} of {model.context:,} tokens"]
     if reply.timings.decode_s:
@@ -97,7 +101,7 @@ def status_line(reply: Reply, model: "Model") -> str:
     return " | ".join(parts)
 
 
-def closing_line(reply: Reply, model: "Model") -> str:
+def closing_line(reply: Reply, model: ChatModel) -> str:
     """The fuller figures that follow a single answer, or a request to the server."""
     usage = reply.usage
     timings = reply.timings
@@ -127,7 +131,7 @@ def closing_line(reply: Reply, model: "Model") -> str:
     return " | ".join(parts)
 
 
-def _peak(model: "Model") -> str:
+def _peak(model: ChatModel) -> str:
     return f"peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}"
 
 
@@ -140,7 +144,7 @@ def _decoded_tokens(reply: Reply) -> int:
     return reply.usage.completion_tokens - 1
 
 
-def _was_drafted(reply: Reply, model: "Model") -> bool:
+def _was_drafted(reply: Reply, model: ChatModel) -> bool:
     return model.plan.settings["draft"] != "none" and reply.draft.passes > 0
 
 

@@ -44,6 +44,7 @@ def server_log() -> Iterator[ServerLog]:
     log = ServerLog()
     log.setFormatter(logging.Formatter("%(asctime)s %(message)s", TIME_FORMAT))
     logging.root.addHandler(log)
+    logging.getLogger("glimmer").setLevel(logging.INFO)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: log.say(f"Warning: {message}")

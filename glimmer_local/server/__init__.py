@@ -1,4 +1,4 @@
-"""OpenAI's and Anthropic's APIs over one loaded model. Start with `bind`.
+"""OpenAI's, Anthropic's and Ollama's APIs over one loaded model. Start with `bind`.
 
     with bind("127.0.0.1", 8000) as endpoint, load() as model:
         server = endpoint.server_for(model, "glimmer", max_waiting=16, on_reply=print)

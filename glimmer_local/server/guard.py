@@ -2,11 +2,13 @@
 
 import hmac
 import ipaddress
+import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from glimmer_local.errors import InputError
+from glimmer_local.remote.wire import OWNER_HEADER
 from glimmer_local.server.errors import ApiError
 
 
@@ -16,6 +18,8 @@ class Guard:
     api_key: str | None = None
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()  # the names that a proxy may send as Host
+    # It stands for the key, and shows that a client is the user who runs the server.
+    owner_token: str = field(default_factory=secrets.token_urlsafe, repr=False)
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not _is_ascii_word(self.api_key):
@@ -35,8 +39,11 @@ class Guard:
         origin = headers.get("origin")
         if origin is not None and origin not in self.allowed_origins:
             raise ApiError(403, f"Pages from {origin!r:.80} may not use this server. --allow-origin lets them.")
-        if self.api_key and needs_key and not _has_key(headers, self.api_key):
+        if self.api_key and needs_key and not _has_key(headers, self.api_key) and not self.is_owner(headers):
             raise ApiError(401, "The API key is missing or wrong. Send it as a bearer token or as x-api-key.")
+
+    def is_owner(self, headers: Mapping[str, str]) -> bool:
+        return hmac.compare_digest(headers.get(OWNER_HEADER, "").encode(), self.owner_token.encode())
 
     def _check_host(self, host_header: str) -> None:
         name = _parse_host_name(host_header)

@@ -10,6 +10,7 @@ import asyncio
 import logging
 import secrets
 import threading
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ from glimmer_local.server.body import Body
 from glimmer_local.server.errors import ApiError, shutting_down
 from glimmer_local.server.reasoning_cache import ReasoningCache
 from glimmer_local.server.request import ReplyStyle, Request
+
+LOG = logging.getLogger("glimmer")
 
 ALWAYS_SPARE_BYTES = 8 << 20  # the plan's allowance for the runtime covers this much
 MAX_COUNTING_JOBS = 64  # besides the queue's own places. An agent asks for the size of each of its tools at once.
@@ -76,11 +79,15 @@ class Job:
 
 
 class RequestQueue:
-    def __init__(self, model: Model, max_waiting: int, on_reply: Callable[[Reply], None]) -> None:
+    def __init__(
+        self, model: Model, max_waiting: int, on_reply: Callable[[Reply], None], idle_unload_s: float | None
+    ) -> None:
         self.max_waiting = max_waiting
         self.totals: Counter[str] = Counter()  # "finished", "cancelled", and the fields of `Usage` and `Draft`
         self._model = model
         self._on_reply = on_reply
+        self._idle_unload_s = idle_unload_s
+        self._idle_since = time.monotonic()
         self._jobs: set[Job] = set()  # those waiting or running. Only the event loop changes it.
         self._running: Job | None = None
         self._stopping = False
@@ -169,9 +176,9 @@ class RequestQueue:
         request = job.read_request(job.body.parse())
         self._log_ignored(request.ignored_fields)
         options = request.options
-        if (options["reasoning"] or options["max_reasoning_tokens"]) and not self._model.abilities["reasoning"]:
+        if (options.get("reasoning") or options.get("max_reasoning_tokens")) and not self._model.abilities["reasoning"]:
             raise InputError("This model does not reason. Leave out the effort or budget, or use Muse Glimmer.")
-        only_prefills = options["max_tokens"] == 0
+        only_prefills = options.get("max_tokens") == 0
         if only_prefills:
             options = options | {"max_tokens": 1}
         messages = self._reasoning.restore(request.messages, request.reasoning_turns)
@@ -185,12 +192,13 @@ class RequestQueue:
         for name in names:
             if name not in self._ignored_fields and len(self._ignored_fields) < MAX_IGNORED_FIELDS:
                 self._ignored_fields.add(name)
-                logging.getLogger("glimmer").warning("Ignoring the unknown field %r, now and from here on.", name)
+                LOG.warning("Ignoring the unknown field %r, now and from here on.", name)
 
     def _run_next(self) -> None:
         try:
             reference = self._pending.get(timeout=WAKE_INTERVAL_S)
         except Empty:
+            self._unload_if_idle()
             return
         job = reference() if reference else None
         if job is None:
@@ -200,10 +208,20 @@ class RequestQueue:
         except Exception as error:
             job.refuse(error)
         finally:
+            if self._running:
+                self._idle_since = time.monotonic()
             self._running = None
         # The reply is in memory until it has been sent, and the next job must not be counted on top of it.
         while not job.removed.wait(WAKE_INTERVAL_S) and not self._stopping:
             pass
+
+    def _unload_if_idle(self) -> None:
+        if self._idle_unload_s is None or not self._model.loaded:
+            return
+        if time.monotonic() - self._idle_since >= self._idle_unload_s:
+            with self._spare_memory:
+                self._model.unload()
+            LOG.info("Unloaded the model, which was idle. The next request loads it again.")
 
     def _run(self, job: Job) -> None:
         with self._spare_memory:
@@ -214,6 +232,7 @@ class RequestQueue:
         if job.is_over:
             return
         self._running = job
+        # An unloaded model is loaded here. The job has been accepted, so its stream is kept alive meanwhile.
         with closing(self._model.run(prepared)) as events:
             for event in self._guarding_spare_memory(events):
                 if isinstance(event, Finished):

@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable
+from http import HTTPStatus
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from glimmer_local.remote.wire import POLL_HEADER
 from glimmer_local.server.errors import ApiError
 from glimmer_local.server.record import RequestRecord
 
@@ -39,6 +42,8 @@ def with_request_log(app: ASGIApp, on_request: Callable[[RequestRecord], None]) 
             await app(scope, receive, send_and_record)
         finally:
             record.seconds = time.perf_counter() - started
-            on_request(record)
+            is_poll = scope["method"] == "GET" and POLL_HEADER in Headers(scope=scope)
+            if not is_poll or record.status != HTTPStatus.OK:
+                on_request(record)
 
     return logged_app

@@ -5,14 +5,16 @@ second pool of OpenMP threads, and the two pools would slow each other.
 """
 
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from starlette.types import ASGIApp
 
 from glimmer_local.engine.model import Model
 from glimmer_local.events import Reply
+from glimmer_local.options import RequestKeywords
 from glimmer_local.server.app import make_app
+from glimmer_local.server.defaults import Defaults
 from glimmer_local.server.guard import Guard
 from glimmer_local.server.listen import serve_in_background
 from glimmer_local.server.queue import MAX_COUNTING_JOBS, RequestQueue
@@ -49,6 +51,11 @@ class Endpoint:
     listener: socket.socket
     guard: Guard
 
+    @property
+    def owner_token(self) -> str:
+        """A client that sends it needs no key, and may name files on this machine."""
+        return self.guard.owner_token
+
     def server_for(
         self,
         model: Model,
@@ -56,13 +63,22 @@ class Endpoint:
         max_waiting: int,
         on_reply: Callable[[Reply], None] = lambda _: None,
         on_request: Callable[[RequestRecord], None] = lambda _: None,
+        *,
+        aliases: Sequence[str] = (),
+        system: str | None = None,
+        defaults: RequestKeywords | None = None,
+        idle_unload_s: float | None = None,
     ) -> Server:
-        """Clients know the model as `name`. Up to `max_waiting` requests may wait while another runs.
+        """Clients know the model as `name` and `aliases`. Up to `max_waiting` requests may wait while another runs.
 
         `on_reply` is called with each finished reply, on the thread that runs the server. `on_request` is called as
         each request ends, however it ends, on the thread that serves HTTP.
+
+        `system` and `defaults` apply to requests that name none. After `idle_unload_s` seconds without a reply to
+        generate, the model is unloaded until the next.
         """
-        queue = RequestQueue(model, max_waiting, on_reply)
+        queue = RequestQueue(model, max_waiting, on_reply, idle_unload_s)
         uploads = Uploads(queue.room_in_turn)
-        app = with_request_log(make_app(model, name, queue, uploads, self.guard), on_request)
-        return Server(self.listener, app, queue, uploads)
+        fill_in = Defaults(system, defaults or {}, model.abilities["reasoning"]).apply
+        app = make_app(model, name, queue, uploads, self.guard, aliases, fill_in)
+        return Server(self.listener, with_request_log(app, on_request), queue, uploads)

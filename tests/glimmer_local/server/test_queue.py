@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from glimmer_local import Progress
+from glimmer_local.checkpoint.locate import open_checkpoint
 from glimmer_local.engine.model import Model
 from glimmer_local.server.queue import RequestQueue
 from tests.support.serving import (
@@ -217,3 +218,20 @@ def test_stopping_the_server_ends_running_and_waiting_streams_with_an_error(mode
             gate.open()
             assert b"shutting down" in running.read()
             assert b"shutting down" in waiting.read()
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_a_stream_is_kept_alive_while_an_unloaded_model_is_loaded_again(server, model, monkeypatch, gate_at, path):
+    body = {"messages": user("Hello"), "temperature": 0}
+    server.call(path, body)
+    model.unload()
+    gate = gate_at(1)
+    monkeypatch.setattr("glimmer_local.engine.load.open_checkpoint", lambda *given: gate() or open_checkpoint(*given))
+    with server.open(path, body | {"stream": True}) as response:
+        gate.wait_until_reached()
+        read_to_keep_alive(response, path)
+        assert not server.stats()["loaded"]
+        gate.open()
+        response.read()
+    assert server.stats()["loaded"]
+    assert server.replies[-1].token_ids == server.replies[-2].token_ids

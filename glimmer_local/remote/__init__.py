@@ -1,0 +1,1 @@
+"""A model that a running `glimmer serve` holds, for use from another process. Nothing here imports torch."""

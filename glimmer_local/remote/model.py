@@ -1,0 +1,144 @@
+"""The part of `Model` that the command line uses, answered by a server."""
+
+import json
+import os
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, fields
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Unpack
+from urllib.parse import urlsplit
+
+from glimmer_local.errors import GlimmerError, InputError
+from glimmer_local.events import Event, Finished
+from glimmer_local.options import RequestKeywords
+from glimmer_local.remote.messages import portable_messages
+from glimmer_local.remote.wire import OWNER_HEADER, POLL_HEADER, REPLY_PATH, Json, error_from_json, event_from_json
+
+STATUS_TIMEOUT_S = 10  # A reply has no deadline, since it may wait behind any number of others.
+RETRY_S = 1  # while the server's queue is full
+
+
+@dataclass(frozen=True)
+class PlanSummary:
+    """These are as in `MemoryPlan`."""
+
+    device: str
+    context: int
+    automatic: list[str]
+    settings: dict[str, str | int]
+    blocks: dict[str, dict[str, int]]
+
+
+class RemoteModel:
+    """Its figures are the server's, as they were when the last reply ended."""
+
+    def __init__(self, url: str, owner_token: str | None = None) -> None:
+        """Without the owner's token, it sends GLIMMER_API_KEY if that is set."""
+        self.url = url
+        self._is_owner = owner_token is not None
+        if owner_token:
+            self._headers = {OWNER_HEADER: owner_token}
+        else:
+            self._headers = {"x-api-key": os.environ.get("GLIMMER_API_KEY", "")}
+        self._refresh()
+
+    def stream(
+        self, messages: Sequence[Mapping[str, Any]], **options: Unpack[RequestKeywords]
+    ) -> Generator[Event, None, None]:
+        """Closing the iterator hangs up, which cancels the request."""
+        if not self._reasons:  # The server would refuse these, and a model in this process ignores them.
+            options.pop("reasoning", None)
+            options.pop("max_reasoning_tokens", None)
+        with ExitStack() as resources:
+            folder = Path(resources.enter_context(TemporaryDirectory(prefix="glimmer-"))) if self._is_owner else None
+            body = json.dumps({"messages": portable_messages(messages, folder), "options": options}).encode()
+            for line in resources.enter_context(self._open(REPLY_PATH, body)):
+                data = json.loads(line)
+                if "error" in data:
+                    raise error_from_json(HTTPStatus.OK, data["error"])
+                if not data:  # a keep-alive
+                    continue
+                event = event_from_json(data)
+                if isinstance(event, Finished):
+                    break
+                yield event
+            else:
+                raise GlimmerError(f"The server at {self.url} stopped in the middle of the reply.")
+        with suppress(GlimmerError):  # The reply is whole, even if the server has stopped since.
+            self._refresh()
+        yield event
+
+    def check(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        has_media = any(part["type"] != "text" for message in messages for part in message["content"])
+        if has_media and not self.has_vision:
+            raise InputError("The server's model is loaded without vision. Use --server none.")
+
+    def memory_profile(self) -> dict[str, Any]:
+        return self._get("/v1/profile")
+
+    def _refresh(self) -> None:
+        stats = self._get("/v1/stats")
+        try:
+            self.name: str = stats["model"]
+            self.plan = PlanSummary(*(stats["plan"][field.name] for field in fields(PlanSummary)))
+            self.context = self.plan.context
+            self.budget_bytes: int = stats["memory"]["budget_bytes"]
+            self.peak_bytes: int = stats["memory"]["peak_bytes"]
+            self.resident_bytes: int = stats["memory"]["resident_bytes"]
+            self.drafter_is_parked: bool = stats["draft"]["parked"]
+            self.has_vision = "image" in stats["modalities"]
+            self._reasons: bool = stats["reasoning"]
+        except (KeyError, TypeError) as error:
+            raise self._not_glimmer() from error
+
+    def _get(self, path: str) -> Json:
+        with self._open(path) as response:
+            data: Json = json.load(response)
+            return data
+
+    @contextmanager
+    def _open(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
+        """A successful response to a GET, or to a POST of the body. A failure to read it becomes a GlimmerError too."""
+        try:
+            while True:
+                with self._exchange(path, body) as response:
+                    if response.status == HTTPStatus.OK:
+                        yield response
+                        return
+                    if response.status != HTTPStatus.TOO_MANY_REQUESTS:
+                        raise self._refusal(response)
+                time.sleep(RETRY_S)
+        except json.JSONDecodeError as error:
+            raise self._not_glimmer() from error
+        except (OSError, HTTPException) as error:
+            reason = getattr(error, "strerror", None) or "the connection broke"
+            message = f"The server at {self.url} does not answer: {reason}. Start it, or use --server none."
+            raise GlimmerError(message) from error
+
+    @contextmanager
+    def _exchange(self, path: str, body: bytes | None) -> Iterator[HTTPResponse]:
+        address = urlsplit(self.url)
+        connect = HTTPSConnection if address.scheme == "https" else HTTPConnection
+        with closing(connect(address.netloc, timeout=None if body else STATUS_TIMEOUT_S)) as connection:
+            if body:
+                connection.request("POST", address.path + path, body, self._headers)
+            else:
+                connection.request("GET", address.path + path, headers=self._headers | {POLL_HEADER: "1"})
+            with connection.getresponse() as response:
+                yield response
+
+    def _refusal(self, response: HTTPResponse) -> GlimmerError:
+        if response.status == HTTPStatus.UNAUTHORIZED:
+            return InputError(f"The server at {self.url} needs its key. Set GLIMMER_API_KEY to it.")
+        match json.load(response):
+            case {"error": {"message": str()} as error} if response.status != HTTPStatus.NOT_FOUND:
+                return error_from_json(response.status, error)
+        return self._not_glimmer()
+
+    def _not_glimmer(self) -> GlimmerError:
+        return GlimmerError(f"What answers at {self.url} is not this release of `glimmer serve`. Check --server.")

@@ -1,0 +1,170 @@
+"""`chat` and `batch` as thin clients of this user's server, which gives its memory back when it is idle."""
+
+import json
+import os
+import signal
+import stat
+import sys
+
+import pytest
+
+from benchmarks import synthetic
+from glimmer_local.remote.registry import running_servers
+from glimmer_local.remote.wire import REPLY_PATH
+from glimmer_local.units import MIB
+from tests.support.commands import chat_json, glimmer, process, refusal
+from tests.support.documents import pdf_bytes
+from tests.support.serving import CHAT, COUNT_TOKENS, MESSAGES, serve_command, user, wait_until
+from tests.support.videos import steady, write_video
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's count from /proc")
+
+KEY = "sesame"
+LOADING = ["--context", "4K", "--image-max-tokens", 64]
+# It runs the command, and then says how large the process became and whether it imported torch.
+MEASURED = """
+import atexit, sys
+from cli.main import main
+peak = lambda: next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
+atexit.register(lambda: print(peak(), "torch" in sys.modules, file=sys.stderr))
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def _same_cache_as_the_server(_own_home, cache, monkeypatch):
+    monkeypatch.setenv("GLIMMER_CACHE", str(cache))
+
+
+@pytest.fixture(scope="module")
+def server(toy, cache):
+    defaults = ["--system", "Be brief.", "--max-tokens", 3, "--reasoning", "low"]
+    flags = ["-m", toy / "nvfp4", *LOADING, "--api-key", KEY, "--alias", "first", "--alias", "second", *defaults]
+    with serve_command(*flags, key=KEY, env=os.environ | {"GLIMMER_CACHE": str(cache)}) as running:
+        yield running
+
+
+def without_timings(reply):
+    usage = reply["usage"] | {"cached_tokens": 0}
+    return reply | {"timings": None, "server": None, "usage": usage, "logprobs": len(reply["logprobs"])}
+
+
+def test_chat_through_the_server_gives_the_same_reply_without_torch_in_under_200_mib(server, toy, tmp_path):
+    (tmp_path / "two.pdf").write_bytes(pdf_bytes(["red", "green", "blue"]))
+    (tmp_path / "note.txt").write_text("A note.")
+    video = write_video(tmp_path / "clip.mp4", steady(4))
+    attached = ["--image", toy / "red-blue.png", "--file", tmp_path / "two.pdf", "--pages", "1,3", "--video", video]
+    arguments = ["What is this?", "-m", toy / "nvfp4", *LOADING, *attached, "--file", tmp_path / "note.txt"]
+    arguments += ["--max-tokens", 30, "--logprobs", 2]
+
+    thin = process([sys.executable, "-c", MEASURED, "chat", "--json", "--temperature", 0, *arguments])
+    alone = chat_json(*arguments, "--server", "none")
+    peak_kib, imported_torch = thin.stderr.split()[-2:]
+    assert f"Using first from the server at {server.url}" in thin.stderr
+    assert json.loads(thin.stdout)["server"] == server.url
+    assert alone["server"] is None
+    assert without_timings(json.loads(thin.stdout)) == without_timings(alone)
+    assert imported_torch == "False"
+    assert int(peak_kib) < 200 * 1024
+
+
+def test_only_this_user_can_read_the_servers_file(server, cache):
+    (entry,) = (cache / "servers").iterdir()
+    assert stat.S_IMODE(entry.stat().st_mode) == 0o600
+    assert KEY not in entry.read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--context", 4096], ["--device", "cpu"], ["--draft", "auto"]])
+def test_options_that_the_server_has_in_any_spelling_fit_it(server, toy, flags):
+    assert chat_json("Hello", "-m", f"{toy}/../{toy.name}/nvfp4", *flags)["server"] == server.url
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [(["--context", 512], "another --context"), (["--memory-profile", os.devnull], "--memory-profile needs")],
+)
+def test_a_chat_that_does_not_fit_the_server_says_why_and_loads_its_own_model(server, toy, flags, reason):
+    result = glimmer("chat", "Hello", "--json", "--max-tokens", 1, "-m", toy / "nvfp4", *flags)
+    assert reason in result.stderr
+    assert json.loads(result.stdout)["server"] is None
+
+
+def test_the_servers_refusals_keep_their_words_and_exit_statuses(server, toy):
+    result = glimmer("chat", "Hello " * 3000, "-m", toy / "nvfp4")
+    assert result.exit_code == 3
+    assert "the context holds 4,096 with the reply" in result.stderr
+
+
+def test_another_users_server_needs_its_key_and_is_sent_the_images_themselves(server, toy, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLIMMER_CACHE", str(tmp_path))
+    assert "GLIMMER_API_KEY" in refusal("chat", "Hello", "--server", server.url)
+    monkeypatch.setenv("GLIMMER_API_KEY", KEY)
+    reply = chat_json("What is in this image?", "--image", toy / "red-blue.png", "--server", f"{server.url}/v1")
+    assert reply["content"] == "Left is red and right is blue."
+
+
+@pytest.mark.parametrize("token", ["", "guess"])
+def test_only_the_owner_may_name_a_file(server, photo, token):
+    parts = [
+        {"type": "file", "file": {"file_data": str(photo), "filename": "a"}, "pages": None},
+        {"type": "image", "image": str(photo)},
+        {"type": "video", "video": str(photo)},
+    ]
+    for part in parts:
+        assert server.status(REPLY_PATH, {"messages": user([part])}, x_glimmer_owner=token) == 400
+
+
+def test_a_url_that_is_none_is_refused():
+    assert "--server must be" in refusal("chat", "Hello", "--server", "localhost:8000")
+
+
+def test_batch_uses_the_server_too(server, toy, tmp_path):
+    out = tmp_path / "out.jsonl"
+    question = ["--prompt", "What is in this image?", "--temperature", 0]
+    result = glimmer("batch", toy / "red-blue.png", *question, "--out", out, "-m", toy / "nvfp4")
+    assert server.url in result.stderr
+    assert json.loads(out.read_text())["content"] == "Left is red and right is blue."
+
+
+def test_the_servers_defaults_apply_only_to_what_a_request_leaves_open(server):
+    def usage(**body):
+        return server.call(CHAT, {"messages": user("Hello"), "temperature": 0} | body)["usage"]
+
+    assert usage()["completion_tokens"] == 3
+    assert usage(max_tokens=5)["completion_tokens"] == 5
+    spelled_out = usage(messages=[{"role": "system", "content": "Be brief."}, *user("Hello")], reasoning_effort="low")
+    assert spelled_out["prompt_tokens_details"]["cached_tokens"] == usage()["prompt_tokens"] - 1
+    assert usage(reasoning_effort="high")["prompt_tokens_details"]["cached_tokens"] < usage()["prompt_tokens"] - 1
+    assert server.call(MESSAGES, {"messages": user("Hello")})["usage"]["output_tokens"] == 3
+
+
+def test_aliases_are_the_models_names(server):
+    assert [model["id"] for model in server.call("/v1/models")["data"]] == ["first", "second"]
+
+
+def test_a_time_without_a_unit_is_refused():
+    assert "such as 90s" in refusal("serve", "--idle-unload", 10)
+
+
+def test_an_idle_server_gives_its_memory_back_and_a_killed_one_is_forgotten(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLIMMER_CACHE", str(tmp_path))
+    config = synthetic.small_config(hidden_size=1024, intermediate_size=8192)  # 250 MB of weights
+    flags = ["-m", synthetic.write_checkpoint(tmp_path / "model", config, nvfp4=False, sparse=True), "--text-only"]
+    with serve_command(*flags, "--idle-unload", "1s") as server:
+        before = chat_json("Hello", "--max-tokens", 4, *flags)
+        without_weights = server.call("/v1/profile")["measured"]["runtime_bytes"]
+        assert server.kernel_bytes("VmHWM") > without_weights + 200 * MIB
+        wait_until(lambda: "Unloaded" in server.log.read_text())
+        assert server.kernel_bytes("VmRSS") < without_weights + 100 * MIB
+        assert server.status(COUNT_TOKENS, {"messages": user("Hello")}) == 200
+        assert not server.stats()["loaded"]
+        after = chat_json("Hello", "--max-tokens", 4, *flags)
+        assert after["server"] == server.url
+        assert after["token_ids"] == before["token_ids"]
+        server.end(signal.SIGKILL)
+    assert running_servers() == []
