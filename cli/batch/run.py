@@ -1,0 +1,64 @@
+"""Works through what is left of a batch."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING
+
+from cli.batch.opening import is_named_as_media
+from cli.batch.output import Output
+from cli.batch.question import Asker, Question
+from cli.batch.report import Report
+from cli.batch.worklist import Worklist
+from cli.render.terminal import Terminal
+from glimmer_local.units import format_bytes
+
+if TYPE_CHECKING:
+    from glimmer_local import Model
+
+OpenModel = Callable[[bool], AbstractContextManager["Model"]]  # is told whether the model needs vision
+
+
+def run_batch(
+    terminal: Terminal, question: Question, work: Worklist, output: Output, open_model: OpenModel, text_only: bool
+) -> bool:
+    """Returns whether every row of the output is free of errors. The caller holds the output's lock."""
+    work.survey()
+    if work.count_pending() == 0 and not work.earlier.dropped and not output.needs_repair:
+        terminal.say(Report(terminal, 0).summary(output.name, work.earlier))
+        return not work.earlier.failed
+
+    with ExitStack() as stack:
+        model: Model | None = None
+
+        def get_model() -> "Model":
+            nonlocal model
+            if model is None:
+                needs_vision = not text_only and any(is_named_as_media(job.path) for job in work.pending())
+                model = stack.enter_context(open_model(needs_vision))
+            return model
+
+        # A load that fails leaves the output as it was. If only damaged files are left, there is no load.
+        asker = Asker(question, text_only, get_model)
+        if any(asker.can_open(job) for job in work.pending()):
+            get_model()
+
+        append = stack.enter_context(output.continued(work.kept_rows()))
+        report = Report(terminal, work.count_pending())
+        try:
+            with report.showing_bar():
+                for job in work.pending():
+                    row = asker.ask(job)
+                    append(row)
+                    report.add(row)
+        except BaseException:
+            terminal.say(report.summary(output.name, work.earlier))
+            terminal.say("The finished rows are saved. Run the same command to continue.")
+            raise
+
+        summary = report.summary(output.name, work.earlier)
+        if model is not None:
+            summary += f" | peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}"
+        terminal.say(summary)
+        if report.failed:
+            terminal.say("Each failed row gives its error. The same command tries those files again.")
+    return not (report.failed or work.earlier.failed)

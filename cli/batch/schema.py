@@ -1,0 +1,35 @@
+"""What a batch needs to know of its schema before there is a model."""
+
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from glimmer_local.options import Schema
+
+
+def top_level_properties(root: Schema) -> list[str]:
+    """Their names in order, with those of the schemas that the root refers to or combines."""
+    names: dict[str, None] = {}
+    pending: list[object] = [root]
+    seen: set[int] = set()
+    while pending:
+        schema = pending.pop(0)
+        if not isinstance(schema, Mapping) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        if isinstance(properties := schema.get("properties"), Mapping):
+            names |= dict.fromkeys(properties)
+        if isinstance(reference := schema.get("$ref"), str):
+            pending.append(_find_target(reference, root))
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            if isinstance(branches := schema.get(keyword), list):
+                pending += branches
+    return list(names)
+
+
+def _find_target(reference: str, root: Schema) -> object:
+    """What a JSON pointer such as #/$defs/Receipt names, or None."""
+    target: object = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, Mapping) else None
+    return target

@@ -1,0 +1,85 @@
+"""Finds the files that the inputs name, in a stable order and without holding a folder's listing in memory."""
+
+import glob
+import os
+import sqlite3
+import stat
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from glimmer_local import GlimmerWarning, InputError
+
+HIDDEN_PREFIXES = (".", "~$")  # The second starts the lock file of an open Office document.
+SYSTEM_NAMES = {
+    "$recycle.bin",
+    "@eadir",
+    "__macosx",
+    "desktop.ini",
+    "ehthumbs.db",
+    "icon\r",
+    "lost+found",
+    "system volume information",
+    "thumbs.db",
+}
+HIDDEN_ATTRIBUTES = stat.FILE_ATTRIBUTE_HIDDEN | stat.FILE_ATTRIBUTE_SYSTEM
+JUNCTION_TAG = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` has only on Windows
+
+
+class Found(NamedTuple):
+    path: Path
+    is_named: bool  # whether it is itself one of the inputs
+
+
+def walk(inputs: Sequence[str]) -> Iterator[Found]:
+    """The inputs in the order given, and each folder's files by name. A folder is yielded only if it is unreadable."""
+    for name in inputs:
+        path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib raises on ~name if there is no such user)
+        if name and os.path.exists(path):  # noqa: PTH110 (pathlib raises if it may not look)
+            if not (path.is_file() or path.is_dir()):
+                raise InputError(f"{name} is not an ordinary file or a folder. Save its contents to a file.")
+            yield from (Found(found, found == path) for found in _descend([str(path)]))
+            continue
+        # Windows' shells leave a pattern to the program.
+        if not name or next(glob.iglob(str(path)), None) is None:  # noqa: PTH207 (Path.glob takes no absolute pattern)
+            raise InputError(f"There is no file or folder {name!r}. Check its name.")
+        yield from (Found(found, False) for found in _descend(glob.iglob(str(path))))  # noqa: PTH207
+
+
+def _descend(roots: Iterable[str]) -> Iterator[Path]:
+    """Depth first. The paths still to visit are a priority queue in a temporary database, which spills to disk."""
+    with closing(sqlite3.connect("")) as queue:
+        queue.execute("CREATE TABLE paths (path BLOB PRIMARY KEY) WITHOUT ROWID")
+        push = "INSERT OR IGNORE INTO paths VALUES (?)"
+        queue.executemany(push, ([os.fsencode(root)] for root in roots))
+        while least := queue.execute("SELECT path FROM paths ORDER BY path LIMIT 1").fetchone():
+            queue.execute("DELETE FROM paths WHERE path = ?", least)
+            path = os.fsdecode(least[0])
+            if not os.path.isdir(path):  # noqa: PTH112 (as above)
+                yield Path(path)
+                continue
+            try:
+                with os.scandir(path) as entries:
+                    queue.executemany(push, ([os.fsencode(entry.path)] for entry in entries if _is_wanted(entry)))
+            except OSError:
+                yield Path(path)
+
+
+def _is_wanted(entry: os.DirEntry[str]) -> bool:
+    if entry.name.startswith(HIDDEN_PREFIXES) or entry.name.lower() in SYSTEM_NAMES:
+        return False
+    try:
+        status = entry.stat(follow_symlinks=False)
+        mode = entry.stat().st_mode
+    except OSError:  # It may be a broken link. Its row will say why it cannot be read.
+        return True
+    if getattr(status, "st_file_attributes", 0) & HIDDEN_ATTRIBUTES:
+        return False
+    is_link = entry.is_symlink() or getattr(status, "st_reparse_tag", 0) == JUNCTION_TAG
+    if is_link and stat.S_ISDIR(mode):  # It may lead in a circle, or out to a whole disk.
+        message = f"Skipped {entry.path}, which is a link to a folder. To read it, give it as an input."
+        warnings.warn(message, GlimmerWarning, stacklevel=2)
+        return False
+    return stat.S_ISREG(mode) or stat.S_ISDIR(mode)  # Reading a pipe or a device might never end.

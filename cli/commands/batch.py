@@ -1,0 +1,70 @@
+"""`glimmer batch`: one question about each of many files, with a row for each."""
+
+import os
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cli import flags
+from cli.connect import open_model
+from cli.render.terminal import command
+from glimmer_local import InputError, parse_pages
+from glimmer_local.files import writable
+
+
+@flags.with_loading_flags
+@flags.with_request_flags
+def batch(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(metavar="INPUT...", help="Images, PDFs, videos, text files, or folders of them."),
+    ],
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to ask about each file.", show_default=False)],
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="A .jsonl or .csv file to write, or to continue.", show_default=False)
+    ],
+    schema: flags.Schema = None,
+    pages: flags.Pages = None,
+    server: flags.Server = "auto",
+    memory_profile: flags.MemoryProfile = None,
+    debug: flags.Debug = False,
+    **shared: Any,
+) -> None:
+    """Ask one question about each of many files. Run it again to do only what is missing or failed."""
+    # The other commands should not wait for these to be imported.
+    from cli.batch.output import Output
+    from cli.batch.question import Question
+    from cli.batch.run import run_batch
+    from cli.batch.walk import walk
+    from cli.batch.worklist import Worklist
+
+    with command(debug) as terminal:
+        # All that can be refused is refused now, before minutes go into downloading and loading.
+        system, request, loading = flags.Shared.of(shared, schema)
+        if not prompt.strip():
+            raise InputError('--prompt is empty. Give one, as in: --prompt "What is this?"')
+        if pages is not None:
+            parse_pages(pages)
+        question = Question(prompt, system, pages, request)
+        output = Output(out, question.schema)
+        _check_profile(memory_profile, [out, schema])
+
+        with closing(Worklist(output, question.prompt_id)) as work:
+            work.add(walk(inputs), {"--out": out, "--schema": schema, "--memory-profile": memory_profile})
+            connect = partial(open_model, terminal, server, memory_profile, loading)
+            with output.locked():
+                succeeded = run_batch(terminal, question, work, output, connect, loading["text_only"])
+    if not succeeded:
+        raise typer.Exit(1)
+
+
+def _check_profile(profile: str | None, own_files: list[str | None]) -> None:
+    if profile is None:
+        return
+    path = os.path.realpath(writable(profile, "--memory-profile"))
+    for name in filter(None, own_files):
+        if os.path.realpath(Path(name).expanduser()) == path:
+            raise InputError(f"--memory-profile would overwrite {name}. Give another name.")
