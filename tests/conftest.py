@@ -18,6 +18,9 @@ SHARED = ROOT.parent / "shared"
 GPU_TEST_SECONDS = 300  # A first load compiles for a minute or two.
 
 os.environ["NUMBA_CACHE_DIR"] = f"{tempfile.gettempdir()}/glimmer-test-kernels"
+os.environ["GLIMMER_CONFIG"] = os.devnull  # an empty settings file, in place of the developer's own
+os.environ.pop("GLIMMER_MODEL", None)
+os.environ.pop("GLIMMER_API_KEY", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many subprocesses would compile all of our source
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # A worker has one core. The `two_threads` fixture is for tests that need more.
@@ -58,7 +61,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("GLIMMER_CACHE", str(tmp_path / "glimmer-cache"))
-    monkeypatch.delenv("GLIMMER_MODEL", raising=False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_home_between_tests(tmp_path_factory):
+    """Otherwise a fixture of wider scope would find the developer's server, and replace their last conversation."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLIMMER_CACHE", str(tmp_path_factory.mktemp("glimmer-cache")))
+        yield
 
 
 @pytest.fixture
