@@ -1,55 +1,74 @@
-"""A profile's words and figures, which the terminal and the page share."""
+"""A profile in the terminal, for `glimmer profile` and for `/memory`. It imports no torch."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-from glimmer_local import Profile
-from glimmer_local.units import format_bytes
+from rich.console import Group, RenderableType
+from rich.text import Text
 
-ENDINGS = {
-    "running": " The run is still going, or was killed.",
-    "ok": "",
-    "failed": " The run failed.",
-    "interrupted": " The run was interrupted.",
-}
-PHASE_HEADINGS = [
-    "Phase",
-    "Seconds",
-    "Resident\nplanned",
-    "Resident\nmeasured",
-    "Transient\nplanned",
-    "Transient\nmeasured",
-    "Streamed",
-]
+from cli.render.report import LOOKS, bar, table
+from glimmer_local import GlimmerError, Profile
+from glimmer_local.profiling.reader import MALFORMED, parse_profile
+from glimmer_local.profiling.view.report import Report, Row, Table, report
+
+PHASE_BAR_CELLS = 66  # With its phase's name, a bar fits in 80 columns.
 
 
-class Table(NamedTuple):
-    headings: list[str]
-    rows: list[list[str]]
+def memory_report(profile: dict[str, Any]) -> RenderableType:
+    """Where a running model's memory has gone, from the JSON of `Model.memory_profile()`."""
+    try:
+        shown = report(parse_profile(profile), live=True)
+    except MALFORMED as error:
+        remedy = "Run the same version of glimmer as the server."
+        raise GlimmerError(f"Cannot read the memory profile: {error}. {remedy}") from error
+    sections: list[RenderableType] = [Text(shown.headline, "bold")]
+    for section in (*_failure(shown), *_tables(shown.parts, shown.phases)):
+        sections += [Text(), section]
+    return Group(*sections)
 
 
-def headline(profile: Profile) -> str:
-    peak = profile.peak.measured or 0
-    budget = profile.budget_bytes
-    ending = ENDINGS[profile.outcome]
-    if not peak:
-        return f"Nothing was measured, since loading had not begun.{ending}"
-    if peak == profile.peak_before_load_bytes:
-        ending = f"{ending} The peak came before the load."
-    if budget is None:
-        return f"Peak {format_bytes(peak)}, before there was a plan.{ending}"
-    verdict = "within" if peak <= budget else f"{format_bytes(peak - budget)} OVER"
-    return f"Peak {format_bytes(peak)}, {verdict} the budget of {format_bytes(budget)}.{ending}"
+def profile_sections(profile: Profile) -> Iterator[RenderableType]:
+    """All of a saved profile."""
+    shown = report(profile)
+    yield Text(shown.headline, "bold")
+    if shown.facts:
+        facts = table(None, [[Text(name, "dim"), Text(fact, overflow="fold")] for name, fact in shown.facts.items()])
+        facts.columns[0].no_wrap = True
+        yield facts
+    yield from _failure(shown)
+    yield from _tables(shown.parts, shown.host, shown.phases)
+    if profile.phases:
+        yield _phase_bars(profile)
+    yield from _tables(shown.requests)
 
 
-def tables(profile: Profile) -> list[Table]:
-    phase_rows = [
-        [phase.name, f"{phase.seconds:.1f}", *_size_cells(*phase.resident, *phase.transient, phase.streamed_bytes)]
-        for phase in profile.phases
-    ]
-    totals = profile.parts | {"peak": profile.peak}
-    total_rows = [[name, *_size_cells(sizes.planned, sizes.measured)] for name, sizes in totals.items()]
-    return [Table(PHASE_HEADINGS, phase_rows), Table(["", "Planned", "Measured"], total_rows)]
+def _failure(shown: Report) -> Iterator[RenderableType]:
+    if shown.error:
+        yield Text.assemble(("Error: ", "bold red"), shown.error)
+    yield from _tables(shown.refusal)
 
 
-def _size_cells(*sizes: float | None) -> list[str]:
-    return ["-" if nbytes is None else format_bytes(nbytes) for nbytes in sizes]
+def _tables(*tables: Table | None) -> Iterator[RenderableType]:
+    for shown in filter(None, tables):
+        first_heading, *figure_headings = shown.headings
+        grid = table([first_heading, *(f">{heading}" for heading in figure_headings)], map(_cells, shown.rows))
+        grid.columns[0].header = Text(first_heading)  # It may name a file, which must not be read as markup.
+        grid.header_style = "dim"
+        yield Group(Text(shown.title, "bold"), grid, *(Text(note, "dim") for note in shown.notes))
+
+
+def _cells(row: Row) -> list[Text]:
+    cells = [Text(cell, "bold" if row.is_total else "") for cell in row.cells]
+    if row.part in LOOKS:
+        cells[0].stylize(LOOKS[row.part].colour)
+    return cells
+
+
+def _phase_bars(profile: Profile) -> RenderableType:
+    whole_bytes = int(max(profile.budget_bytes or 0, profile.peak.measured or 0))
+    rows: list[list[RenderableType]] = []
+    for phase in profile.phases:
+        parts = {"resident": int(phase.resident.measured or 0), "transient": int(phase.transient.measured or 0)}
+        rows.append([phase.name, bar(parts, whole_bytes, PHASE_BAR_CELLS)])
+    rows.append(["", Text("# resident   t transient   . left of the budget", "dim")])
+    return table(None, rows)

@@ -1,0 +1,1 @@
+"""Memory profiles: recording one, reading one, and the view that the terminal and the pages share."""

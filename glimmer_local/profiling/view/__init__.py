@@ -1,0 +1,1 @@
+"""What is shown of a profile. The terminal, the saved page and the live page all begin from `report`."""

@@ -1,0 +1,199 @@
+"""A profile's words and figures, in no particular medium."""
+
+import shlex
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from glimmer_local.profiling.reader import Profile, Refusal, Request, Sizes
+from glimmer_local.units import format_bytes
+
+REQUESTS_SHOWN = 10
+ENDINGS = {
+    "running": " The run is still going, or was killed.",
+    "ok": "",
+    "failed": " The run failed.",
+    "interrupted": " The run was interrupted.",
+}
+LABELS = {
+    "kv_cache": "KV cache",
+    "unaccounted": "the rest",
+    "in_use": "already in use",
+    "work": "this work",
+    "margin": "safety margin",
+}
+HOST_LABELS = {"pinned": "pinned RAM", "pageable": "pageable RAM", "disk": "disk"}
+PHASE_HEADINGS = [
+    "Phase",
+    "Seconds",
+    "Resident\nplanned",
+    "Resident\nmeasured",
+    "Transient\nplanned",
+    "Transient\nmeasured",
+    "Streamed",
+]
+REQUEST_HEADINGS = ["Request", "Outcome", "Prompt", "Cached", "Reply", "Seconds", "tok/s", "Peak"]
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    part: str = ""  # the key of the part of memory that it is about, if it is about one
+    is_total: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    headings: list[str]
+    rows: list[Row]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """A table is None if the profile has nothing for it."""
+
+    headline: str
+    facts: dict[str, str]
+    error: str | None
+    refusal: Table | None
+    shares: dict[str, float]  # the measured bytes of each resident part that has any
+    parts: Table | None
+    host: Table | None
+    phases: Table | None
+    requests: Table | None
+
+
+def report(profile: Profile, live: bool = False) -> Report:
+    """`live` means that the profile has just been taken from a running model, and not from a file."""
+    resident = _resident(profile)
+    return Report(
+        headline=_headline(profile, live),
+        facts=_facts(profile),
+        error=profile.error,
+        refusal=_latest_refusal(profile),
+        shares={part: sizes.measured for part, sizes in resident.items() if sizes.measured and sizes.measured > 0},
+        parts=_parts_table(profile, resident) if profile.peak.measured else None,
+        host=_host_table(profile),
+        phases=_phases_table(profile) if profile.phases else None,
+        requests=_requests_table(profile.requests) if profile.requests else None,
+    )
+
+
+def label(part: str) -> str:
+    return LABELS.get(part, part)
+
+
+def _headline(profile: Profile, live: bool) -> str:
+    peak = profile.peak.measured or 0
+    budget = profile.budget_bytes
+    ending = "" if live and profile.outcome == "running" else ENDINGS[profile.outcome]
+    if not peak:
+        return f"Nothing was measured, since loading had not begun.{ending}"
+    if peak == profile.peak_before_load_bytes:
+        ending = f"{ending} The peak came before the load."
+    if budget is None:
+        return f"Peak {format_bytes(peak)}, before there was a plan.{ending}"
+    verdict = "within" if peak <= budget else f"{format_bytes(peak - budget)} OVER"
+    return f"Peak {format_bytes(peak)}, {verdict} the budget of {format_bytes(budget)}.{ending}"
+
+
+def _facts(profile: Profile) -> dict[str, str]:
+    facts = {
+        "Model": profile.model or "",
+        "Options": " ".join(_flag(name, value) for name, value in profile.options.items()),
+        "Settings": ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in profile.settings.items()),
+        "Measured": profile.source_description if profile.peak.measured else "",
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _flag(name: str, value: str) -> str:
+    flag = "--" + name.replace("_", "-")
+    return flag if value == "True" else f"{flag} {shlex.quote(value)}"
+
+
+def _latest_refusal(profile: Profile) -> Table | None:
+    if profile.refusal:
+        return _refusal_table(profile.refusal, "What was needed")
+    for request in reversed(profile.requests):
+        if request.refusal:
+            return _refusal_table(request.refusal, f"What request {request.number} needed")
+    return None
+
+
+def _refusal_table(refusal: Refusal, title: str) -> Table:
+    is_memory = refusal.unit == "bytes"
+    amount = format_bytes if is_memory else _tokens
+    rows = [Row([label(part), amount(size)]) for part, size in refusal.needed_by.items() if size]
+    rows.append(Row(["needed", amount(refusal.needed)], is_total=True))
+    if refusal.limit is not None:
+        rows.append(Row(["budget" if is_memory else "context", amount(refusal.limit)]))
+        if refusal.needed > refusal.limit:
+            rows.append(Row(["short by", amount(refusal.needed - refusal.limit)], is_total=True))
+    return Table(title, [refusal.work, "Size"], rows)
+
+
+def _resident(profile: Profile) -> dict[str, Sizes]:
+    """The runtime, each part that has any memory, and the rest. An older profile measured the parts only as a sum."""
+    parts = {part: sizes for part, sizes in profile.resident.items() if part != "runtime" and any(sizes)}
+    allocated = profile.parts["weights, cache and slots"]
+    if allocated.measured and not any(sizes.measured for sizes in parts.values()):
+        parts["weights, cache and slots"] = allocated
+    resident = {"runtime": profile.parts["runtime"], **parts, "unaccounted": profile.parts["unaccounted"]}
+    return {part: sizes for part, sizes in resident.items() if any(sizes)}
+
+
+def _parts_table(profile: Profile, resident: dict[str, Sizes]) -> Table:
+    rows = [Row([label(part), *_size_cells(*sizes)], part) for part, sizes in resident.items()]
+    planned_bytes = sum(sizes.planned or 0 for sizes in profile.resident.values()) or None
+    measured_bytes = sum(sizes.measured or 0 for sizes in resident.values())
+    rows.append(Row(["resident", *_size_cells(planned_bytes, measured_bytes)], is_total=True))
+    rows.append(Row(["peak", *_size_cells(*profile.peak)], is_total=True))
+    notes: tuple[str, ...] = ()
+    if profile.outcome == "running" and profile.loaded is False and profile.used_bytes:
+        now = format_bytes(profile.used_bytes)
+        notes = (f"The model is not loaded, and the process holds {now}. These figures are from its last load.",)
+    return Table("Where the memory went", ["Part", "Planned", "Measured"], rows, notes)
+
+
+def _host_table(profile: Profile) -> Table | None:
+    rows = [
+        Row([HOST_LABELS.get(tier, tier), *_size_cells(*sizes)]) for tier, sizes in profile.host.items() if any(sizes)
+    ]
+    return Table("Outside the budget", ["Kept in", "Planned", "Placed"], rows) if rows else None
+
+
+def _phases_table(profile: Profile) -> Table:
+    rows = []
+    for phase in profile.phases:
+        sizes = _size_cells(*phase.resident, *phase.transient, phase.streamed_bytes)
+        rows.append(Row([phase.name, f"{phase.seconds:.1f}", *sizes]))
+    return Table("Phases", PHASE_HEADINGS, rows)
+
+
+def _requests_table(requests: list[Request]) -> Table:
+    shown = requests[-REQUESTS_SHOWN:]
+    total = shown[-1].number
+    title = "Requests" if total <= len(shown) else f"The last {len(shown)} of {total:,} requests"
+    notes = tuple(f"Request {request.number}: {request.error}" for request in shown if request.error)
+    return Table(title, REQUEST_HEADINGS, [_request_row(request) for request in shown], notes)
+
+
+def _request_row(request: Request) -> Row:
+    usage = request.usage
+    counts = [
+        f"{usage[key]:,.0f}" if key in usage else "-" for key in ("prompt_tokens", "cached_tokens", "completion_tokens")
+    ]
+    decoded = usage.get("completion_tokens", 0) - 1  # The first token comes from prefill.
+    decode_s = request.timings.get("decode_s", 0)
+    rate = f"{decoded / decode_s:.1f}" if decoded > 0 and decode_s > 0 else "-"
+    seconds = f"{request.seconds:.1f}"
+    return Row([str(request.number), request.outcome, *counts, seconds, rate, *_size_cells(request.peak_bytes)])
+
+
+def _tokens(count: float) -> str:
+    return "1 token" if count == 1 else f"{count:,.0f} tokens"
+
+
+def _size_cells(*sizes: float | None) -> list[str]:
+    return ["-" if nbytes is None else format_bytes(nbytes) for nbytes in sizes]
