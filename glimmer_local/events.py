@@ -50,6 +50,9 @@ class Reply(_Record):
     draft: Draft
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        return self.content
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from datetime import date
-from typing import Any, Literal, Self, TypedDict, get_args
+from typing import Any, Literal, Protocol, Self, TypedDict, get_args
 
 from glimmer_local.errors import InputError
 from glimmer_local.units import parse_budget, parse_tokens
@@ -38,6 +38,15 @@ MAX_LOGPROBS = 1 << 20  # more than any vocabulary
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_DEPTH = 64  # of objects and lists inside one another. A schema spends two on each level of what it describes.
+MAX_REPETITION_PENALTY = 100  # Its reciprocal is the least. Far beyond them, a logit would overflow.
+MAX_ADDED_PENALTY = 2  # for frequency and presence, either way, as in OpenAI's API
+
+
+class PydanticModel(Protocol):
+    """As much of a Pydantic class as `response_format` needs, so that Pydantic need not be installed."""
+
+    @classmethod
+    def model_json_schema(cls) -> dict[str, Any]: ...
 
 
 class _Options:
@@ -167,7 +176,7 @@ class RequestKeywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | type[PydanticModel] | None
     each_token: bool | None
 
 
@@ -191,7 +200,7 @@ class RequestOptions(_Options):
     stop: str | Sequence[str] = ()
     tool_choice: str | Mapping[str, Any] = "auto"  # This and the next two are as in OpenAI's API.
     parallel_tool_calls: bool = True
-    response_format: Mapping[str, Any] | None = None
+    response_format: Mapping[str, Any] | type[PydanticModel] | None = None
     each_token: bool = False
 
     def __post_init__(self) -> None:
@@ -201,6 +210,9 @@ class RequestOptions(_Options):
         self._check_number("top_p", 0, 1, whole=False)
         self._check_number("top_k", 0)
         self._check_number("min_p", 0, 1, whole=False)
+        self._check_number("repetition_penalty", 1 / MAX_REPETITION_PENALTY, MAX_REPETITION_PENALTY, whole=False)
+        self._check_number("frequency_penalty", -MAX_ADDED_PENALTY, MAX_ADDED_PENALTY, whole=False)
+        self._check_number("presence_penalty", -MAX_ADDED_PENALTY, MAX_ADDED_PENALTY, whole=False)
         self._check_number("seed", -(2**63), 2**64)  # signed or unsigned 64-bit integers
         self._check_number("logprobs", 0, MAX_LOGPROBS)
         self._check_choice("reasoning", Strength)
@@ -208,8 +220,14 @@ class RequestOptions(_Options):
         if self.tool_choice not in ("auto", "none", "required") and not self.chosen_tool:
             named = '{"type": "function", "function": {"name": ...}}'
             raise InputError(f"tool_choice must be auto, none, required or {named}.")
+        if isinstance(self.response_format, type):
+            object.__setattr__(self, "response_format", _format_of_class(self.response_format))
         if self.schema is not None and self.stop:
             raise InputError("A stop string would cut short the JSON that response_format asks for. Give only one.")
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
 
     @property
     def chosen_tool(self) -> str | None:
@@ -232,6 +250,21 @@ class RequestOptions(_Options):
             case {"type": "json_object"}:
                 return {"type": "object"}
         raise InputError('response_format needs the type text, json_object, or json_schema with a "schema" inside it.')
+
+
+def _format_of_class(model: type[PydanticModel]) -> dict[str, Any]:
+    """Pydantic drops the keys that a class does not name, so none are allowed unless the class asks for them."""
+    if not hasattr(model, "model_json_schema"):
+        raise InputError(f"response_format takes a Pydantic 2 class or a dict, and {model.__name__} is neither.")
+    try:
+        schema = checked_object(model.model_json_schema(), "The schema")
+    except (TypeError, RuntimeError) as error:  # Pydantic's own error has been each of these.
+        reason = str(error).partition("\n")[0]
+        raise InputError(f"{model.__name__} has no JSON schema: {reason}. Give its fields JSON's types.") from error
+    for part in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in part:
+            part.setdefault("additionalProperties", False)
+    return {"type": "json_schema", "json_schema": {"name": model.__name__, "schema": schema}}
 
 
 def _checked_stop_strings(stop: str | Sequence[str]) -> tuple[str, ...]:

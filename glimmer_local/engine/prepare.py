@@ -50,10 +50,12 @@ class Preparer:
     def prepare(self, messages: object, tools: object, options: RequestOptions) -> Prepared:
         declared_tools = read_tools(tools)
         read = self.prompts.read(messages, self.context, self._check_picture, self._reserve_for_opening)
-        prompt = self._tokenize(read, declared_tools, options)
         if _has_grammar(options, declared_tools):
             self.reserve(GRAMMAR_WORK_BYTES, "Enforcing a schema", "Raise --vram-budget")
         constraints = Constraints.of(options, declared_tools, self.prompts.has_channels)
+        if (schema := options.schema) is not None:  # It is now known to be within the limits on schemas.
+            read = self.prompts.show_schema(read, schema)
+        prompt = self._tokenize(read, declared_tools, options)
         callable_tools = {} if options.tool_choice == "none" else declared_tools
         return Prepared(prompt, options, callable_tools, constraints, tuple(read.left_out))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 
@@ -10,11 +10,12 @@ from glimmer_local.errors import InputError
 from glimmer_local.media.glimmer_videos import Clip, GlimmerVideos
 from glimmer_local.media.picture import Picture
 from glimmer_local.media.video import Video
-from glimmer_local.options import RequestOptions
+from glimmer_local.options import RequestOptions, Schema
 from glimmer_local.prompt import glimmer_turns
-from glimmer_local.prompt.attachments import Attachments, ImageProcessor
+from glimmer_local.prompt.attachments import Attachments, ImageProcessor, text_part
 from glimmer_local.prompt.control_tokens import MESSAGE
 from glimmer_local.prompt.messages import Message, MessageReader, escape_json, escape_message
+from glimmer_local.prompt.schemas import compact_text, outline
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
@@ -78,6 +79,23 @@ class PromptBuilder:
         attached = Attachments(self.images, self.videos, self.why_no_vision, context, check, reserve)
         reader = MessageReader(attached, self.template.has_tools)
         return ReadMessages(reader.read(messages), attached.media, reader.left_out, attached.document_sizes)
+
+    def show_schema(self, read: ReadMessages, schema: Schema) -> ReadMessages:
+        """Asks for an answer that fits a schema, in text that is then escaped and counted as any other is.
+
+        It goes with the last user's message, so the system prompt stays as it is and earlier turns can be reused.
+        """
+        is_glimmer = self.template.has_tools
+        text = _ask_for(schema, as_outline=not is_glimmer)
+        messages = list(read.messages)
+        last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
+        if last is None:
+            messages.append({"role": "user", "content": [text_part(text)]})
+        elif is_glimmer:
+            messages.insert(last, {"role": glimmer_turns.SEPARATE_SYSTEM, "content": [text_part(text)]})
+        else:
+            messages[last] = messages[last] | {"content": [*messages[last]["content"], text_part(f"\n\n{text}")]}
+        return replace(read, messages=messages)
 
     def render(self, messages: list[Message], options: RequestOptions, tools: Mapping[str, Tool] = {}) -> str:
         """The prompt's text, with one placeholder for each image or video. The messages are those from `read`."""
@@ -143,3 +161,12 @@ class PromptBuilder:
                 assert self.images
                 inputs.append((item, self.images.tokens(item)))
         return inputs
+
+
+def _ask_for(schema: Schema, as_outline: bool) -> str:
+    """Shown a schema as JSON, a model as small as SmolVLM copies its titles and descriptions into the answer."""
+    if schema == {"type": "object"}:
+        return "Answer with a JSON object."
+    if as_outline and (keys := outline(schema)):
+        return f"Answer in JSON with these keys:\n{keys}"
+    return f"Answer in JSON that fits this schema: {compact_text(schema)}"

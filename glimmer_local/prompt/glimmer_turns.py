@@ -13,6 +13,7 @@ from glimmer_local.options import Strength
 from glimmer_local.prompt.control_tokens import MESSAGE, START
 from glimmer_local.prompt.messages import Message
 
+SEPARATE_SYSTEM = "separate system"  # the role of a system message that never takes the default one's place
 LATE_SYSTEM = "<|late system|>"  # opens a system message that is shown to the template as a user's
 SHIELD = "<|shield|>"  # breaks up a phrase that the template must not recognize
 DIRECTED = "<|directed|>"  # closes a system message that has a directive of its own
@@ -58,7 +59,7 @@ def _arrange(messages: list[Message], strength: Strength | None) -> Iterator[Mes
             parts += _as_parts(DIRECTED)
         yield {"role": "system", "content": _as_text_if_plain(parts)}
     for message in messages[len(leading) :]:
-        if message["role"] == "system":
+        if message["role"] in ("system", SEPARATE_SYSTEM):
             yield {"role": "user", "content": _as_text_if_plain(_as_parts(LATE_SYSTEM) + _as_parts(message["content"]))}
         elif message.get("tool_calls") and message["content"]:
             # The template writes a message's text or its calls, but never both.

@@ -1,4 +1,4 @@
-"""Reading JSON Schema: following references, and finding the types that a schema allows.
+"""Reading JSON Schema: following references, finding the types that a schema allows, and writing one for a prompt.
 
 In every function, `root` is the whole schema that a `$ref` is resolved in. A schema comes from a request, so any part
 of it may be malformed, and its references may form a cycle.
@@ -15,6 +15,13 @@ from glimmer_local.options import MAX_DEPTH, Schema, checked_json
 
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 LIST_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
+DEFINITION_KEYWORDS = ("$defs", "definitions")
+# The values of the first are data. Those of the second have a schema under each name. Neither has keywords for keys.
+DATA_KEYWORDS = {"const", "enum", "default", "example", "examples", "discriminator", "dependentRequired"}
+NAMING_KEYWORDS = {"properties", "patternProperties", "dependentSchemas", "dependencies", *DEFINITION_KEYWORDS}
+TOOLING_KEYWORDS = {"$schema", "$comment", "x-guidance"}  # They say nothing about an answer.
+MAX_OUTLINE_DEPTH = 8
+MAX_CHOICES_CHARACTERS = 400  # Many keys may share one list of values, so an outline gives a longer one only its type.
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -133,3 +140,90 @@ def find_target(reference: str, root: Schema) -> object:
         else:
             return None
     return target
+
+
+def outline(schema: Schema) -> str:
+    """A line for each key, as in `age (integer): In years`. It is empty if the schema names no keys."""
+    return "\n".join(_outline_lines(schema, schema, depth=0, described=set()))
+
+
+def _outline_lines(schema: object, root: Schema, depth: int, described: set[int]) -> Iterator[str]:
+    """`described` holds the ids of the schemas whose keys have been listed, since each is listed only once."""
+    if depth == MAX_OUTLINE_DEPTH:
+        return
+    for branch in branches(schema, root):
+        if id(branch) in described:
+            continue
+        described.add(id(branch))
+        yield from _outline_lines(branch.get("items"), root, depth, described)
+        properties = branch.get("properties")
+        for name, inner in properties.items() if isinstance(properties, Mapping) else ():
+            line = "  " * depth + name
+            if kind := _kind_text(inner, root):
+                line += f" ({kind})"
+            if isinstance(inner, Mapping) and isinstance(inner.get("description"), str):
+                line += f": {inner['description']}"
+            yield line
+            yield from _outline_lines(inner, root, depth + 1, described)
+
+
+def _kind_text(schema: object, root: Schema) -> str:
+    """The values that a schema lists, and the types of those that it does not."""
+    choices: list[str] = []
+    for branch in branches(schema, root):
+        values = [json.dumps(value, ensure_ascii=False) for value in allowed_values(branch)]
+        choices += values or map(str, as_list(branch.get("type")))
+    text = " or ".join(dict.fromkeys(choices))
+    return text if len(text) <= MAX_CHOICES_CHARACTERS else " or ".join(sorted(allowed_types(schema, root)))
+
+
+def compact_text(schema: Schema) -> str:
+    """A schema as one line of JSON, without what would tell a reader nothing."""
+    compact = _without_noise(_without_unused_definitions(schema))
+    return json.dumps(compact, ensure_ascii=False, separators=(",", ":"))
+
+
+def _without_noise(schema: object, name: str = "") -> object:
+    """`name` is that of the property or definition. Pydantic repeats each as a title, as in "First Name"."""
+    if isinstance(schema, list):
+        return [_without_noise(item) for item in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    kept: dict[str, object] = {}
+    for keyword, value in schema.items():
+        repeats_name = keyword == "title" and value in (name, name.replace("_", " ").title())
+        if repeats_name or keyword in TOOLING_KEYWORDS:
+            continue
+        if keyword in DATA_KEYWORDS:
+            kept[keyword] = value
+        elif keyword in NAMING_KEYWORDS and isinstance(value, Mapping):
+            kept[keyword] = {key: _without_noise(inner, key) for key, inner in value.items()}
+        else:
+            kept[keyword] = _without_noise(value)
+    return kept
+
+
+def _without_unused_definitions(root: Schema) -> Schema:
+    """All of them stay if any reference is by `$id` or `$anchor`, since those are not followed here."""
+    tables = {keyword: root[keyword] for keyword in DEFINITION_KEYWORDS if isinstance(root.get(keyword), Mapping)}
+    body = {keyword: value for keyword, value in root.items() if keyword not in tables}
+    used: set[int] = set()  # the ids of definitions
+    pending: list[object] = [body]
+    while pending:
+        for reference in _references_in(pending.pop()):
+            steps = reference.split("/")
+            if steps[0] != "#":
+                return root
+            definition = find_target("/".join(steps[:3]), root)  # A reference may point inside one.
+            if id(definition) not in used and any(step in tables for step in steps[1:2]):
+                used.add(id(definition))
+                pending.append(definition)
+    for keyword, table in tables.items():
+        if kept := {name: definition for name, definition in table.items() if id(definition) in used}:
+            body[keyword] = kept
+    return body
+
+
+def _references_in(schema: object) -> Iterator[str]:
+    if isinstance(schema, Mapping):
+        yield from (part["$ref"] for part, _ in objects_in(schema) if isinstance(part.get("$ref"), str))
