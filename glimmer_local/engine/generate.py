@@ -24,6 +24,7 @@ from glimmer_local.prompt.control_tokens import END_OF_MESSAGE, END_OF_TEXT, END
 from glimmer_local.reply.splitter import ReplySplitter
 from glimmer_local.sampling.constraints import GRAMMAR_WORK_BYTES, ConstrainedDecoder, Constraints
 from glimmer_local.sampling.grammar_masks import GrammarMasks
+from glimmer_local.sampling.penalties import PENALTY_BYTES_PER_LOGIT, Penalties
 from glimmer_local.sampling.sample import Sampler, check_finite, top_logprobs
 
 LOGPROB_BYTES = 160  # for each alternative that is kept: a tuple, its two numbers, and a token's share of its event
@@ -114,6 +115,8 @@ class Engine:
         started_at = time.perf_counter()
         prefilled = yield from self.runner.prefill(prompt, message_ends)
         self.memory.enter("decode")
+        if options.has_penalties:  # only now, so that they add nothing to the prefill's peak
+            sequence.penalties = self._penalties(request, prefilled.logits)
         first_token_at = None  # not now, since the host has yet to wait for a GPU's prefill
         logprobs: list[list[tuple[int, float]]] = []
         for token, logits in decode(sequence, prefilled.logits, self.runner, self.speculator):
@@ -135,8 +138,11 @@ class Engine:
             yield from pieces
             if ended or splitter.stops.found:
                 sequence.stop()
-            elif sequence.constraints:
+                continue
+            if sequence.constraints:
                 sequence.constraints.drawn(token)
+            if sequence.penalties:
+                sequence.penalties.drawn(token, splitter.channel)
         yield from splitter.finish(whole=ended)
 
         assert first_token_at
@@ -172,6 +178,11 @@ class Engine:
             nbytes = self.grammar_masks.bytes_to_build + GRAMMAR_WORK_BYTES
             self.memory.require(nbytes, "Enforcing a schema", "Raise --vram-budget")
         return ConstrainedDecoder(constraints, self.prompts.tokenizer, self.stop_ids, self.grammar_masks)
+
+    def _penalties(self, request: Prepared, logits: Tensor) -> Penalties:
+        if not self.memory.has_room_while_decoding(PENALTY_BYTES_PER_LOGIT * len(logits)):
+            raise DoesNotFitError("The budget has no room for penalties. Leave them out, or raise --vram-budget.")
+        return Penalties(request.options, request.prompt.token_ids, self.prompts.tokenizer, self.stop_ids, logits)
 
     def _check_ids(self, token_ids: list[int]) -> None:
         vocabulary = self.runner.spec.vocabulary

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from glimmer_local.engine.prefix_cache import PrefixCache
 from glimmer_local.sampling.constraints import ConstrainedDecoder
+from glimmer_local.sampling.penalties import Penalties
 from glimmer_local.sampling.sample import Sampler
 
 
@@ -18,6 +19,7 @@ class Sequence:
     cache: PrefixCache
     sampler: Sampler
     constraints: ConstrainedDecoder | None
+    penalties: Penalties | None = None
     passes: int = 0
     drafts_proposed: int = 0
     drafts_accepted: int = 0
@@ -33,11 +35,17 @@ class Sequence:
     def chooser(self, rows: Tensor, depths: list[int]) -> Callable[[int], int]:
         """A function from a row's number to the token that its logits give. A row at depth 0 gives the next token.
 
-        A constraint depends on the token before, so under one, a row may be asked for only once `constraints` has seen
-        that token.
+        Constraints and penalties depend on the tokens before, so under either, a row may be asked for only once they
+        have seen those tokens.
         """
         positions = [len(self.tokens) + depth for depth in depths]
-        constraints = self.constraints
-        if constraints is None:
+        if self.constraints is None and self.penalties is None:
             return self.sampler.chooser(rows, positions)
-        return lambda row: self.sampler.choose(constraints.rule(rows[row]), positions[row])
+        return lambda row: self.sampler.choose(self._adjusted(rows[row]), positions[row])
+
+    def _adjusted(self, logits: Tensor) -> Tensor:
+        if self.penalties:
+            logits = self.penalties.apply(logits)
+        if self.constraints:
+            logits = self.constraints.rule(logits)
+        return logits

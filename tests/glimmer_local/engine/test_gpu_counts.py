@@ -96,6 +96,7 @@ def test_a_prompt_of_4096_tokens_is_at_most_50_launches_a_block_with_all_around_
         {"top_k": 0, "top_p": 0.95},
         {"top_k": 5000},
         {"logprobs": 20},
+        {"repetition_penalty": 1.1, "frequency_penalty": 0.5},
         {"response_format": STRING},
     ],
     ids=str,
