@@ -40,7 +40,8 @@ class CsvFormat:
             header = self._adopt_header(next(records))
             for cells in records:
                 row = _saved_row(header, cells)
-                if row.prompt_id is None and not lines.last.endswith(("\n", "\r")):
+                is_short = row.prompt_id is None and len(cells) < len(header)
+                if is_short and not lines.last.endswith(("\n", "\r")):
                     self.needs_repair = True
                 elif any(cell.strip() for cell in cells):
                     if any(cells[len(header) :]):

@@ -8,6 +8,7 @@ from cli.chat.dragged import MEDIA_SUFFIX
 from glimmer_local import AttachmentKind, DoesNotFitError, InputError, attachment
 
 MEDIA_KINDS: tuple[AttachmentKind, ...] = ("image", "video")
+PDF_HEADER_BYTES = 1024  # Viewers look this far for it.
 
 
 def is_named_as_media(path: Path) -> bool:
@@ -25,14 +26,26 @@ def open_part(path: Path, pages: str | None, text_only: bool) -> dict[str, Any]:
     if size == 0:
         raise InputError(f"{path} is empty. Save or download it again.")
 
-    if suffix := MEDIA_SUFFIX.search(path.name):
-        # A PDF is opened as an image is, so that a damaged one is never taken for text.
+    if path.suffix.lower() == ".pdf":
+        _require_pdf_header(path)  # or a web page that was saved in its place would be read as text
+        part = attachment("image", name, pages)
+    elif suffix := MEDIA_SUFFIX.search(path.name):
         part = attachment("video" if suffix.lastgroup == "video" else "image", name, pages)
     else:
         part = _open_by_contents(name, pages)
     if text_only and part["type"] != "text":
         raise InputError(f"{path} needs the vision weights. Leave out --text-only.")
     return part
+
+
+def _require_pdf_header(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(PDF_HEADER_BYTES)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if b"%PDF-" not in start:
+        raise InputError(f"{path} is not a PDF. Save or download it again, or give it its own extension.")
 
 
 def _open_by_contents(name: str, pages: str | None) -> dict[str, Any]:

@@ -7,17 +7,15 @@ from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cli.batch.opening import open_part
 from cli.batch.rows import Row, encodable
 from cli.batch.worklist import Job
+from cli.connect import ChatModel
 from cli.render.reply import context_used
 from glimmer_local import CheckpointError, DoesNotFitError, Finished, InputError, Reply, RequestKeywords
 from glimmer_local.options import RequestOptions, Schema
-
-if TYPE_CHECKING:
-    from glimmer_local import Model
 
 FILE_FAULTS = (InputError, DoesNotFitError)  # except CheckpointError, which is the model's
 
@@ -45,7 +43,7 @@ class Question:
 
 
 class Asker:
-    def __init__(self, question: Question, text_only: bool, get_model: Callable[[], "Model"]) -> None:
+    def __init__(self, question: Question, text_only: bool, get_model: Callable[[], ChatModel]) -> None:
         self._question = question
         self._text_only = text_only
         self._get_model = get_model
@@ -82,7 +80,7 @@ class Asker:
             part["text"] = encodable(part["text"])  # It starts with the file's name.
         return part
 
-    def _check_question(self, model: "Model") -> None:
+    def _check_question(self, model: ChatModel) -> None:
         """Raises if the question is refused even without a file, as when the prompt alone overflows the context."""
         if not self._is_question_sound:
             _whole_reply(model, self._question.messages(), self._question.request | {"max_tokens": 1})
@@ -105,7 +103,7 @@ class Asker:
         return replace(row, data=data)
 
 
-def _whole_reply(model: "Model", messages: list[dict[str, Any]], request: RequestKeywords) -> Reply:
+def _whole_reply(model: ChatModel, messages: list[dict[str, Any]], request: RequestKeywords) -> Reply:
     with closing(model.stream(messages, **request)) as events:
         (reply,) = (event.reply for event in events if isinstance(event, Finished))
     return reply

@@ -2,20 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING
 
 from cli.batch.opening import is_named_as_media
 from cli.batch.output import Output
 from cli.batch.question import Asker, Question
 from cli.batch.report import Report
 from cli.batch.worklist import Worklist
+from cli.connect import ChatModel
 from cli.render.terminal import Terminal
 from glimmer_local.units import format_bytes
 
-if TYPE_CHECKING:
-    from glimmer_local import Model
-
-OpenModel = Callable[[bool], AbstractContextManager["Model"]]  # is told whether the model needs vision
+OpenModel = Callable[[bool], AbstractContextManager[ChatModel]]  # is told whether the model needs vision
 
 
 def run_batch(
@@ -28,9 +25,9 @@ def run_batch(
         return not work.earlier.failed
 
     with ExitStack() as stack:
-        model: Model | None = None
+        model: ChatModel | None = None
 
-        def get_model() -> "Model":
+        def get_model() -> ChatModel:
             nonlocal model
             if model is None:
                 needs_vision = not text_only and any(is_named_as_media(job.path) for job in work.pending())

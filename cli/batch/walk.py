@@ -49,7 +49,7 @@ def walk(inputs: Sequence[str]) -> Iterator[Found]:
 
 
 def _descend(roots: Iterable[str]) -> Iterator[Path]:
-    """Depth first. The paths still to visit are a priority queue in a temporary database, which spills to disk."""
+    """In order of path. Those still to visit are a priority queue in a temporary database, which spills to disk."""
     with closing(sqlite3.connect("")) as queue:
         queue.execute("CREATE TABLE paths (path BLOB PRIMARY KEY) WITHOUT ROWID")
         push = "INSERT OR IGNORE INTO paths VALUES (?)"
