@@ -15,6 +15,7 @@ import typer
 from glimmer_local import InputError
 from glimmer_local.files import read_text_file
 from glimmer_local.options import ALIASES, LoadOptions, RequestOptions
+from glimmer_local.units import parse_duration
 
 Option = Any  # Click's class, or in newer releases of Typer, its own
 Options = Mapping[str, Option]  # of one command, by each long flag without its dashes
@@ -153,6 +154,8 @@ def _check_with_the_library(name: str, value: Any) -> None:
     for kind in (LoadOptions, RequestOptions):
         if name in kind.__dataclass_fields__:
             kind.of({name: value})
+    if name == "idle_unload":
+        parse_duration(value, "--idle-unload")
 
 
 def _belongs_to_one_model(setting: Setting) -> bool:

@@ -1,4 +1,4 @@
-"""The files that a command line attaches."""
+"""The files that a command line or a conversation attaches."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 from glimmer_local import AttachmentKind, InputError, attachment, parse_pages
 
 FILE_FLAGS = ("--image", "--video", "--file")
+TEXT_ONLY_REMEDY = "Leave out --text-only, or give --no-text-only if it is in your settings."
 
 
 def repeat_file_flags(words: Sequence[str]) -> list[str]:
@@ -42,11 +43,26 @@ def open_attachments(
     if pages is not None:
         parse_pages(pages)
     if text_only and any(kind != "file" for kind, _ in files):
-        raise InputError("Images and videos need the vision weights. Leave out --text-only.")
+        raise InputError(f"Images and videos need the vision weights. {TEXT_ONLY_REMEDY}")
     parts: list[Mapping[str, Any]] = [attachment(kind, path, pages) for kind, path in files]
     documents = [part["file"] for part in parts if part["type"] == "file"]
     if pages is not None and not documents:
         raise InputError("--pages needs a PDF or a TIFF of several pages. Attach one with --file, or leave it out.")
     if text_only and any(part["type"] != "text" for part in parts):
-        raise InputError("The pages of a PDF or a TIFF are images, and need the vision weights. Leave out --text-only.")
+        raise InputError(f"The pages of a PDF or a TIFF are images, and need the vision weights. {TEXT_ONLY_REMEDY}")
     return parts
+
+
+def needs_vision(messages: Sequence[Mapping[str, Any]]) -> bool:
+    questions = [message["content"] for message in messages if message["role"] == "user"]
+    return any(part["type"] != "text" for question in questions for part in question)
+
+
+def describe_size(part: Mapping[str, Any]) -> str:
+    attached = part[part["type"]]
+    if part["type"] == "text":
+        return f"{len(attached):,} characters"
+    if part["type"] != "file":
+        return f"{attached.width} x {attached.height}"
+    pages = "1 page" if attached.page_count == 1 else f"{attached.page_count:,} pages"
+    return pages if len(attached.pages) == attached.page_count else f"{len(attached.pages):,} of {pages}"

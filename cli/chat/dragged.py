@@ -89,7 +89,7 @@ def split_pages(argument: str) -> tuple[str, str | None]:
 
 def unquote_path(argument: str) -> str:
     """The path in a command's argument, which may be quoted in any of the same ways. The file need not exist."""
-    candidates = list(_candidate_paths(argument))
+    candidates = list(candidate_paths(argument))
     for path in candidates:
         if os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111 (pathlib raises on text that is no path)
             return path
@@ -99,7 +99,7 @@ def unquote_path(argument: str) -> str:
 def _find_file(line: str, starts: list[int], end: int) -> tuple[int, str] | None:
     """The first of the starts from which the line names a file up to `end`, and that file's path."""
     for start in starts:
-        for path in _candidate_paths(line[start:end]):
+        for path in candidate_paths(line[start:end]):
             if os.path.isfile(os.path.expanduser(path)):  # noqa: PTH111, PTH113 (as above)
                 return start, path
     return None
@@ -107,12 +107,12 @@ def _find_file(line: str, starts: list[int], end: int) -> tuple[int, str] | None
 
 def _refuse_missing_file(written: str) -> None:
     """An absolute path was meant as a file. A bare name, such as logo.png, may be only a word of the question."""
-    absolute_paths = [path for path in _candidate_paths(written) if ABSOLUTE_PATH.match(path)]
+    absolute_paths = [path for path in candidate_paths(written) if ABSOLUTE_PATH.match(path)]
     if absolute_paths:
         raise InputError(f"There is no file {absolute_paths[-1]}. To send a path as text, put it in `backticks`.")
 
 
-def _candidate_paths(written: str) -> Iterator[str]:
+def candidate_paths(written: str) -> Iterator[str]:
     """The paths that the text may stand for, the most literal first."""
     written = written.removeprefix("& ")
     is_quoted = len(written) > 2 and written[0] == written[-1] and written[0] in "'\""

@@ -1,7 +1,7 @@
 """The line editor: history, completion of commands and paths, and several lines as one turn."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import get_args
 
 from prompt_toolkit import PromptSession
@@ -11,12 +11,16 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
+from cli.chat.request_options import CONVERSATION_NAMES, DEFAULT, NAMES
 from glimmer_local.files import cache_folder
 from glimmer_local.options import Strength
 
 PATH_ARGUMENT = re.compile(r"^/(?:image|video|file|save|load) +(.*)$")
 PATH_IN_TEXT = re.compile(r"(?:^|\s)((?:~|\.{0,2})/\S*)$")  # a last word that starts with /, ./, ../ or ~/
-REASONING_ARGUMENT = re.compile(r"/reasoning +(\w*)")
+REASONING_ARGUMENT = re.compile(r"/(?:set +)?reasoning +(\w*)")
+OPTION_NAME = re.compile(r"/set +([\w-]*)")
+OPTION_VALUE = re.compile(r"/set +[\w-]+ +(\w*)")
+PATH_START = re.compile(r"""(?:^| )['"]?""")
 MENU_LINES = 6
 
 
@@ -32,15 +36,27 @@ class _Completer(Completer):
             for name in commands:
                 yield Completion(name, -len(text), display_meta=self._commands[name])
         elif match := REASONING_ARGUMENT.fullmatch(text):
-            typed = match[1]
-            for level in get_args(Strength):
-                if level.startswith(typed):
-                    yield Completion(level, -len(typed))
+            yield from _starting_with(match[1], get_args(Strength))
+        elif match := OPTION_NAME.fullmatch(text):
+            yield from _starting_with(match[1], (*NAMES, *CONVERSATION_NAMES))
+        elif match := OPTION_VALUE.fullmatch(text):
+            yield from _starting_with(match[1], [DEFAULT])
         elif match := PATH_ARGUMENT.search(text) or PATH_IN_TEXT.search(text):
-            yield from self._paths.get_completions(Document(match[1]), event)
+            yield from self._last_path(match[1], event)
+
+    def _last_path(self, argument: str, event: CompleteEvent) -> list[Completion]:
+        """A space may be inside a name or between two, so the longest ending that has completions is the path."""
+        for start in PATH_START.finditer(argument):
+            if completions := list(self._paths.get_completions(Document(argument[start.end() :]), event)):
+                return completions
+        return []
 
 
-def make_editor(commands: Mapping[str, str]) -> "PromptSession[str]":
+def _starting_with(typed: str, words: Iterable[str]) -> list[Completion]:
+    return [Completion(word, -len(typed)) for word in words if word.startswith(typed)]
+
+
+def make_editor(commands: Mapping[str, str], keeps_history: bool) -> "PromptSession[str]":
     """`commands` maps each command's name to what the menu says of it."""
     keys = KeyBindings()
 
@@ -62,7 +78,7 @@ def make_editor(commands: Mapping[str, str]) -> "PromptSession[str]":
         output.enable_cpr = False  # Nothing here needs the cursor's position, and some terminals never report it.
     return PromptSession(
         [("bold", "> ")],
-        history=_open_history(),
+        history=_open_history() if keeps_history else InMemoryHistory(),
         completer=_Completer(commands),
         complete_while_typing=False,
         reserve_space_for_menu=MENU_LINES,

@@ -1,9 +1,11 @@
 """`glimmer chat`: one answer for a prompt, or a conversation without one."""
 
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +13,8 @@ import typer
 
 import glimmer_local
 from cli import flags
-from cli.chat.attaching import in_order_given, open_attachments, repeat_file_flags
+from cli.chat.attaching import in_order_given, needs_vision, open_attachments, repeat_file_flags
+from cli.chat.last import Keeper, open_last
 from cli.chat.piped import read_piped_text
 from cli.connect import open_model
 from cli.parsing import Command
@@ -21,10 +24,16 @@ from glimmer_local import InputError
 from glimmer_local.options import RequestOptions, Strength
 from glimmer_local.profile_file import before_loading
 
+CONTEXT_SIZE = re.compile(r"\d{3,}|\d+[Kk]")
+CONTINUE_HELP = "Continue the most recent conversation."
+HISTORY_HELP = "Keep the conversation for --continue, and typed lines for the arrow keys."
+
 
 class ChatCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Notes the order of the flags. Click gives --image, --video and --file a list each, which loses it."""
+        if any(flag == "-c" and CONTEXT_SIZE.fullmatch(word) for flag, word in pairwise(args)):  # llama.cpp's habit
+            ctx.fail("-c means --continue. For a context size, use --context. For such a prompt, write --continue.")
         args = repeat_file_flags(args)
         ctx.meta["flags"] = [argument.partition("=")[0] for argument in args]
         try:
@@ -45,6 +54,8 @@ def chat(
     file: Annotated[list[str] | None, flags.repeatable("FILE", "A text file or a PDF.")] = None,
     pages: flags.Pages = None,
     resume: Annotated[str | None, typer.Option(metavar="FILE", help="Continue a conversation from /save.")] = None,
+    continues: Annotated[bool, typer.Option("--continue", "-c", help=CONTINUE_HELP)] = False,
+    history: Annotated[bool, typer.Option(help=HISTORY_HELP)] = True,
     schema: flags.Schema = None,
     as_json: flags.Json = False,
     logprobs: Annotated[int, typer.Option(metavar="N", help="With --json, the N likeliest tokens at each step.")] = 0,
@@ -61,26 +72,34 @@ def chat(
         RequestOptions.of(request)
         if logprobs and not as_json:
             raise InputError("--logprobs are shown only with --json. Add it.")
+        if resume and continues:
+            raise InputError("--continue and --resume each name a conversation. Give only one.")
         files = in_order_given(ctx.meta["flags"], {"image": image, "video": video, "file": file})
         _refuse_to_overwrite(memory_profile, [resume, *(path for _, path in files)])
         with before_loading(memory_profile):
             attached = open_attachments(files, pages, loading["text_only"])
-            conversation = _start_conversation(resume, system, request["reasoning"])
+            conversation = _start_conversation(resume, continues, system, request["reasoning"])
             text = _read_question(terminal, prompt, has_files=bool(files))
             if text is not None and not text.strip() and not attached:
                 raise InputError('The prompt is empty. Give one, as in: glimmer chat "Hello"')
 
-        with open_model(terminal, server, memory_profile, loading) as model:
+        keeper = Keeper(terminal, conversation) if history else None
+        has_pictures = needs_vision(conversation.messages(tuple(attached)))
+        with open_model(terminal, server, memory_profile, loading, needs_vision=has_pictures) as model:
             if text is None:
                 from cli.chat.session import Session  # which imports the line editor
+                from cli.chat.state import ChatState
 
                 resumed_file = Path(resume).expanduser() if resume else None
-                Session(model, terminal, conversation, request, as_json, attached, resumed_file).run()
+                state = ChatState(conversation, request, resumed_file, attached=[[part] for part in attached])
+                Session(model, terminal, state, as_json, keeper).run()
             else:
-                messages = conversation.messages((*attached, {"type": "text", "text": text}))
+                question = (*attached, {"type": "text", "text": text})
                 request["reasoning"] = conversation.reasoning
-                events = model.stream(messages, **request)
+                events = model.stream(conversation.messages(question), **request)
                 reply = show_reply(events, model, terminal, as_json)
+                if keeper:
+                    keeper.keep(conversation.answered(question, reply))
                 terminal.say(closing_line(reply, model), "dim")
 
 
@@ -94,10 +113,15 @@ def _refuse_to_overwrite(profile: str | None, inputs: list[str | None]) -> None:
 
 
 def _start_conversation(
-    resume: str | None, system: str | None, reasoning: Strength | None
+    resume: str | None, continues: bool, system: str | None, reasoning: Strength | None
 ) -> "glimmer_local.Conversation":
     """The flags override what a resumed conversation was saved with."""
-    conversation = glimmer_local.Conversation.open(resume) if resume else glimmer_local.Conversation()
+    if continues:
+        conversation = open_last()
+    elif resume:
+        conversation = glimmer_local.Conversation.open(resume)
+    else:
+        conversation = glimmer_local.Conversation()
     return replace(conversation, system=system or conversation.system, reasoning=reasoning or conversation.reasoning)
 
 

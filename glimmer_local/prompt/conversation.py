@@ -3,12 +3,20 @@
 import warnings
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from glimmer_local.errors import GlimmerWarning
 from glimmer_local.events import Reply
 from glimmer_local.options import Strength
-from glimmer_local.prompt.saved.file import MAX_KEPT_BYTES, Contents, Turn, as_messages, read_file, write_file
+from glimmer_local.prompt.saved.file import (
+    MAX_KEPT_BYTES,
+    Contents,
+    Turn,
+    append_turns,
+    as_messages,
+    read_file,
+    write_file,
+)
 from glimmer_local.prompt.saved.parts import Part, Unreadable, attachment_of
 
 MAX_NAMED_ATTACHMENTS = 5  # in warnings. Any more that cannot be read are only counted.
@@ -36,7 +44,17 @@ class Conversation:
 
     def save(self, path: str | PathLike[str]) -> None:
         """The file is written completely or not at all, and one that it replaces keeps its mode."""
-        write_file(path, Contents(self.system, self.reasoning, self.turns))
+        write_file(path, self._contents())
+
+    def append_to(self, file: BinaryIO, saved: "Conversation") -> bool:
+        """Adds the turns that follow `saved` to its file, which must be open for update and unbuffered.
+
+        It returns False and writes nothing if the two differ in more than that. Unlike `save`, it is not atomic.
+        """
+        return append_turns(file, saved._contents(), self._contents())
+
+    def _contents(self) -> Contents:
+        return Contents(self.system, self.reasoning, self.turns)
 
     @classmethod
     def open(cls, path: str | PathLike[str], max_bytes: float = MAX_KEPT_BYTES) -> "Conversation":

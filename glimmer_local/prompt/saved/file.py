@@ -1,10 +1,10 @@
 """Reads and writes the file in bounded memory. What is kept is its text and structure, up to a limit."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 from glimmer_local.errors import DoesNotFitError, GlimmerError, InputError
 from glimmer_local.files import written_whole
@@ -20,6 +20,8 @@ DOCUMENTS_VERSION = 2  # It adds the `file` part, for a PDF or a TIFF of several
 MAX_FILE_MB = 512
 MAX_FILE_BYTES = MAX_FILE_MB * 10**6
 MAX_KEPT_BYTES = 64 * MIB  # 16 million characters, which is thirty times what a context of 128K holds
+MESSAGE_INDENT = "\n  "  # This and the next are as `encode_json` lays the file out, with its messages last.
+ENDING = b"\n ]\n}"
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,9 @@ def as_messages(system: str | None, turns: Sequence[Turn], convert: Callable[[Pa
 
 
 def write_file(path: str | os.PathLike[str], contents: Contents) -> None:
-    has_documents = any(part.get("type") == "file" for turn in contents.turns for part in turn.question)
     saved = {
         "format": FORMAT,
-        "version": DOCUMENTS_VERSION if has_documents else FIRST_VERSION,
+        "version": _version_for(contents.turns),
         "reasoning": contents.reasoning,
         "messages": as_messages(contents.system, contents.turns, saved_part),
     }
@@ -61,10 +62,55 @@ def write_file(path: str | os.PathLike[str], contents: Contents) -> None:
             nbytes = 0
             for piece in encode_json(saved):
                 nbytes += file.write(piece.encode())
-                if nbytes > MAX_FILE_BYTES:
-                    raise InputError(f"With its images this conversation is over {MAX_FILE_MB} MB. Shorten it first.")
+                _check_size(nbytes)
     except OSError as error:
         raise GlimmerError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def append_turns(file: BinaryIO, saved: Contents, contents: Contents) -> bool:
+    """Turns an unbuffered file that `write_file` wrote of `saved` into what it would write of `contents`.
+
+    If that takes more than adding turns, it returns False. Then, and after an error, the file is as it was.
+    """
+    count = len(saved.turns)
+    if not count or contents._replace(turns=contents.turns[:count]) != saved:
+        return False
+    if _version_for(contents.turns) != _version_for(saved.turns):
+        return False
+    start = file.seek(-len(ENDING), os.SEEK_END)
+    try:
+        for piece in _appended_pieces(contents.turns[count:]):
+            _write_all(file, piece)
+            _check_size(file.tell())
+    except BaseException:  # Ctrl-C too
+        file.seek(start)
+        _write_all(file, ENDING)
+        file.truncate()
+        raise
+    return True
+
+
+def _appended_pieces(turns: Sequence[Turn]) -> Iterator[bytes]:
+    for message in as_messages(None, turns, saved_part):
+        yield f",{MESSAGE_INDENT}".encode()
+        yield from map(str.encode, encode_json(message, MESSAGE_INDENT))
+    yield ENDING
+
+
+def _write_all(file: BinaryIO, data: bytes) -> None:
+    """On a disk that is filling up, an unbuffered file takes a part, and raises only on the next write."""
+    while data:
+        data = data[file.write(data) :]
+
+
+def _version_for(turns: Sequence[Turn]) -> int:
+    has_documents = any(part.get("type") == "file" for turn in turns for part in turn.question)
+    return DOCUMENTS_VERSION if has_documents else FIRST_VERSION
+
+
+def _check_size(nbytes: int) -> None:
+    if nbytes > MAX_FILE_BYTES:
+        raise InputError(f"With its images this conversation is over {MAX_FILE_MB} MB. Shorten it first.")
 
 
 def read_file(path: str | os.PathLike[str], max_bytes: float) -> Contents:

@@ -2,18 +2,21 @@
 
 import io
 import json
+import re
 import shutil
 import stat
 import sys
 
 import pytest
+from prompt_toolkit.completion import CompleteEvent
+from prompt_toolkit.document import Document
 
+from cli.chat.editor import _Completer
 from glimmer_local import Conversation
-from tests.support.commands import ROOT, glimmer, refusal
+from tests.support.commands import ROOT, refusal
 from tests.support.documents import pdf_bytes
 from tests.support.terminal import EDITOR_LISTENS, exit_status, in_terminal, say, screen
 
-SEPARATOR = "\0"
 BRACKETED_PASTE = "\x1b[200~{}\x1b[201~"
 ALT_ENTER = "\x1b\r"
 CTRL_U = "\x15"
@@ -34,36 +37,6 @@ def slow_step(*arguments):
 Runner.step = slow_step
 cli.main.main()
 """
-
-
-class ScriptedEditor:
-    """Stands in for the line editor. It marks the output before each line, and ends as Ctrl-D does."""
-
-    def __init__(self, lines):
-        self._lines = list(lines)
-
-    def prompt(self):
-        print(SEPARATOR, end="", file=sys.stderr, flush=True)
-        if not self._lines:
-            raise EOFError
-        return self._lines.pop(0)
-
-
-@pytest.fixture
-def converse(toy, monkeypatch):
-    """Runs `glimmer chat` on a script. Each step is a line to type, followed by texts that must then be printed."""
-
-    def run(*script, flags=(), stdin=None):
-        monkeypatch.setattr("cli.chat.session.make_editor", lambda _: ScriptedEditor(line for line, *_ in script))
-        monkeypatch.setattr("cli.commands.chat._read_question", lambda *_, **__: None)  # as at a terminal
-        result = glimmer("chat", "-m", toy / "nvfp4", "--temperature", 0, "--max-tokens", 60, *flags, stdin=stdin)
-        assert result.exit_code == 0, result.stderr
-        _, *outputs = result.output.split(SEPARATOR)
-        for (line, *expected), output in zip(script, outputs[: len(script)], strict=True):
-            for text in expected:
-                assert text in output, f"after {line!r}"
-
-    return run
 
 
 def saved_questions(path):
@@ -118,12 +91,12 @@ def test_mistakes_and_reports_do_not_end_a_conversation(converse):
     converse(
         ("/hlep", "Did you mean /help?"),
         ("/help", "/reasoning", "Tab completes"),
-        ("/image nowhere.png", "Cannot read the image"),
+        ("/image nowhere.png", "There is no file nowhere.png"),
         ("/reasoning loud", "one of low, medium, high, xhigh"),
         ("/retry", "nothing to ask again"),
         ("/undo", "nothing to undo"),
         ("",),
-        ("/memory", "Planned", "budget"),
+        ("/memory", "Planned", "Measured"),
     )
 
 
@@ -193,7 +166,7 @@ def test_an_unknown_command_gets_a_suggestion_only_if_one_is_near(converse):
         ("/paste", "Paste text as you would anywhere"),
         ("/stats", "/help lists them."),
         ("/model", "/help lists them."),
-        ("/quit", "Did you mean /exit?"),
+        ("/new", "Did you mean /clear?"),
         ("/mem", "Did you mean /memory?"),
         ("/sytsem", "Did you mean /system?"),
     )
@@ -246,3 +219,85 @@ def test_attachments_that_cannot_be_read_and_half_an_emoji_survive_resuming_and_
         ("/retry", "tok/s"),
     )
     assert json.loads((tmp_path / "again.json").read_text()) == saved
+
+
+@pytest.mark.parametrize("line", ["/bye", "exit"])
+def test_bye_and_a_bare_exit_leave(converse, line):
+    outputs = converse(("exit codes?", "tok/s"), (line,), flags=["--max-tokens", 2])
+    assert len(outputs) == 2  # The editor was not asked for a third line.
+
+
+def test_set_changes_the_next_replies_and_default_unsets(converse):
+    outputs = converse(
+        ("/set stop ### ' How' \\n", 'stop: "###" " How" "\\n"'),
+        ("Hello", "Hello!\n"),
+        ("/set stop default", "stop: default"),
+        ("/set parameter max_tokens 3", "max-tokens: 3"),
+        ("/retry", "cut off at --max-tokens"),
+        ("/set --max-tokens=60",),
+        ("/retry", "Hello! How can I help?"),
+        ("/set reasoning low", "Reasoning: low"),
+        ("/set repetition-penalty 1.1",),
+        ("/set", "repetition-penalty", "1.1", "low"),
+    )
+    assert "How can" not in outputs[1]
+
+
+def test_set_refuses_a_mistake_at_once_and_keeps_the_old_value(converse):
+    converse(
+        ("/set temperature hot", "must be a number", "'hot'"),
+        ("/set top-k 1.5", "whole number"),
+        ("/set temprature 1", "Did you mean temperature?"),
+        ("/set context 8K", "--continue and --context"),
+        ("/set stop it's", "quote is not closed"),
+        ("/set temperature", "temperature: 0"),
+    )
+
+
+@pytest.fixture
+def album(toy, tmp_path, monkeypatch):
+    folder = tmp_path / "[2024] trip"
+    folder.mkdir()
+    for name in ("b.png", "a.png", "my [1].png", "my 1.png"):
+        shutil.copyfile(toy / "red-blue.png", folder / name)
+    (folder / "broken.jpg").write_text("no image")
+    (folder / "notes.txt").write_text("Buy milk.")
+    monkeypatch.chdir(folder)
+
+
+@pytest.mark.usefixtures("album")
+def test_several_paths_and_patterns_are_attached_in_order_and_undone_together(converse):
+    names_by_line = {
+        "/image b.png a.png": ["b.png", "a.png"],
+        "/image my [1].png": ["my [1].png"],
+        "/image my 1.png 'my [1].png' a.png": ["my 1.png", "my [1].png", "a.png"],
+        "/image [ab].png": ["a.png", "b.png"],
+        "/image ?.png my\\ 1.png": ["a.png", "b.png", "my 1.png"],
+        "/file *.txt": ["notes.txt"],
+        "/image ../[2024] trip/*.png": ["a.png", "b.png", "my 1.png", "my [1].png"],
+    }
+    outputs = converse(*((line,) for line in names_by_line), ("/undo", "Removed the last 4 attachments."))
+    for names, output in zip(names_by_line.values(), outputs, strict=False):
+        assert re.findall(r"Attached (.*) \(", output) == names
+
+
+@pytest.mark.usefixtures("album")
+def test_one_bad_file_among_several_attaches_none(converse):
+    converse(
+        ("/image a.png broken.jpg", "broken.jpg", "Nothing was attached."),
+        ("/image a.png c.png b.png", "There is no file c.png."),
+        ("/image a.png my other.png", "There is no file my other.png."),
+        ("/video *.mp4", "No file matches *.mp4."),
+        ("/image ..", "is a folder"),
+        ("/undo", "nothing to undo"),
+    )
+
+
+@pytest.mark.usefixtures("album")
+@pytest.mark.parametrize(
+    ("typed", "added"),
+    [("/image a.png bro", "ken.jpg"), ("/image a.png my [", "1].png"), ("/file 'not", "es.txt"), ("/set se", "seed")],
+)
+def test_tab_completes_the_last_of_several_paths_and_an_options_name(typed, added):
+    completions = _Completer({}).get_completions(Document(typed), CompleteEvent())
+    assert [completion.text for completion in completions] == [added]

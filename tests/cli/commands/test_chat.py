@@ -18,6 +18,11 @@ def test_help_and_usage_errors_do_not_import_torch(arguments):
     assert not imported & {"torch", "numba", "huggingface_hub"}
 
 
+def test_a_conversation_needs_no_torch_of_its_own():
+    result = process([sys.executable, "-c", "import sys, cli.chat.session; print('torch' in sys.modules)"])
+    assert result.stdout == "False\n"
+
+
 def test_a_question_about_an_image_puts_the_bare_answer_on_stdout(toy):
     flags = ["-m", toy / "nvfp4", "--image", toy / "red-blue.png", "--vram-budget", "2GB", "--temperature", 0]
     result = process([*GLIMMER, "chat", *flags, "--kv-cache", "exact", "What is in this image?"])
@@ -38,7 +43,7 @@ def test_the_json_has_its_documented_shape(small, photo):
     reply = chat_json("Hi", "-m", small, "--image", photo, "--max-tokens", 3, "--logprobs", 2)
     assert reply.keys() == {
         *("content", "reasoning", "tool_calls", "finish_reason", "prompt_token_ids", "token_ids", "logprobs"),
-        *("usage", "timings", "draft"),
+        *("usage", "timings", "draft", "server"),
     }
     assert reply["usage"] == {"prompt_tokens": 209, "cached_tokens": 0, "image_tokens": 187, "completion_tokens": 3}
     assert reply["timings"].keys() == {"load_s", "vision_s", "prefill_s", "decode_s"}
@@ -117,6 +122,8 @@ def test_ctrl_c_ends_a_single_answer_with_130_and_leaves_its_profile(small, tmp_
         (["Hi", "--text-only", "--image", "a.png"], 2, "--text-only"),
         (["Hi", "-m", "./nowhere"], 2, "no model at './nowhere'"),
         (["Hi", "-m", "[red]\x1b[2J"], 2, r"[red]\x1b[2J"),
+        (["Hi", "--continue"], 2, "no conversation to continue"),
+        (["Hi", "--continue", "--resume", "a.json"], 2, "only one"),
         ([" "], 2, "empty"),
         ([], 2, "empty"),
     ],
