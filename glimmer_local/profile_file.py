@@ -1,81 +1,21 @@
-"""The file that `--memory-profile` names. It says `running` from the start of a run until the run's end is known."""
+"""Begins the file that `--memory-profile` names, before there is a model to measure."""
 
-import atexit
-import json
-import os
-import signal
-import sys
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
-from glimmer_local.errors import GlimmerWarning
-from glimmer_local.files import writable, written_whole
-
-VERSION = 1
-SIGNAL_STATUSES = (128 + signal.SIGINT, 128 + signal.SIGTERM)  # as shells report a process that a signal ended
-
-Figures = dict[str, Any]  # a profile's `plan`, `measured`, `timeline` and `spans`
-NO_FIGURES: Figures = {
-    "plan": {},
-    "measured": {"peak_bytes": 0, "source": "rss", "unaccounted_bytes": 0, "phases": []},
-    "timeline": [],
-    "spans": [],
-}
-
-
-class ProfileFile:
-    """Without a path it only keeps the outcome. It holds no part of a model, since it may last until Python exits."""
-
-    def __init__(self, path: Path | None) -> None:
-        self.path = path
-        self.outcome = "running"
-        self.error: str | None = None  # of what ended the run, or else of the latest request
-        self._figures = NO_FIGURES
-        self._process_id = os.getpid()
-        self._written: tuple[int, int] | None = None  # the file's identity after the last write
-        if path:
-            atexit.register(self._end_at_exit)
-
-    def to_json(self, figures: Figures) -> dict[str, Any]:
-        return {"version": VERSION, "outcome": self.outcome, "error": self.error, **figures}
-
-    def save(self, figures: Figures) -> bool:
-        """Whether it was written."""
-        if not self.path:
-            return False
-        self._figures = figures
-        was_written = write_profile(self.path, self.to_json(figures))
-        self._written = _identity(self.path)
-        return was_written
-
-    def end(self, cause: BaseException | None, figures: Figures | None = None) -> None:
-        """`cause` is the exception that ends the run, if one does."""
-        self.outcome = _outcome_of(cause)
-        self.error = (str(cause) or type(cause).__name__) if self.outcome == "failed" else None
-        self.save(figures or self._figures)
-        self.release()
-
-    def release(self) -> None:
-        """Leaves the file as it is when Python exits."""
-        atexit.unregister(self._end_at_exit)
-
-    def _end_at_exit(self) -> None:
-        """The model was never closed. A forked child leaves the file alone, and so does a run that another followed."""
-        assert self.path
-        if os.getpid() != self._process_id or _identity(self.path) != self._written:
-            return
-        is_interactive = hasattr(sys, "ps1")  # There an uncaught exception does not end the program.
-        self.end(None if is_interactive else getattr(sys, "last_value", None))
+from glimmer_local.files import writable
+from glimmer_local.options import LoadOptions
+from glimmer_local.profiling.file import NO_FIGURES, ProfileFile
 
 
 @contextmanager
-def before_loading(name: str | PathLike[str] | None) -> Iterator[Path | None]:
+def before_loading(
+    name: str | PathLike[str] | None, model: str | None = None, options: LoadOptions | None = None
+) -> Iterator[Path | None]:
     """Goes around the work that precedes a load, so that an earlier run's profile never passes for this one's."""
-    profile = ProfileFile(None if name is None else writable(name, "--memory-profile"))
+    profile = ProfileFile(None if name is None else writable(name, "--memory-profile"), model, options)
     if profile.path and profile.path.exists() and not profile.path.is_file():  # A pipe holds no earlier profile.
         profile.release()
         yield profile.path
@@ -87,31 +27,3 @@ def before_loading(name: str | PathLike[str] | None) -> Iterator[Path | None]:
         profile.end(cause)
         raise
     profile.release()
-
-
-def write_profile(path: Path, profile: dict[str, Any]) -> bool:
-    """Whether it was written. A profile that cannot be must not cost the user the reply, nor hide another error."""
-    try:
-        with written_whole(path) as file:
-            file.write(json.dumps(profile).encode())
-    except OSError as error:
-        warnings.warn(f"Cannot write the memory profile {path}: {error.strerror}.", GlimmerWarning, stacklevel=2)
-        return False
-    return True
-
-
-def _outcome_of(cause: BaseException | None) -> str:
-    if cause is None or isinstance(cause, GeneratorExit):
-        return "ok"
-    if isinstance(cause, SystemExit):
-        if cause.code in SIGNAL_STATUSES:
-            return "interrupted"
-        return "failed" if cause.code else "ok"
-    return "failed" if isinstance(cause, Exception) else "interrupted"
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_mtime_ns
-    return None

@@ -47,11 +47,11 @@ def discard(buffer: Tensor) -> None:
 
 def _call_libc(name: str, *arguments: object) -> None:
     if sys.platform == "linux":
-        function = getattr(_libc(), name, None)  # musl has no malloc_trim.
+        function = getattr(libc(), name, None)  # musl has no malloc_trim.
         if function:
             function(*arguments)
 
 
 @cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)

@@ -4,11 +4,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offload.meter import Meter
 
-SAMPLE_SECONDS = 0.01
 MAX_POINTS = 2000  # of the timeline, and of the spans
 TIME_DIGITS = 3  # Times are kept to a millisecond.
 
@@ -28,10 +27,23 @@ class Phase:
         return max(0, self.peak_bytes - self.resident_bytes)
 
 
-class _Ticker:
-    """A thread that calls a function every SAMPLE_SECONDS until it is stopped."""
+@dataclass(frozen=True)
+class Readings:
+    """A copy of a ledger's figures, all of one moment."""
 
-    def __init__(self, tick: Callable[[], object]) -> None:
+    phases: list[Phase]
+    timeline: list[tuple[float, int]]
+    spans: list[tuple[str, float, float]]
+    peak_bytes: int
+    resident_bytes: int
+    used_bytes: int
+
+
+class _Ticker:
+    """A thread that calls a function at intervals until it is stopped."""
+
+    def __init__(self, tick: Callable[[], object], seconds: float) -> None:
+        self._seconds = seconds
         self._tick = tick
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -41,39 +53,52 @@ class _Ticker:
 
     def stop(self) -> None:
         self._stopping.set()
-        self._thread.join()
+        if self._thread is not threading.current_thread():  # The collector may close an abandoned request on it.
+            self._thread.join()
 
     def _run(self) -> None:
-        while not self._stopping.wait(SAMPLE_SECONDS):
+        while not self._stopping.wait(self._seconds):
             self._tick()
 
 
 class Ledger:
-    """Reads the meter as each phase ends, and with `sampling`, from a thread while it runs."""
+    """Reads the meter as each phase ends, and from a thread while it runs. Any thread may sample or read it."""
 
-    def __init__(self, meter: Meter, sampling: bool) -> None:
+    def __init__(self, meter: Meter, sample_seconds: float) -> None:
         self.meter = meter
         self.phases: dict[str, Phase] = {}
         self.timeline: list[tuple[float, int]] = []  # seconds, and the most in use since the point before
         self.spans: deque[tuple[str, float, float]] = deque(maxlen=MAX_POINTS)  # a phase's name, start and end
         self.peak_bytes = 0
         self.resident_bytes = 0
-        self.streamed_bytes: Callable[[], int] = lambda: 0  # gives a running total
-        self._sampling = sampling
+        self.work_began_at = 0.0  # These two are of the latest work, which is the phases from an `enter` to a `settle`.
+        self.work_peak_bytes = 0
+        self._streamed_bytes: Callable[[], int] = lambda: 0
+        self._used_bytes = 0  # at the last sample
+        self._sample_seconds = sample_seconds
         self._ticker: _Ticker | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._origin = time.perf_counter()
         self._phase: Phase | None = None
         self._phase_began_at = 0.0
         self._streamed_before_phase = 0
         self._unsettled: set[str] = set()  # the phases that have run since the last `settle`
 
+    def count_streamed(self, running_total: Callable[[], int]) -> None:
+        """Each load has a total of its own."""
+        self._streamed_bytes = running_total
+        self._streamed_before_phase = 0
+
     def enter(self, name: str) -> None:
         """End the phase that is running, if any, and begin this one."""
-        self._switch(self.phases.setdefault(name, Phase(name)))
-        self._unsettled.add(name)
-        if self._sampling and not self._ticker:
-            self._ticker = _Ticker(self.sample)
+        with self._lock:
+            if not self._phase:
+                self.work_began_at = self.elapsed_seconds()
+                self.work_peak_bytes = 0
+            self._switch(self.phases.setdefault(name, Phase(name)))
+            self._unsettled.add(name)
+        if not self._ticker:
+            self._ticker = _Ticker(self.sample, self._sample_seconds)
             self._ticker.start()
 
     def settle(self) -> None:
@@ -83,37 +108,67 @@ class Ledger:
             ticker.stop()
         self._switch(None)
         self.meter.trim()
-        self.resident_bytes = self.sample()
-        for name in self._unsettled:
-            self.phases[name].resident_bytes = self.resident_bytes
-        self._unsettled.clear()
+        with self._lock:
+            self.resident_bytes = self.sample()
+            for name in self._unsettled:
+                self.phases[name].resident_bytes = self.resident_bytes
+            self._unsettled.clear()
 
     def sample(self) -> int:
         """Record the peak since the last sample, and return the bytes that are in use now."""
         with self._lock:
-            now = self._elapsed_seconds()
             peak_bytes = self.meter.recent_peak_bytes()
             self.peak_bytes = max(self.peak_bytes, peak_bytes)
             if self._phase:
                 self._phase.peak_bytes = max(self._phase.peak_bytes, peak_bytes)
-            self.timeline.append((round(now, TIME_DIGITS), peak_bytes))
-            if len(self.timeline) > MAX_POINTS:
-                self.timeline = _downsample(self.timeline, MAX_POINTS // 2)
-            return self.meter.used_bytes()
+                self.work_peak_bytes = max(self.work_peak_bytes, peak_bytes)
+            self._add_point(peak_bytes)
+            self._used_bytes = self.meter.used_bytes()
+            return self._used_bytes
+
+    def sample_after_release(self) -> None:
+        """Nothing samples an idle process. One sample would draw a slope across that time, and these draw the drop."""
+        with self._lock:
+            self._add_point(min(self._used_bytes, self.peak_bytes))
+            self.sample()  # A GPU's peak since the last sample still includes what has been released.
+            self.sample()
+
+    def readings(self) -> Readings:
+        """The phase that is running counts up to now."""
+        with self._lock:
+            phases = {name: replace(phase) for name, phase in self.phases.items()}
+            spans = list(self.spans)
+            if self._phase:
+                now = self.elapsed_seconds()
+                phases[self._phase.name].seconds += now - self._phase_began_at
+                spans.append(self._span_until(self._phase, now))
+            for phase in phases.values():
+                phase.resident_bytes = phase.resident_bytes or self.resident_bytes  # if it has yet to settle
+            timeline = list(self.timeline)
+            return Readings([*phases.values()], timeline, spans, self.peak_bytes, self.resident_bytes, self._used_bytes)
+
+    def _add_point(self, nbytes: int) -> None:
+        self.timeline.append((round(self.elapsed_seconds(), TIME_DIGITS), nbytes))
+        if len(self.timeline) > MAX_POINTS:
+            self.timeline = _downsample(self.timeline, MAX_POINTS // 2)
 
     def _switch(self, phase: Phase | None) -> None:
-        self.sample()
-        now = self._elapsed_seconds()
-        streamed_bytes = self.streamed_bytes()
-        if ending := self._phase:
-            ending.seconds += now - self._phase_began_at
-            ending.streamed_bytes += streamed_bytes - self._streamed_before_phase
-            self.spans.append((ending.name, round(self._phase_began_at, TIME_DIGITS), round(now, TIME_DIGITS)))
-        self._phase = phase
-        self._phase_began_at = now
-        self._streamed_before_phase = streamed_bytes
+        with self._lock:
+            self.sample()
+            now = self.elapsed_seconds()
+            streamed_bytes = self._streamed_bytes()
+            if ending := self._phase:
+                ending.seconds += now - self._phase_began_at
+                ending.streamed_bytes += streamed_bytes - self._streamed_before_phase
+                self.spans.append(self._span_until(ending, now))
+            self._phase = phase
+            self._phase_began_at = now
+            self._streamed_before_phase = streamed_bytes
 
-    def _elapsed_seconds(self) -> float:
+    def _span_until(self, phase: Phase, now: float) -> tuple[str, float, float]:
+        return phase.name, round(self._phase_began_at, TIME_DIGITS), round(now, TIME_DIGITS)
+
+    def elapsed_seconds(self) -> float:
         return time.perf_counter() - self._origin
 
 

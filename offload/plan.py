@@ -132,8 +132,12 @@ def plan(footprint: Footprint, budget_bytes: int, host_budget_bytes: int = 0) ->
     return None
 
 
+def smallest_plan(footprint: Footprint) -> Plan:
+    return min(_candidates(footprint), key=lambda candidate: candidate.peak_bytes)
+
+
 def minimum_budget_bytes(footprint: Footprint) -> int:
-    return min(candidate.peak_bytes for candidate in _candidates(footprint))
+    return smallest_plan(footprint).peak_bytes
 
 
 def resident_budget_bytes(footprint: Footprint) -> int:

@@ -37,6 +37,7 @@ from glimmer_local.planning.model_spec import ModelSpec, read_model_spec
 from glimmer_local.planning.planner import Planner
 from glimmer_local.planning.target import Target
 from glimmer_local.profile_file import before_loading
+from glimmer_local.profiling.file import ProfileFile
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
@@ -50,6 +51,15 @@ from offload.plan import Plan
 from quantized.kernels import select
 
 
+class _RecordedModel(Model):
+    def close(self) -> None:
+        """Unloading leaves the run going, and closing ends it."""
+        try:
+            super().close()
+        finally:
+            self._memory.end_run()
+
+
 def load_path(
     model: str,
     path: Path,
@@ -59,12 +69,21 @@ def load_path(
     profile_path: Path | None = None,
     streams_all: bool = False,
 ) -> Model:
-    load = partial(_load, model, path, options, profile_path=profile_path, streams_all=streams_all)
-    loaded = load(on_progress, confirm)
+    with before_loading(profile_path, model, options):
+        target = Target.choose(options)
+        target.require()
+        meter = target.meter()
+    memory = MemoryGuard(meter, ProfileFile(profile_path, model, options))
+    load = partial(_load, model, path, options, target, memory, streams_all=streams_all)
+    try:
+        loaded = load(on_progress, confirm)
+    except BaseException:
+        memory.end_run()
+        raise
     # No one is there to watch a later load, or to agree to a download.
     load_again = partial(load, lambda _: None, lambda *_: False, prompts=loaded.engine.prompts)
     try:
-        return Model(loaded, load_again)
+        return _RecordedModel(loaded, load_again)
     finally:
         del loaded  # for the reason that ends `_load`
 
@@ -73,20 +92,16 @@ def _load(
     model: str,
     path: Path,
     options: LoadOptions,
+    target: Target,
+    memory: MemoryGuard,
     on_progress: Callable[[Progress], None],
     confirm: Callable[[str, int], bool],
-    profile_path: Path | None,
     streams_all: bool,
     prompts: PromptBuilder | None = None,
 ) -> Loaded:
     started = time.perf_counter()
     with ExitStack() as resources:
-        with before_loading(profile_path):
-            target = Target.choose(options)
-            target.require()
-            meter = resources.enter_context(closing(target.meter()))
-        memory = MemoryGuard(meter, profile_path)
-        resources.push(memory.end_run)
+        meter = resources.enter_context(memory.holding_weights())
         with memory.running("load"):
             checkpoint = open_checkpoint(path, options)
             budgets = resolve_budgets(options, target, meter)
@@ -113,10 +128,9 @@ def _load(
                 memory.trim()  # or lasting buffers would be cut from the larger blocks that tuning has freed
                 paths = checked_fast_paths(spec, target, step_layout(spec, target, options))
                 memory.trim()
-                memory.runtime_bytes = memory.used_bytes()
-                plan = _replan_if_over_allowance(plan, planner, memory.runtime_bytes)
+                plan = _replan_if_over_allowance(plan, planner, memory.measure_runtime())
                 memory.enforce(plan)
-                placed = place(spec, plan.placement, device, kernels, on_progress)
+                placed = place(spec, plan.placement, device, kernels, on_progress, memory.regions.add)
                 sizes = draft_sizes(spec, target, options, streams=bool(plan.placement.streamed))
                 runner = _build_runner(spec, target, plan.placement, placed, device, paths, memory, resources)
                 runner = _with_step(runner, paths, device, tree_widths(sizes))
@@ -193,10 +207,17 @@ def _build_runner(
     resources.enter_context(memory.watching(placed.staging))
     layout = spec.cache_layout(target.cache_dtype)
     cache = layout.allocate(device.where, paths.attention, paths.seal)
+    memory.regions.add_allocation("kv_cache", cache.rings)
+    for ring in cache.drafter_rings:
+        memory.regions.add("drafter", ring.rows, within="kv_cache")
     snapshot_banks = [HostBank(layout.ring_bytes) for _ in range(checkpoint_count(layout, target))]
-    memory.pinned_bytes = placed.pinned_bytes
+    if not target.is_cuda:  # Beside a GPU they are outside the budget.
+        for bank in snapshot_banks:
+            memory.regions.add("checkpoints", bank.bytes)
+    pinned_bytes = placed.pinned_bytes
     if plan.pins_checkpoints:
-        memory.pinned_bytes += sum(bank.nbytes for bank in takewhile(device.pin, snapshot_banks))
+        pinned_bytes += sum(bank.nbytes for bank in takewhile(device.pin, snapshot_banks))
+    memory.note_pinned(pinned_bytes)
     drafter = None
     if spec.drafter:
         drafter = Drafter(spec.drafter.config, placed.drafter, cache.drafter_rings, paths.attention)

@@ -1,55 +1,55 @@
-"""Holds a run to its budget: measures each phase, makes room for requests, explains failures and saves a profile."""
+"""Holds a run to its budget: measures each phase, makes room for requests and explains failures."""
 
 import errno
 import re
 import sys
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
-from glimmer_local.errors import DoesNotFitError, GlimmerError, GlimmerWarning
+from glimmer_local.errors import GlimmerError, GlimmerWarning, MustWaitError
 from glimmer_local.events import Reply
-from glimmer_local.files import cache_folder
 from glimmer_local.media.picture import Picture
 from glimmer_local.planning.memory_plan import MemoryPlan
-from glimmer_local.profile_file import Figures, ProfileFile, write_profile
-from glimmer_local.units import MIB, format_bytes
+from glimmer_local.profiling.file import ProfileFile
+from glimmer_local.profiling.recorder import Recorder
+from glimmer_local.profiling.refusal import BudgetError, memory_refusal
+from glimmer_local.units import GIB, KIB, MIB, format_bytes
 from offload import heap
 from offload.disk import ReadError
-from offload.ledger import Ledger
 from offload.meter import Meter
 from offload.streamer import Staging
 
-PHASE_KEYS = ("name", "seconds", "resident_bytes", "transient_bytes", "streamed_bytes")
 CUSHION_BYTES = 16 * MIB  # for an image decoder's own code and tables
 DECODING_REMEDY = "Raise --vram-budget, or give it as a smaller, plain JPEG"
 # torch has a type for its CUDA allocator's failures, but only words for the driver's, cuBLAS's and the CPU's.
 OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
+FAILED_ALLOCATION = re.compile(r"tried to allocate (\d+(?:\.\d+)?) (bytes|KiB|MiB|GiB)", re.IGNORECASE)
+UNIT_BYTES = {"bytes": 1, "kib": KIB, "mib": MIB, "gib": GIB}
 PAGE_FILE_TOO_SMALL = 1455  # Windows' error number
 
 
 class MemoryGuard:
-    def __init__(self, meter: Meter, profile_path: Path | None) -> None:
+    """One serves a model from its first load until it is closed."""
+
+    def __init__(self, meter: Meter, profile: ProfileFile) -> None:
         self.plan: MemoryPlan | None = None
-        self.runtime_bytes = 0  # as measured after warm-up
-        self.pinned_bytes = 0
         self._meter = meter
-        self._ledger = Ledger(meter, sampling=profile_path is not None)
-        self._profile = ProfileFile(profile_path)
+        self._recorder = Recorder(meter, profile)
+        self._ledger = self._recorder.ledger
+        self.regions = self._recorder.regions  # Whoever allocates a resident part adds it here.
         self._staging: Staging | None = None
-        self._loaded = False
-        self._requests: deque[dict[str, Any]] = deque(maxlen=100)
+        self._phase: str | None = None  # None outside `running`
+        self._reply: Reply | None = None
+        self._has_loaded = False
         self._warned_of_excess = False
         self._earlier_exception = sys.exception()  # A model may be loaded and closed inside an `except` block.
 
     @property
     def peak_bytes(self) -> int:
         """The most that the process has used on the device, even before the load."""
-        return max(self._meter.earlier_peak_bytes, self._ledger.peak_bytes)
+        return self._recorder.peak_bytes
 
     @property
     def resident_bytes(self) -> int:
@@ -68,7 +68,29 @@ class MemoryGuard:
         self.plan = plan
         self._meter.hold(plan.budget_bytes)
         if is_new:  # so that a run that is killed as it loads leaves its plan behind
-            self._save_profile()
+            self._recorder.plan = plan.to_json()
+            self._recorder.save()
+
+    @contextmanager
+    def holding_weights(self) -> Iterator[Meter]:
+        """It lasts from the start of a load until the unload, and then lifts the allocator's cap."""
+        try:
+            yield self._meter
+        finally:
+            self._meter.close()
+            self._recorder.note_unloaded()
+            self._recorder.save()
+
+    def measure_runtime(self) -> int:
+        """It is called after warm-up, and before any weight is read."""
+        self._recorder.runtime_bytes = self.used_bytes()
+        return self._recorder.runtime_bytes
+
+    def note_pinned(self, pinned_bytes: int) -> None:
+        assert self.plan
+        planned = self.plan.host_bytes
+        refused_bytes = planned["pinned"] - pinned_bytes
+        self._recorder.host_bytes = planned | {"pinned": pinned_bytes, "pageable": planned["pageable"] + refused_bytes}
 
     @contextmanager
     def watching(self, staging: Staging) -> Iterator[None]:
@@ -77,13 +99,14 @@ class MemoryGuard:
         The guard outlives a closed model, and must not then keep its weights alive.
         """
         self._staging = staging
-        self._ledger.streamed_bytes = staging.streamed
+        self._ledger.count_streamed(staging.streamed)
         try:
             yield
         finally:
             self._staging = None
 
     def enter(self, phase: str) -> None:
+        self._phase = phase
         self.trim()
         self._ledger.enter(phase)
         if self.plan:
@@ -92,55 +115,65 @@ class MemoryGuard:
     @contextmanager
     def running(self, phase: str) -> Iterator[None]:
         """It goes around the load and around each request. However they end, the profile is brought up to date."""
-        failure = None
         try:
-            self._profile.error = None
+            self._recorder.note_error(None)
             self.enter(phase)
             yield
-            self._loaded = True
-        except Exception as error:
+        except BaseException as error:
             failure = self._explain(error)
-            self._profile.error = str(failure or error)
+            self._finish(phase, failure or error)
             if failure is None:
+                self._recorder.save()
                 raise
-            cause = error
-        finally:
-            with suppress(RuntimeError):  # a GPU that has failed also fails to say what it holds
-                self._ledger.settle()
-            saved_at = self._save_profile()
-        if failure:
-            if not self._profile.path:
-                saved_at = self._save_last_failure()
-            pointer = f" A memory profile is in {saved_at}." if saved_at else ""
-            raise type(failure)(f"{failure}{pointer}") from cause
+            if saved_at := self._recorder.save_failure():
+                failure.args = (f"{failure} A memory profile is in {saved_at}.",)
+            try:
+                raise failure from error
+            finally:
+                del failure  # Its traceback holds this frame, and the cycle would keep the weights after `close`.
+        self._finish(phase, None)
+        self._recorder.save()
         self._warn_if_over_budget()
 
     def note_reply(self, reply: Reply) -> None:
         """It is called inside `running`, as a request finishes."""
-        self._requests.append(asdict(reply.usage))
+        self._reply = reply
 
-    def end_run(self, _type: object, cause: BaseException | None, _traceback: object) -> None:
-        """Gives the profile its outcome, as the load fails or the model is closed. It has `__exit__`'s signature.
+    @contextmanager
+    def noting_refusals(self) -> Iterator[None]:
+        """It goes around the checking of a request where that is outside `running`. Any thread may use it."""
+        try:
+            yield
+        except (MustWaitError, BudgetError):  # The first is tried again, and `require` has noted the second.
+            raise
+        except Exception as error:
+            self._recorder.note_failure(error)
+            raise
+
+    def end_run(self) -> None:
+        """Gives the profile its outcome, as the first load fails or the model is closed.
 
         `close` passes no exception on, but one that is unwinding a `with` or a `finally` can be seen from here.
         """
-        if cause is None and sys.exception() is not self._earlier_exception:
-            cause = sys.exception()
+        cause = sys.exception()
+        self._recorder.end(None if cause is self._earlier_exception else cause)
         self._earlier_exception = None
-        if self._profile.path:
-            with suppress(RuntimeError):  # as in `running`
-                self._ledger.sample()  # for any peak since the last request
-        self._profile.end(cause, self._figures() if self._profile.path else None)
 
     # No plan can know the size of a request's own input, such as a photograph being decoded or a text being tokenized.
     # Beside a GPU that is host memory, which is outside the budget. On a CPU it must fit in what the budget has left.
 
     def require(self, nbytes: int, work: str, remedy: str) -> None:
-        if not self._make_room(nbytes):
-            raise DoesNotFitError(
-                f"{work} takes {format_bytes(nbytes)}, which is {format_bytes(self._shortfall(nbytes))} more than "
-                f"the budget has left. {remedy}."
-            )
+        if self._make_room(nbytes):
+            return
+        needed_by = {"in_use": self.used_bytes(), "work": nbytes, "margin": CUSHION_BYTES}
+        message = (
+            f"{work} takes {format_bytes(nbytes)}, which is {format_bytes(self._shortfall(nbytes))} more than "
+            f"the budget has left. {remedy}."
+        )
+        refusal = self._refusal(work, needed_by)
+        if not self._phase:  # Otherwise `running` notes it.
+            self._recorder.note_failure(BudgetError(message, refusal))
+        raise BudgetError(message, refusal)
 
     def has_room_while_decoding(self, nbytes: int) -> bool:
         """Whether this much can be kept until the reply ends. The slots are in use, and so have no pages to lend."""
@@ -158,35 +191,26 @@ class MemoryGuard:
         return chosen
 
     def to_json(self) -> dict[str, Any]:
-        return self._profile.to_json(self._figures())
+        """The profile as of now. Any thread may ask for it, at any time."""
+        return self._recorder.to_json()
 
-    def _figures(self) -> Figures:
-        ledger = self._ledger
-        allocated_bytes = 0
-        host_bytes = {}
-        if self.plan and self._loaded:
-            allocated_bytes = sum(nbytes for part, nbytes in self.plan.resident_bytes.items() if part != "runtime")
-            host_bytes = self.plan.host_bytes | {"pinned": self.pinned_bytes}
-            host_bytes["pageable"] += self.plan.host_bytes["pinned"] - self.pinned_bytes  # what would not pin
-        measured = {
-            "peak_bytes": self.peak_bytes,
-            "peak_before_load_bytes": self._meter.earlier_peak_bytes,
-            "source": self._meter.source,
-            "runtime_bytes": self.runtime_bytes,
-            "allocated_bytes": allocated_bytes,
-            "unaccounted_bytes": max(0, ledger.resident_bytes - self.runtime_bytes - allocated_bytes),
-            "host_bytes": host_bytes,
-            "phases": [{key: getattr(phase, key) for key in PHASE_KEYS} for phase in ledger.phases.values()],
-        }
-        timeline = [list(point) for point in ledger.timeline]
-        if self.peak_bytes > ledger.peak_bytes:  # The first point stands for all that came before the load.
-            timeline[:1] = [[0.0, self.peak_bytes]]
-        return {
-            "plan": self.plan.to_json() if self.plan else {},
-            "measured": measured,
-            "timeline": timeline,
-            "spans": [list(span) for span in ledger.spans],
-        }
+    def _finish(self, first_phase: str, cause: BaseException | None) -> None:
+        recorder = self._recorder
+        reply = self._reply
+        self._reply = None
+        self._phase = None
+        recorder.settle()
+        if isinstance(cause, Exception):
+            recorder.note_error(cause)
+        if first_phase == "load" and cause is None:
+            recorder.is_loaded = True
+        is_first_load = first_phase == "load" and not self._has_loaded  # A later one is a part of some request.
+        if reply or (cause and not is_first_load):
+            recorder.note_request(reply, cause)
+        self._has_loaded |= recorder.is_loaded
+
+    def _refusal(self, work: str, needed_by: dict[str, int]) -> dict[str, Any]:
+        return memory_refusal(work, needed_by, self.plan.budget_bytes if self.plan else None)
 
     def _make_room(self, nbytes: int) -> bool:
         """Whether this much can be taken now. If need be the slots give up their pages, until their next use."""
@@ -215,33 +239,25 @@ class MemoryGuard:
             self._warned_of_excess = True
             _warn(f"The process went {format_bytes(excess)} over its budget. --memory-profile shows when.")
 
-    def _explain(self, error: Exception) -> GlimmerError | None:
+    def _explain(self, error: BaseException) -> GlimmerError | None:
         """None if the error has nothing to do with memory or with reading weights."""
         if isinstance(error, ReadError):
             return GlimmerError(f"{error} Keep the model's files in place and unchanged while it is loaded.")
         if not _is_out_of_memory(error):
             return None
-        used = f" with {format_bytes(self.used_bytes())} in use"
+        used_bytes = self.used_bytes()
         budget = f" of a budget of {format_bytes(self.plan.budget_bytes)}" if self.plan else ""
-        return DoesNotFitError(
-            f"Memory ran out{used}{budget}. If another program has taken it, close that or lower --vram-budget."
+        message = (
+            f"Memory ran out with {format_bytes(used_bytes)} in use{budget}. "
+            "If another program has taken it, close that or lower --vram-budget."
         )
-
-    def _save_profile(self) -> Path | None:
-        """Returns the path of the profile that was asked for, if it was written."""
-        if self._profile.path and self._profile.save(self._figures()):
-            return self._profile.path
-        return None
-
-    def _save_last_failure(self) -> Path | None:
-        """Nothing rewrites this profile, so its outcome is that of the load or the request that failed."""
-        path = cache_folder() / "last-failure.json"
-        with suppress(OSError):  # Writing the file then fails too, and says why.
-            path.parent.mkdir(parents=True, exist_ok=True)
-        return path if write_profile(path, self.to_json() | {"outcome": "failed"}) else None
+        needed_by = {"in_use": used_bytes}
+        if asked := FAILED_ALLOCATION.search(str(error)):
+            needed_by["allocation"] = int(float(asked[1]) * UNIT_BYTES[asked[2].lower()])
+        return BudgetError(message, self._refusal(f"The {self._phase} phase", needed_by))
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM or getattr(error, "winerror", None) == PAGE_FILE_TOO_SMALL
     if isinstance(error, RuntimeError):

@@ -22,6 +22,8 @@ from quantized.kernels.select import Kernels
 
 PACKING_VERSION = 1  # part of each cached bank's name: raise it when the same weights would pack to other bytes
 
+OnResident = Callable[[str, Tensor], None]  # is given each buffer on the device, and its part of the plan
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -50,7 +52,12 @@ class PlacedWeights:
 
 
 def place(
-    spec: ModelSpec, plan: Plan, device: Device, kernels: Kernels, report: Callable[[Progress], None]
+    spec: ModelSpec,
+    plan: Plan,
+    device: Device,
+    kernels: Kernels,
+    report: Callable[[Progress], None],
+    on_resident: OnResident = lambda *_: None,
 ) -> PlacedWeights:
     drafter_specs = spec.drafter.bank_specs if spec.drafter else []
     vision_specs = spec.vision.bank_specs if spec.vision else []
@@ -60,11 +67,12 @@ def place(
     arena = device.allocate(sizes["staging"] + weight_bytes)
     slots = arena[: sizes["staging"]].zero_()  # touched now, so that the first image adds nothing
     staging = Staging(device, slots)
-    loader = _Loader(arena[len(slots) :], staging, kernels, plan, _bytes_of(spec.bank_specs), report)
+    on_resident("staging", slots)
+    loader = _Loader(arena[len(slots) :], staging, kernels, plan, on_resident, _bytes_of(spec.bank_specs), report)
     return PlacedWeights(
         blocks=loader.stack("decoder", spec.blocks, plan.streamed, plan.slots),
-        head=loader.resident(spec.head),
-        drafter=[loader.resident(bank_spec) for bank_spec in drafter_specs],
+        head=loader.resident("head", spec.head),
+        drafter=[loader.resident("drafter", bank_spec) for bank_spec in drafter_specs],
         vision=loader.stack("vision", vision_specs, range(len(vision_specs)), SLOTS),
         staging=staging,
         pinned_bytes=loader.pinned_bytes,
@@ -80,6 +88,7 @@ class _Loader:
         staging: Staging,
         kernels: Kernels,
         plan: Plan,
+        on_resident: OnResident,
         total_bytes: int,
         report: Callable[[Progress], None],
     ) -> None:
@@ -88,15 +97,17 @@ class _Loader:
         self._staging = staging
         self._kernels = kernels
         self._plan = plan
+        self._on_resident = on_resident
         self._total_bytes = total_bytes
         self._loaded_bytes = 0
         self._report = report
         self._can_pin = True
         report(Progress("load", 0, total_bytes))
 
-    def resident(self, bank_spec: BankSpec) -> Weights:
+    def resident(self, part: str, bank_spec: BankSpec) -> Weights:
         buffer = self._free_arena[: bank_spec.layout.nbytes]
         self._free_arena = self._free_arena[len(buffer) :]
+        self._on_resident(part, buffer)
         bank_spec.fill(self._staging.device, buffer)
         self._count_as_loaded(bank_spec)
         return bank_spec.weights(buffer, self._kernels)
@@ -108,7 +119,9 @@ class _Loader:
         }
         streamer = Streamer(self._staging, len(bank_specs), banks, slots, repeats=name == "decoder")
         units = [
-            bank_spec.weights(streamer.buffers[number], self._kernels) if number in banks else self.resident(bank_spec)
+            bank_spec.weights(streamer.buffers[number], self._kernels)
+            if number in banks
+            else self.resident(name, bank_spec)
             for number, bank_spec in enumerate(bank_specs)
         ]
         return Stack(units, streamer)

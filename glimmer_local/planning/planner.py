@@ -18,8 +18,9 @@ from glimmer_local.planning.memory_plan import Hint, MemoryPlan
 from glimmer_local.planning.model_spec import Drafting, ModelSpec, read_model_spec, with_drafter
 from glimmer_local.planning.speed import Estimate, Speed
 from glimmer_local.planning.target import Target
+from glimmer_local.profiling.refusal import BudgetError, memory_refusal
 from glimmer_local.units import MIB, as_budget, format_bytes, parse_budget
-from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes
+from offload.plan import Footprint, Plan, minimum_budget_bytes, plan, resident_budget_bytes, smallest_plan
 
 CONTEXT_STEP = 256  # A context that a refusal suggests is a multiple of this.
 
@@ -237,7 +238,9 @@ class Planner:
             remedy = f"{more_memory}, or {flags}." if flags else f"{more_memory}."
         else:
             remedy = f"The device has only {format_bytes(self.budgets.total_bytes)}. Use {flags or 'a smaller model'}."
-        return DoesNotFitError(f"{problem} {remedy}")
+        smallest = smallest_plan(needs)
+        needed_by = smallest.resident_bytes | {"transient": max(smallest.transient_bytes.values())}
+        return BudgetError(f"{problem} {remedy}", memory_refusal("The smallest plan", needed_by, budget))
 
     def _more_memory(self, least_bytes: int) -> str | None:
         """How to get a budget of this size. It is None if the device is too small."""

@@ -104,6 +104,7 @@ def parse_profile(saved: dict[str, Any]) -> Profile:
         "unaccounted": Sizes(None, _number(measured["unaccounted_bytes"], least=-math.inf)),
     }
     phases = [_parse_phase(phase, planned_resident, plan.get("transient_bytes", {})) for phase in measured["phases"]]
+    timeline = [(_number(seconds), _number(nbytes)) for seconds, nbytes in saved["timeline"]]
     return Profile(
         outcome=_word(saved.get("outcome", "ok"), OUTCOMES),
         source=_word(measured["source"], tuple(SOURCES)),
@@ -112,7 +113,7 @@ def parse_profile(saved: dict[str, Any]) -> Profile:
         peak_before_load_bytes=_optional_number(measured, "peak_before_load_bytes"),
         parts=parts,
         phases=sorted(phases, key=lambda phase: PHASES.index(phase.name)),
-        timeline=sorted((_number(seconds), _number(nbytes)) for seconds, nbytes in saved["timeline"]),
+        timeline=sorted(timeline, key=lambda point: point[0]),  # Points of one moment keep their order.
         spans=[(_word(name, PHASES), _number(start), _number(end)) for name, start, end in saved.get("spans", ())],
         resident=_side_by_side(planned, _numbers(measured.get("resident_bytes"))) | {"runtime": runtime},
         host=_side_by_side(_numbers(plan.get("host_bytes")), _numbers(measured.get("host_bytes"))),

@@ -19,6 +19,7 @@ LABELS = {
     "unaccounted": "the rest",
     "in_use": "already in use",
     "work": "this work",
+    "allocation": "the allocation that failed",
     "margin": "safety margin",
 }
 HOST_LABELS = {"pinned": "pinned RAM", "pageable": "pageable RAM", "disk": "disk"}

@@ -1,25 +1,55 @@
 """The routes that belong to no dialect."""
 
+import json
 import time
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
 
 from glimmer_local.engine.model import Model
 from glimmer_local.server.queue import RequestQueue
+from glimmer_local.server.status.page import page_headers, render_sections, render_shell
+from glimmer_local.server.status.redaction import profile_without_paths
 
 Json = dict[str, Any]
 
-OPEN_PATHS = ("/health",)  # These need no key.
+OPEN_PATHS = ("/", "/health")  # These need no key, and so must say nothing of the model or the machine.
+BASE_URL_HEADER = "x-glimmer-base-url"  # The page sends its own address in this.
 
 
 def make_router(model: Model, name: str, queue: RequestQueue) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
+    shell = render_shell()
+    headers = page_headers()
+
+    def public_profile() -> Json:
+        return profile_without_paths(model.memory_profile(), name)
+
+    def public_stats(profile: Json) -> Json:
+        return {"model": name, "uptime_s": int(time.time()) - started} | _gather_stats(model, queue, profile["plan"])
+
+    @router.get("/")
+    @router.head("/")
+    async def page() -> Response:
+        return HTMLResponse(shell, headers=headers)
+
+    @router.get("/v1/profile/view")
+    async def view(request: Request) -> Response:
+        profile = public_profile()
+        base_url = request.headers.get(BASE_URL_HEADER, str(request.base_url)).rstrip("/")
+        has_key = "x-api-key" in request.headers  # The page sends one only if it was asked for one.
+        return HTMLResponse(render_sections(profile, public_stats(profile), base_url, has_key), headers=headers)
+
+    @router.get("/v1/profile")
+    async def profile() -> Response:
+        # FastAPI's own encoder would walk each point of the timeline in Python.
+        return Response(json.dumps(public_profile()), media_type="application/json")
 
     @router.get("/v1/stats")
     async def stats() -> Json:
-        return {"model": name, "uptime_s": int(time.time()) - started} | _gather_stats(model, queue)
+        return public_stats(public_profile())
 
     @router.get("/health")
     @router.head("/health")
@@ -29,7 +59,7 @@ def make_router(model: Model, name: str, queue: RequestQueue) -> APIRouter:
     return router
 
 
-def _gather_stats(model: Model, queue: RequestQueue) -> Json:
+def _gather_stats(model: Model, queue: RequestQueue, plan: Json) -> Json:
     abilities = model.abilities
     used_bytes = model.used_bytes
     totals = queue.totals
@@ -38,7 +68,7 @@ def _gather_stats(model: Model, queue: RequestQueue) -> Json:
         "modalities": ["text", "image"] if abilities["image"] else ["text"],
         "reasoning": abilities["reasoning"],
         "tools": abilities["tools"],
-        "plan": model.plan.to_json(),
+        "plan": plan,
         "memory": {
             "budget_bytes": model.budget_bytes,
             "used_bytes": used_bytes,
@@ -54,7 +84,7 @@ def _gather_stats(model: Model, queue: RequestQueue) -> Json:
             "completion_tokens": totals["completion_tokens"],
         },
         "draft": {
-            "drafter": model.plan.settings["draft"],
+            "drafter": plan["settings"]["draft"],
             "parked": model.drafter_is_parked,
             "proposed": totals["proposed"],
             "accepted": totals["accepted"],
