@@ -25,8 +25,10 @@ from glimmer_local.options import RequestOptions, Strength
 from glimmer_local.profile_file import before_loading
 
 CONTEXT_SIZE = re.compile(r"\d{3,}|\d+[Kk]")
-CONTINUE_HELP = "Continue the most recent conversation."
-HISTORY_HELP = "Keep the conversation for --continue, and typed lines for the arrow keys."
+
+
+def _conversation(*names: str, help: str, **more: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Conversations", **more)
 
 
 class ChatCommand(Command):
@@ -53,9 +55,9 @@ def chat(
     video: Annotated[list[str] | None, flags.repeatable("FILE", "A video.")] = None,
     file: Annotated[list[str] | None, flags.repeatable("FILE", "A text file or a PDF.")] = None,
     pages: flags.Pages = None,
-    resume: Annotated[str | None, typer.Option(metavar="FILE", help="Continue a conversation from /save.")] = None,
-    continues: Annotated[bool, typer.Option("--continue", "-c", help=CONTINUE_HELP)] = False,
-    history: Annotated[bool, typer.Option(help=HISTORY_HELP)] = True,
+    resume: Annotated[str | None, _conversation(metavar="FILE", help="Continue one from /save.")] = None,
+    continues: Annotated[bool, _conversation("--continue", "-c", help="Continue the most recent.")] = False,
+    history: Annotated[bool, _conversation(help="Keep this one for --continue, and the lines typed.")] = True,
     schema: flags.Schema = None,
     as_json: flags.Json = False,
     logprobs: Annotated[int, typer.Option(metavar="N", help="With --json, the N likeliest tokens at each step.")] = 0,

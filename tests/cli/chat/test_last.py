@@ -7,7 +7,7 @@ import pytest
 
 from cli.chat.last import MIN_APPENDED_BYTES, Keeper, open_last
 from cli.render.terminal import Terminal
-from glimmer_local import Conversation, Reply, attachment
+from glimmer_local import Conversation, InputError, Reply, attachment
 from glimmer_local.files import cache_folder
 from tests.support.commands import glimmer, refusal
 from tests.support.documents import pdf_bytes
@@ -73,6 +73,15 @@ def test_the_habit_of_dash_c_for_the_context_is_refused():
     result = glimmer("chat", "-c", 4096)
     assert result.exit_code == 2
     assert "--context" in result.stderr
+
+
+def test_a_server_is_asked_for_vision_only_if_there_are_pictures(large, monkeypatch):
+    def refuse(*_, needs_vision):
+        raise InputError(f"needs_vision={needs_vision}")
+
+    monkeypatch.setattr("cli.commands.chat.open_model", refuse)
+    assert "needs_vision=True" in refusal("chat", "Why?", "--continue")
+    assert "needs_vision=False" in refusal("chat", "Why?")
 
 
 def test_a_large_conversation_grows_in_place_into_what_save_would_write(large, kept, tmp_path):

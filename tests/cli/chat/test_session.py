@@ -13,6 +13,7 @@ from prompt_toolkit.document import Document
 
 from cli.chat.editor import _Completer
 from glimmer_local import Conversation
+from glimmer_local.files import cache_folder
 from tests.support.commands import ROOT, refusal
 from tests.support.documents import pdf_bytes
 from tests.support.terminal import EDITOR_LISTENS, exit_status, in_terminal, say, screen
@@ -112,7 +113,8 @@ def test_a_full_context_suggests_trimming_and_the_question_can_then_be_retried(c
 
 def test_the_editor_takes_several_lines_completes_commands_and_honours_no_color(toy, tmp_path):
     saved = tmp_path / "chat.json"
-    with in_terminal("chat", "-m", toy / "nvfp4", "--temperature", 0, "--max-tokens", 30, NO_COLOR=1) as child:
+    flags = ["-m", toy / "nvfp4", "--temperature", 0, "--max-tokens", 30, "--no-history"]
+    with in_terminal("chat", *flags, NO_COLOR=1) as child:
         child.logfile_read = io.StringIO()
         say(child, "Hello", "How can I help?")
         say(child, BRACKETED_PASTE.format("one\rtwo\r/three"), "tok/s")
@@ -126,6 +128,7 @@ def test_the_editor_takes_several_lines_completes_commands_and_honours_no_color(
         shown = screen(child.logfile_read.getvalue())
     assert saved_questions(saved) == [["Hello"], ["one\ntwo\n/three"], ["four\nfive\nsix"]]
     assert {cell.fg for line in shown.buffer.values() for cell in line.values()} == {"default"}
+    assert not (cache_folder() / "history").exists()
 
 
 def test_ctrl_c_in_prefill_and_in_decode_keeps_the_conversation(toy, tmp_path):
