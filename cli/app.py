@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from cli.commands.batch import batch
 from cli.commands.bench import bench
 from cli.commands.chat import ChatCommand, chat
 from cli.commands.doctor import doctor
@@ -23,6 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=ChatCommand)(chat)
+app.command(cls=Command)(batch)
 app.command(cls=Command)(serve)
 app.command(cls=Command)(plan)
 app.command(cls=Command)(profile)
