@@ -13,7 +13,7 @@ PATH_OPTIONS = ("draft", "mmproj")
 NUMBERS_ONLY = ("measured", "timeline", "spans")  # They are most of a profile, and need no search.
 ROOT = r"(?:~|\.{1,2}|[A-Za-z]:)?[\\/]+"
 FOLDERS = r"(?:[^\s\\/]+[\\/]+)*"
-NOT_INSIDE_A_WORD = r"(?<![\w:.\\/-])"  # as the slashes of a hub id, a URL and "tok/s" are
+WORD_START = r"""(?<![^\s'"`(\[=])"""  # The slashes of a hub id, a URL and "tok/s" are inside their words.
 
 
 def profile_without_paths(profile: dict[str, Any], name: str) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def _folder_pattern(given: Iterable[str]) -> re.Pattern[str]:
                 folders |= {Path(name).parent, path.parent, path.resolve().parent}
     known = sorted((f"{folder}{os.sep}" for folder in folders if folder.name), key=len, reverse=True)
     starts = [f"(?:{ROOT})?{re.escape(folder)}" for folder in known]
-    return re.compile(f"{NOT_INSIDE_A_WORD}(?:{'|'.join([*starts, ROOT])}){FOLDERS}(?=\\S)")
+    return re.compile(f"{WORD_START}(?:{'|'.join([*starts, ROOT])}){FOLDERS}(?=\\S)")
 
 
 def _redact(value: Any, pattern: re.Pattern[str]) -> Any:

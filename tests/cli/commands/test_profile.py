@@ -7,7 +7,7 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from glimmer_local import load
-from tests.support.commands import ROOT, ask, glimmer, refusal
+from tests.support.commands import ROOT, ask, glimmer, process, refusal
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_a_long_timeline_is_thinned_without_losing_its_peak(small, monkeypatch):
     with load(small) as model:
         for _ in range(5):
             model.chat(ask("Hi"), max_tokens=1)
-        timeline = model.memory_profile()["timeline"]
+    timeline = model.memory_profile()["timeline"]
     assert len(timeline) <= 8
     assert max(nbytes for _, nbytes in timeline) == model.peak_bytes
 
@@ -49,23 +49,66 @@ def test_the_terminal_view_has_planned_beside_measured(saved):
     assert max(map(len, shown.splitlines())) <= 80
     assert "within the budget" in shown
     assert re.search(r"planned +measured +planned +measured", shown)
-    assert re.search(r"^unaccounted +- +\d", shown, re.MULTILINE)
+    assert re.search(r"^the rest +- +\d", shown, re.MULTILINE)
+    assert re.search(r"^decoder +(\d+ .iB) +\1", shown, re.MULTILINE)
+    assert re.search(r"^1 +ok +\d+ +0 +3 ", shown, re.MULTILINE)
+
+
+def test_a_conversations_memory_report_needs_only_the_json_and_no_torch(saved):
+    program = (
+        "import json, sys, rich; from cli.render.profile_tables import memory_report\n"
+        "rich.print(memory_report(json.load(open(sys.argv[1])))); assert 'torch' not in sys.modules"
+    )
+    result = process([sys.executable, "-c", program, saved])
+    assert result.returncode == 0, result.stderr
+    assert "KV cache" in result.stdout
+
+
+def page_with_budget(saved, tmp_path, times_the_peak):
+    profile = json.loads(saved.read_text())
+    profile["plan"]["budget_bytes"] = times_the_peak * profile["measured"]["peak_bytes"]
+    (tmp_path / "run.json").write_text(json.dumps(profile))
+    assert glimmer("profile", tmp_path / "run.json", "--html", tmp_path / "run.html").exit_code == 0
+    return (tmp_path / "run.html").read_text()
+
+
+def chart_of(page):
+    """The drawing, and how far each point of its timeline is from the top, in percent."""
+    drawing = ET.fromstring(re.search(r'<svg class="chart".*?</svg></div>', page, re.DOTALL)[0].removesuffix("</div>"))
+    return drawing, [float(point.split(",")[1]) for point in drawing.find("svg/polyline").get("points").split()]
 
 
 def test_the_page_draws_the_timeline_under_the_budget_line_and_fetches_nothing(saved, tmp_path):
-    assert glimmer("profile", saved, "--html", tmp_path / "run.html").exit_code == 0
-    page = (tmp_path / "run.html").read_text()
+    page = page_with_budget(saved, tmp_path, times_the_peak=1.2)
     assert not re.search(r"<script|src=|href=|url\(", page)
-    drawing = ET.fromstring(re.search(r"<svg.*</svg>", page, re.DOTALL)[0])
-    heights = [float(point.split(",")[1]) for point in drawing.find("polyline").get("points").split()]
-    assert len(heights) == len(json.loads(saved.read_text())["timeline"])
-    assert min(heights) > float(drawing.find("line[@class='budget']").get("y1"))
+    drawing, depths = chart_of(page)
+    assert len(depths) == len(json.loads(saved.read_text())["timeline"])
+    assert min(depths) > float(drawing.find("line[@class='budget']").get("y1").removesuffix("%"))
 
 
-def test_a_refused_run_leaves_a_profile(small, tmp_path):
+def test_a_budget_far_above_the_run_does_not_flatten_its_chart(saved, tmp_path):
+    page = page_with_budget(saved, tmp_path, times_the_peak=30)
+    _, depths = chart_of(page)
+    assert min(depths) < 50
+    assert re.search(r"Above the chart: .*budget", page)
+
+
+def test_a_refused_run_leaves_a_profile_of_what_it_needed(small, tmp_path):
     path = tmp_path / "run.json"
-    refusal("chat", "Hi", "-m", small, "--vram-budget", "1MB", "--memory-profile", path, status=3)
-    assert "before there was a plan. The run failed." in glimmer("profile", path, "--html", tmp_path / "a.html").stdout
+    message = refusal("chat", "Hi", "-m", small, "--vram-budget", "1MB", "--memory-profile", path, status=3)
+    needed_by = json.loads(path.read_text())["refusal"]["needed_by"]
+    assert f"({sum(needed_by.values())} bytes)" in message
+    shown = glimmer("profile", path, "--html", tmp_path / "a.html").stdout
+    assert "before there was a plan. The run failed." in shown
+    assert "--vram-budget 1MB" in shown
+    assert re.search(r"^KV cache +\d.*^short by +\d", shown, re.MULTILINE | re.DOTALL)
+
+
+def test_text_in_a_profile_cannot_drive_the_terminal(saved, tmp_path):
+    text = "\x1b]0;title\x07[bold]\ud800"
+    (tmp_path / "p.json").write_text(json.dumps(json.loads(saved.read_text()) | {"model": text, "error": text}))
+    shown = glimmer("profile", tmp_path / "p.json", "--html", tmp_path / "p.html").stdout
+    assert shown.count("?]0;title?[bold]?") == 2
 
 
 def test_a_profile_that_could_not_be_written_is_refused_before_loading(small, tmp_path):
@@ -85,6 +128,7 @@ def test_a_profile_saved_again_by_an_editor_opens(saved, tmp_path, encoding):
         ('"version": 1, "outcome"', '"version": 2, "outcome"', "version is 2"),
         ('"measured"', '"other"', "no 'measured'"),
         ('"name": "load"', '"name": "<script>"', "not one of"),
+        ('"requests": [', '"requests": [{}, ', "no 'number'"),
         ('"timeline": [', '"timeline": [[0, NaN], ', "not a size"),
         ('"timeline"', "", "Expecting"),
     ],

@@ -1,0 +1,190 @@
+"""What the server says of itself, as JSON and on its page. The model's folder has markup for a name."""
+
+import json
+import shutil
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+import pytest
+
+from glimmer_local import GlimmerError, load
+from glimmer_local.server import bind
+from tests.support.browser import chromium
+from tests.support.commands import glimmer, refusal
+from tests.support.serving import CHAT, PATIENCE_S, Client, script, user, wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name for a folder")
+
+MARKUP = "<img src=x onerror=alert(1)>"
+KEY = "open-sesame"
+HELLO = {"messages": user("Hello"), "max_tokens": 3}
+CLIENTS = ("curl", "OpenAI", "Anthropic", "Claude Code", "OpenCode", "Codex", "openai-agents", "Ollama", "llm")
+PHONE_WIDTH = 360
+
+
+@pytest.fixture(scope="module")
+def folder(toy, tmp_path_factory):
+    parent = tmp_path_factory.mktemp("status") / "private models"
+    shutil.copytree(toy / "dflash2", parent / "drafter")
+    return shutil.copytree(toy / "nvfp4", parent / MARKUP)
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    with load(folder, draft=folder.parent / "drafter", context=2048) as loaded:
+        yield loaded
+
+
+@contextmanager
+def serving(model, key=None):
+    url = Future()
+    with bind("127.0.0.1", 0, api_key=key) as endpoint:
+        server = endpoint.server_for(model, MARKUP, max_waiting=2)
+        thread = threading.Thread(target=server.run, args=[url.set_result])
+        thread.start()
+        try:
+            yield Client(url.result(PATIENCE_S), key or "none")
+        finally:
+            server.stop()
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serving(model) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def locked(model):
+    with serving(model, KEY) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    with chromium(tmp_path_factory.mktemp("chromium")) as started:
+        yield started
+
+
+@contextmanager
+def held_reply(server, model, monkeypatch):
+    """A request that is in its decode phase until the block ends."""
+    decoding = threading.Event()
+    release = threading.Event()
+
+    def hold():
+        decoding.set()
+        release.wait(PATIENCE_S)
+
+    script(monkeypatch, model, "", before_each_token=hold)
+    request = threading.Thread(target=server.call, args=[CHAT, HELLO])
+    request.start()
+    try:
+        assert decoding.wait(PATIENCE_S)
+        yield
+    finally:
+        release.set()
+        request.join()
+
+
+def test_the_profile_has_the_keys_of_the_models_and_its_latest_request(server, model):
+    usage = server.call(CHAT, HELLO)["usage"]
+    profile = server.call("/v1/profile")
+    assert profile.keys() == model.memory_profile().keys()
+    assert profile["model"] == MARKUP
+    assert profile["requests"][-1]["usage"]["prompt_tokens"] == usage["prompt_tokens"]
+
+
+@pytest.mark.parametrize("path", ["/v1/profile", "/v1/stats", "/v1/profile/view"])
+def test_no_folder_of_this_machine_is_named_even_by_an_error(server, folder, monkeypatch, path):
+    def fail(*_):
+        raise GlimmerError(f"Cannot read {folder / 'model.safetensors'} or '/srv/elsewhere/x.bank' at 5 GB/s.")
+
+    monkeypatch.setattr("glimmer_local.engine.runner.Runner.prefill", fail)
+    server.call(CHAT, HELLO, expect=500)
+    with server.open(path) as response:
+        text = response.read().decode()
+    assert "drafter" in text
+    for private in ("private", "models/", folder.parent.parent.name, "elsewhere"):
+        assert private not in text
+    assert server.call("/v1/profile")["error"] == f"Cannot read {MARKUP}/model.safetensors or 'x.bank' at 5 GB/s."
+
+
+def test_only_the_empty_page_is_served_without_the_key(locked):
+    stranger = Client(locked.url)
+    assert stranger.status("/v1/profile") == 401
+    assert stranger.status("/v1/profile/view") == 401
+    with stranger.open("/") as response:
+        assert response.status == 200
+        assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+        assert "onerror" not in response.read().decode()
+
+
+def test_the_timeline_grows_while_a_request_runs_though_no_profile_was_asked_for(server, model, monkeypatch):
+    polled_lengths = []
+
+    def grew_by_more_than_the_poll():
+        polled_lengths.append(len(server.call("/v1/profile")["timeline"]))
+        return polled_lengths[-1] - polled_lengths[0] >= len(polled_lengths)
+
+    with held_reply(server, model, monkeypatch):
+        wait_until(grew_by_more_than_the_poll)
+        assert server.call("/v1/profile")["spans"][-1][0] == "decode"
+
+
+def test_the_page_shows_the_queue_and_follows_an_unload(browser, server, model, monkeypatch, tmp_path):
+    with held_reply(server, model, monkeypatch):
+        browser.open(server.url)
+        browser.wait_for("1 running")
+    text = browser.text()
+    assert browser.evaluate("document.querySelector('h1').textContent") == MARKUP
+    assert browser.evaluate("document.images.length") == 0
+    assert [words for words in (*CLIENTS, "Loaded", "KV cache", f"{server.url}/v1") if words not in text] == []
+    browser.screenshot(tmp_path / "status.png")
+
+    browser.evaluate("document.querySelectorAll('details')[5].open = true")
+    model.unload()
+    browser.wait_for("Unloaded")
+    assert "model_provider" in browser.text()  # The snippet that was opened is still open.
+    assert browser.faults() == []
+    assert {url for url in browser.requested_urls() if not url.startswith((server.url, "data:"))} == set()
+    server.call(CHAT, HELLO)
+    assert server.call("/v1/profile")["loaded"]
+
+
+def test_the_page_shows_nothing_until_the_key_is_given(browser, locked, tmp_path):
+    browser.open(locked.url, PHONE_WIDTH, "dark")
+    browser.wait_for("needs its API key")
+    browser.enter("a-guess")
+    browser.wait_for("not the key")
+    assert "onerror" not in browser.evaluate("document.documentElement.outerHTML")
+    browser.screenshot(tmp_path / "locked.png")
+
+    browser.enter(KEY)
+    browser.wait_for(MARKUP)
+    assert "$GLIMMER_API_KEY" in browser.text()
+    assert KEY not in browser.evaluate("document.documentElement.outerHTML")
+    assert KEY not in json.dumps([browser.evaluate("location.href"), *browser.requested_urls()])
+    assert not browser.scrolls_sideways()
+    assert browser.faults() == []
+    browser.screenshot(tmp_path / "unlocked.png")
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1100, "dark"), (PHONE_WIDTH, "light")])
+def test_a_failed_runs_page_says_what_was_needed(browser, folder, tmp_path, width, scheme):
+    profile = tmp_path / "run.json"
+    page = tmp_path / "run.html"
+    refusal("chat", "Hi", "-m", folder, "--vram-budget", "300MiB", "--memory-profile", profile, status=3)
+    assert glimmer("profile", profile, "--html", page).exit_code == 0
+    browser.open(page.as_uri(), width, scheme)
+    text = browser.text()
+    expected = (MARKUP, "The run failed", "needs a budget of at least", "KV cache", "short by")
+    assert [words for words in expected if words not in text] == []
+    assert browser.evaluate("document.images.length") == 0
+    assert browser.requested_urls() == {page.as_uri()}
+    assert not browser.scrolls_sideways()
+    assert browser.faults() == []
+    browser.screenshot(tmp_path / "failed.png")
