@@ -10,6 +10,7 @@ from cli.commands.bench import bench
 from cli.commands.chat import ChatCommand, chat
 from cli.commands.doctor import doctor
 from cli.commands.eval import eval_command
+from cli.commands.models import PullCommand, list_command, pull, rm
 from cli.commands.plan import plan
 from cli.commands.profile import profile
 from cli.commands.quantize import quantize
@@ -26,6 +27,9 @@ app = typer.Typer(
 app.command(cls=ChatCommand)(chat)
 app.command(cls=Command)(batch)
 app.command(cls=Command)(serve)
+app.command(cls=PullCommand)(pull)
+app.command("list", cls=Command)(list_command)
+app.command(cls=Command)(rm)
 app.command(cls=Command)(plan)
 app.command(cls=Command)(profile)
 app.command(cls=Command)(quantize)

@@ -56,11 +56,13 @@ if "OMP_WAIT_POLICY" not in environ:
 # These classes' modules are slow to import, so each is imported when its class is first asked for.
 _LAZY_MODULES = {
     "Benchmark": "glimmer_local.engine.timing.throughput",
+    "CachedModel": "glimmer_local.tasks.models.inventory",
     "Conversation": "glimmer_local.prompt.conversation",
     "Evaluation": "glimmer_local.tasks.evaluate",
     "MemoryPlan": "glimmer_local.planning.memory_plan",
     "Model": "glimmer_local.engine.model",
     "Quantized": "glimmer_local.tasks.quantize",
+    "Removal": "glimmer_local.tasks.models.removal",
 }
 
 if TYPE_CHECKING:
@@ -69,6 +71,8 @@ if TYPE_CHECKING:
     from glimmer_local.planning.memory_plan import MemoryPlan
     from glimmer_local.prompt.conversation import Conversation
     from glimmer_local.tasks.evaluate import Evaluation
+    from glimmer_local.tasks.models.inventory import CachedModel
+    from glimmer_local.tasks.models.removal import Removal
     from glimmer_local.tasks.quantize import Quantized
 else:  # A type checker that saw this function would accept any misspelt name.
 
@@ -81,6 +85,7 @@ else:  # A type checker that saw this function would accept any misspelt name.
 __all__ = [
     "AttachmentKind",
     "Benchmark",
+    "CachedModel",
     "Check",
     "CheckpointError",
     "Content",
@@ -100,17 +105,21 @@ __all__ = [
     "Progress",
     "Quantized",
     "Reasoning",
+    "Removal",
     "Reply",
     "RequestKeywords",
     "Token",
     "ToolCall",
     "attachment",
     "bench",
+    "cached_models",
     "diagnose",
     "evaluate",
     "load",
     "parse_pages",
     "plan",
+    "plan_removal",
+    "pull",
     "quantize",
     "read_profile",
 ]
@@ -252,6 +261,41 @@ def diagnose(
     from glimmer_local.tasks.doctor.examine import examine
 
     return examine(name, load_options, on_progress, confirm_download)
+
+
+def pull(
+    model: str | PathLike[str] | None = None,
+    *,
+    on_progress: OnProgress = lambda _: None,
+    confirm_download: ConfirmDownload = lambda *_: True,
+    **options: Unpack[LoadKeywords],
+) -> list[str]:
+    """Download what `load` needs to work offline, and return the names of the model and of any drafter.
+
+    The arguments are those of `load`. Of the options, `draft`, `mmproj` and `text_only` change what is fetched.
+    """
+    name = _model_name(model)
+    load_options = LoadOptions.of(options)
+    from glimmer_local.checkpoint.locate import resolve_model
+
+    resolve_model(name)  # This refuses a wrong name before torch is imported.
+    from glimmer_local.tasks.models.pull import pull as pull_model
+
+    return pull_model(name, load_options, on_progress, confirm_download)
+
+
+def cached_models() -> list["CachedModel"]:
+    """The models and drafters in the Hugging Face cache that glimmer can run."""
+    from glimmer_local.tasks.models.inventory import scan
+
+    return [entry for entry in scan() if entry.runnable]
+
+
+def plan_removal(model: str) -> "Removal":
+    """Work out what `glimmer rm` would delete from the Hugging Face cache. The result's `execute` deletes it."""
+    from glimmer_local.tasks.models import removal
+
+    return removal.plan_removal(model)
 
 
 def _model_name(model: str | PathLike[str] | None) -> str:

@@ -10,6 +10,7 @@ from glimmer_local.checkpoint.folder import open_folder
 from glimmer_local.checkpoint.gguf import file_names
 from glimmer_local.checkpoint.gguf.model import open_drafter
 from glimmer_local.checkpoint.locate import resolve_model
+from glimmer_local.checkpoint.publishers import PUBLISHERS
 from glimmer_local.checkpoint.source import Files, LocalFiles
 from glimmer_local.checkpoint.tensors import Index
 from glimmer_local.checkpoint.version import Version, names_of, version_by_context, version_by_name
@@ -17,14 +18,6 @@ from glimmer_local.errors import CheckpointError
 from glimmer_local.events import Progress
 from glimmer_local.options import ALIASES
 
-# The drafters that are published for each model, which `--draft auto` uses: DFlash 2, and then DFlash.
-PUBLISHERS = {
-    ALIASES["glimmer"]: ("z-lab/Muse-Glimmer-30B-DFlash2", "meta-models/Muse-Glimmer-30B-assistant"),
-    # The model's own repository holds a dflash file.
-    ALIASES["glimmer-gguf"]: ("z-lab/Muse-Glimmer-30B-DFlash2-GGUF:Q4_K_M", ALIASES["glimmer-gguf"]),
-    ALIASES["glimmer-1.5"]: ("meta-models/Muse-Glimmer-1.5-30B-assistant",),
-    ALIASES["glimmer-1.5-gguf"]: ("meta-models/Muse-Glimmer-1.5-30B-assistant",),
-}
 # From the names that DFlash 2's authors give these tensors to the ones that Meta's drafter has, or would have.
 RENAMED = {
     "fc.weight": "encoder.fc.weight",

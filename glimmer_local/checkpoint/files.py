@@ -1,4 +1,4 @@
-"""Which files make up a checkpoint folder."""
+"""Which files make up a checkpoint folder, and which programs may have quantized them."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from glimmer_local.errors import CheckpointError
 
 SINGLE = "model.safetensors"  # The weights, when they are in one file.
 INDEX = "model.safetensors.index.json"  # The shard of each tensor, when they are in several.
+QUANT_METHODS = (None, "compressed-tensors", "modelopt", "bitsandbytes")  # that config.json may name
 # Everything but the weights.
 SMALL_FILES = (
     "config.json",

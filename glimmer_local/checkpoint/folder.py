@@ -5,14 +5,13 @@ from functools import partial
 from pathlib import Path
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
-from glimmer_local.checkpoint.files import SINGLE, shard_paths
+from glimmer_local.checkpoint.files import QUANT_METHODS, SINGLE, shard_paths
 from glimmer_local.checkpoint.safetensors import index_shard
 from glimmer_local.checkpoint.source import Checkpoint, Files
 from glimmer_local.checkpoint.tensors import Index, StoredTensor
 from glimmer_local.checkpoint.version import Version, assumed_order_note, names_of, version_by_context, version_by_name
 from glimmer_local.errors import CheckpointError
 
-QUANT_METHODS = (None, "compressed-tensors", "modelopt", "bitsandbytes")
 # These mark an export from before the model's release, in which `post_attention_layernorm` is another norm.
 LEGACY_NAMES = (".output_gate_proj.", ".post_attn_norm.", ".post_ffn_norm.")
 

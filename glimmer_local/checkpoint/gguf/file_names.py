@@ -19,6 +19,10 @@ def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and not path.name.startswith("._")
 
 
+def is_drafter(path: Path) -> bool:
+    return is_gguf(path) and "dflash" in path.name.lower()
+
+
 def parts(path: Path) -> list[Path]:
     """All the files of a model, given any of them."""
     split = SPLIT_SUFFIX.search(path.name)
@@ -40,6 +44,19 @@ def with_quant(paths: Iterable[Path], quant: str) -> list[Path]:
     return sorted(models, key=lambda path: len(path.name))
 
 
+def quant_of(path: Path, among: list[Path]) -> str:
+    """What picks this file from among others in `repo:QUANT`: a word such as Q4_K_M, or else the end of its name."""
+    stem = SPLIT_SUFFIX.sub("", path.name)[: -len(".gguf")]
+    words = re.split(r"[-.]", stem)[::-1]
+    marked = [word for word in words if QUANT_MARK.search(word.lower())]
+    endings = [stem[separator.end() :] for separator in re.finditer(r"[-.]", stem)][::-1]
+    for quant in (*marked, *endings):
+        names = [other.name for other in among if _names_quant(other, quant)]
+        if min(names, key=len, default="") == path.name:
+            return quant
+    return stem
+
+
 def choose(paths: list[Path], quant: str, repository: str) -> Path:
     models = with_quant(paths, quant)
     if not models:
@@ -49,7 +66,7 @@ def choose(paths: list[Path], quant: str, repository: str) -> Path:
 
 def drafters(paths: Iterable[Path], quant: str) -> list[Path]:
     """The dflash files of this quantization. If there is only one dflash file, it serves for any."""
-    dflash_files = sorted(path for path in paths if is_gguf(path) and "dflash" in path.name.lower())
+    dflash_files = sorted(filter(is_drafter, paths))
     if len(dflash_files) == 1:
         return dflash_files
     return [path for path in dflash_files if _names_quant(path, quant)]

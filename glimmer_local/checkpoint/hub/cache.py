@@ -10,6 +10,13 @@ from huggingface_hub import constants, try_to_load_from_cache
 from huggingface_hub.file_download import repo_folder_name
 
 from glimmer_local.checkpoint.hub.errors import explain_errors
+from glimmer_local.checkpoint.version import HUB_FOLDER_PREFIX
+
+
+def repositories() -> list[str]:
+    """Those of models, whichever program fetched them."""
+    folders = Path(constants.HF_HUB_CACHE).glob(f"{HUB_FOLDER_PREFIX}*")
+    return [folder.name.removeprefix(HUB_FOLDER_PREFIX).replace("--", "/") for folder in folders]
 
 
 def find_file(repository: str, name: str) -> Path | None:

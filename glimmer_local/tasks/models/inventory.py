@@ -1,0 +1,128 @@
+"""Finds glimmer's models and drafters in the hub's cache, which other programs use too."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from glimmer_local.checkpoint.config_reader import ConfigReader
+from glimmer_local.checkpoint.files import QUANT_METHODS
+from glimmer_local.checkpoint.gguf import file_names
+from glimmer_local.checkpoint.gguf.architecture import has_architecture
+from glimmer_local.checkpoint.hub import cache, safetensors_files
+from glimmer_local.checkpoint.locate import HubId
+from glimmer_local.checkpoint.publishers import PUBLISHERS
+from glimmer_local.errors import CheckpointError
+from glimmer_local.model.config import read_config
+from glimmer_local.options import ALIASES
+
+Kind = Literal["model", "drafter"]
+MODEL_TYPES = ("muse_glimmer", "idefics3", "llama")
+GLIMMER_VOCABULARY = 202_048
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    model: str  # as `--model` or `--draft` takes it
+    kind: Kind
+    nbytes: int  # A GGUF model's includes the vision files, which its repository's other quantizations share.
+    runnable: bool  # It is not if a part is missing, or if it has settings that glimmer refuses.
+    files: frozenset[Path] = field(repr=False)  # in every snapshot
+
+    @property
+    def repository(self) -> str:
+        return HubId.parse(self.model).repository
+
+    @property
+    def alias(self) -> str | None:
+        return next((alias for alias, name in ALIASES.items() if name.lower() == self.model.lower()), None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"model": self.model, "bytes": self.nbytes, "kind": self.kind, "alias": self.alias}
+
+
+def scan() -> list[CachedModel]:
+    """The models and then the drafters, by name."""
+    found = [entry for repository in cache.repositories() for entry in _scan_repository(repository)]
+    return sorted(found, key=lambda entry: (entry.kind == "drafter", entry.model.lower()))
+
+
+def find(location: HubId, entries: list[CachedModel]) -> CachedModel | None:
+    """The entry that `--model` would load under this name, or else the one that `--draft` would."""
+    name = f"{location.repository}:{location.quant}".rstrip(":")
+    entries = [entry for entry in entries if entry.repository == location.repository]
+    for entry in entries:
+        if entry.model.lower() == name.lower():
+            return entry
+    if not location.quant:
+        return None
+    paths = [path for entry in entries for path in entry.files]
+    matches = file_names.with_quant(paths, location.quant)
+    # A repository's only dflash file serves for any quantization, but must not be taken for a model that is absent.
+    is_drafter_name = any(name in names for names in PUBLISHERS.values()) and name not in PUBLISHERS
+    if is_drafter_name:
+        matches = file_names.drafters(paths, location.quant)
+    return next((entry for path in matches for entry in entries if path in entry.files), None)
+
+
+def is_drafter_config(config: ConfigReader) -> bool:
+    is_dflash2 = config.get("architectures") == ["DFlash2DraftModel"]
+    return bool(is_dflash2 or config.get("model_type") == "muse_glimmer_assistant")
+
+
+def _scan_repository(repository: str) -> list[CachedModel]:
+    """One that is damaged or unreadable must not hide the others."""
+    try:
+        paths = [path for snapshot in cache.files_by_snapshot(repository) for path in snapshot]
+        gguf_paths = [path for path in paths if file_names.is_gguf(path)]
+        other_paths = [path for path in paths if not file_names.is_gguf(path)]
+        return [*_folder(repository, other_paths), *_gguf_models(repository, gguf_paths)]
+    except (CheckpointError, OSError):
+        return []
+
+
+def _folder(repository: str, paths: list[Path]) -> Iterator[CachedModel]:
+    config_path = next((path for path in paths if path.name == "config.json"), None)
+    if config_path is None:
+        return
+    config = ConfigReader.read(config_path)
+    if is_drafter_config(config):
+        is_ours = "glimmer" in f"{repository} {config.get('model_type')}".lower()  # Other models have DFlash 2 too.
+        is_ours = is_ours or config.get("vocab_size") == GLIMMER_VOCABULARY
+        has_weights = safetensors_files.find_cached_weights(repository) is not None
+        yield _entry(repository, "drafter", is_ours and has_weights, paths)
+    elif config.get("model_type") in MODEL_TYPES:
+        is_whole = safetensors_files.find_cached(repository) is not None
+        yield _entry(repository, "model", is_whole and _is_supported(config), paths)
+
+
+def _is_supported(config: ConfigReader) -> bool:
+    try:
+        read_config(config)
+        return config.section("quantization_config", required=False).get("quant_method") in QUANT_METHODS
+    except CheckpointError:
+        return False
+
+
+def _gguf_models(repository: str, paths: list[Path]) -> Iterator[CachedModel]:
+    """Files of one name in several snapshots are versions of one model."""
+    models = {path.name: path for path in file_names.text_models(paths) if has_architecture(path, "muse-glimmer")}
+    for model in models.values():
+        part_names = {part.name for part in file_names.parts(model)}
+        parts = [path for path in paths if path.name in part_names]
+        is_whole = part_names == {path.name for path in parts}
+        name = f"{repository}:{file_names.quant_of(model, file_names.text_models(paths))}"
+        yield _entry(name, "model", is_whole, parts + file_names.towers(paths, model))
+
+    drafters = {path.name: path for path in paths if file_names.is_drafter(path) and has_architecture(path, "dflash")}
+    has_models = bool(models) or any(HubId.parse(name).repository == repository for name in PUBLISHERS)
+    for drafter in drafters.values():
+        # Beside models, a quantization alone would be a model's name.
+        quant = drafter.stem if has_models else file_names.quant_of(drafter, list(drafters.values()))
+        is_ours = has_models or "glimmer" in f"{repository} {drafter.name}".lower()
+        yield _entry(f"{repository}:{quant}", "drafter", is_ours, [path for path in paths if path.name == drafter.name])
+
+
+def _entry(name: str, kind: Kind, runnable: bool, paths: list[Path]) -> CachedModel:
+    blobs = {path.resolve() for path in paths}  # Snapshots share the files that a commit did not change.
+    return CachedModel(name, kind, sum(blob.stat().st_size for blob in blobs), runnable, frozenset(paths))

@@ -1,0 +1,74 @@
+"""What `glimmer rm` deletes: a model, and those of its drafters that no other cached model uses."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from glimmer_local.checkpoint.hub.deletion import Deletion
+from glimmer_local.checkpoint.locate import HubId, resolve_model
+from glimmer_local.checkpoint.publishers import PUBLISHERS
+from glimmer_local.errors import CheckpointError, InputError
+from glimmer_local.tasks.models.inventory import CachedModel, find, scan
+
+
+@dataclass(frozen=True)
+class Removal:
+    """Nothing is deleted until `execute` is called."""
+
+    names: list[str]  # the model's, and then its drafters'
+    _deletions: list[Deletion]
+
+    @property
+    def freed_bytes(self) -> int:
+        return sum(deletion.nbytes for deletion in self._deletions)
+
+    def execute(self) -> None:
+        for deletion in self._deletions:
+            deletion.execute()
+
+
+def plan_removal(model: str) -> Removal:
+    location = resolve_model(model)
+    if isinstance(location, Path):
+        raise InputError(f"{model} is a path, and glimmer removes only what is in the hub's cache. Delete it yourself.")
+    entries = scan()
+    target = find(location, entries)
+    # A GGUF repository may have a config.json too, which is not what its bare name is meant to remove.
+    if target and not target.runnable and _others_in_repository(target, entries) and not location.quant:
+        target = None
+    if target is None:
+        return _unfinished_download(model, location, entries)
+
+    others = [entry for entry in entries if entry != target]
+    still_used = {drafter for other in others if other.runnable for drafter in _drafters_of(other, entries)}
+    removed = [target, *(drafter for drafter in _drafters_of(target, entries) if drafter not in still_used)]
+    kept_files = {path for entry in entries if entry not in removed for path in entry.files}
+    files: dict[str, set[Path]] = {}  # by repository
+    for entry in removed:
+        files.setdefault(entry.repository, set()).update(entry.files - kept_files)
+    deletions = [Deletion.of(repository, paths) for repository, paths in files.items()]
+    return Removal([entry.model for entry in removed], deletions)
+
+
+def _others_in_repository(target: CachedModel, entries: list[CachedModel]) -> bool:
+    return any(entry.repository == target.repository and entry != target for entry in entries)
+
+
+def _drafters_of(model: CachedModel, entries: list[CachedModel]) -> list[CachedModel]:
+    """Those in its own repository, and those that are published for any quantization from that repository."""
+    if model.kind != "model":
+        return []
+    repositories = {model.repository}
+    for name, drafters in PUBLISHERS.items():
+        if HubId.parse(name).repository == model.repository:
+            repositories.update(HubId.parse(drafter).repository for drafter in drafters)
+    return [entry for entry in entries if entry.kind == "drafter" and entry.repository in repositories]
+
+
+def _unfinished_download(model: str, location: HubId, entries: list[CachedModel]) -> Removal:
+    """A GGUF file has no name in the cache until all of it is there."""
+    deletion = Deletion.of_unfinished(location.repository)
+    if deletion.blobs:
+        return Removal([f"an unfinished download from {location.repository}"], [deletion])
+    if names := [entry.model for entry in entries if entry.repository == location.repository and entry.runnable]:
+        raise CheckpointError(f"The cache has no model named {model}. Name one of these: {', '.join(names)}.")
+    raise CheckpointError(f"The cache has no model of glimmer's named {model}. `glimmer list` shows those that it has.")

@@ -1,0 +1,224 @@
+"""`glimmer pull`, `list` and `rm`, with a hub on the loopback address and a cache of the test's own."""
+
+import json
+import shutil
+import sys
+
+import huggingface_hub
+import pytest
+
+from glimmer_local.checkpoint.publishers import PUBLISHERS
+from glimmer_local.options import ALIASES
+from glimmer_local.units import format_bytes
+from tests.support.checkpoints.fake_hub import serve, use_endpoint
+from tests.support.commands import chat_json, command_json, glimmer, process, refusal
+from tests.support.terminal import exit_status, in_terminal
+
+GLIMMER = ALIASES["glimmer"]
+DFLASH2, DFLASH = PUBLISHERS[GLIMMER]
+GGUF = ALIASES["glimmer-gguf"].partition(":")[0]
+GGUF_DRAFTER = f"{GGUF}:dflash-toy-Q8_0"
+GGUF_FILES = ("toy-F16.gguf", "toy-Q4_K_M.gguf", "mmproj-toy-F16.gguf", "dflash-toy-Q8_0.gguf")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "hub"
+
+
+@pytest.fixture(autouse=True)
+def hub(cache, toy, monkeypatch):
+    with serve() as hub:
+        use_endpoint(monkeypatch, hub.endpoint, cache)
+        monkeypatch.setenv("HF_HUB_CACHE", str(cache))  # for the tests that start a process
+        hub.publish(GLIMMER, (toy / "nvfp4").iterdir())
+        hub.publish(DFLASH2, (toy / "dflash2").iterdir())
+        hub.publish(DFLASH, (toy / "assistant").iterdir())
+        hub.publish(GGUF, [toy / "gguf" / name for name in GGUF_FILES])
+        yield hub
+
+
+def succeed(*arguments):
+    result = glimmer(*arguments)
+    assert result.exit_code == 0, result.stderr
+    return result
+
+
+def listed():
+    return [row["model"] for row in command_json("list")]
+
+
+def stored_bytes(cache):
+    return sum(blob.stat().st_size for blob in cache.glob("models--*/blobs/*"))
+
+
+def download(hub, repository, *paths):
+    """As another program would."""
+    hub.publish(repository, paths)
+    for path in paths:
+        huggingface_hub.hf_hub_download(repository, path.name)
+
+
+def test_after_a_pull_chat_and_another_pull_need_no_network(hub):
+    assert f"glimmer, with the drafter {DFLASH2}." in succeed("pull", "glimmer").stderr
+    hub.requests.clear()
+    succeed("pull")
+    assert chat_json("Hello", "--draft", DFLASH2, "--context", 256)["content"] == "Hello! How can I help?"
+    assert hub.requests == []
+
+
+def test_pull_falls_back_on_the_next_published_drafter(hub):
+    del hub.repositories[DFLASH2]
+    assert f"Warning: The drafter {DFLASH2} is left out" in succeed("pull", "glimmer").stderr
+    assert listed() == [GLIMMER, DFLASH]
+
+
+def test_pull_fetches_only_what_its_flags_ask_for(hub):
+    succeed("pull", "glimmer-gguf", "--text-only", "--draft", "none")
+    assert hub.files_read() == {"toy-Q4_K_M.gguf"}
+
+
+def test_a_drafter_that_was_asked_for_and_cannot_be_had_is_an_error():
+    succeed("pull", "glimmer", "--draft", "none")
+    assert "owner/absent" in refusal("pull", "glimmer", "--draft", "owner/absent")
+
+
+@pytest.mark.parametrize("drafter", [DFLASH, GGUF_DRAFTER])
+def test_a_drafter_can_be_pulled_and_removed_by_itself(drafter):
+    succeed("pull", drafter)
+    assert listed() == [drafter]
+    succeed("rm", drafter, "--yes")
+    assert listed() == []
+
+
+def test_the_settings_drafter_is_not_pulled_for_another_model(tmp_path, monkeypatch):
+    settings = tmp_path / "config.toml"
+    settings.write_text(f'model = "glimmer"\ndraft = "{DFLASH}"\n')
+    monkeypatch.setenv("GLIMMER_CONFIG", str(settings))
+    succeed("pull", f"{GGUF}:F16")
+    assert listed() == [f"{GGUF}:F16"]
+    succeed("pull")
+    assert listed() == [f"{GGUF}:F16", GLIMMER, DFLASH]
+
+
+def test_list_gives_names_aliases_kinds_and_sizes(cache):
+    assert "glimmer pull" in succeed("list").stderr
+    succeed("pull", "glimmer")
+    model, drafter = command_json("list")
+    assert model == {
+        "model": GLIMMER,
+        "bytes": stored_bytes(cache) - drafter["bytes"],
+        "kind": "model",
+        "alias": "glimmer",
+    }
+    assert drafter["kind"] == "drafter"
+    row = [GLIMMER, "glimmer", "model", *format_bytes(model["bytes"]).split()]
+    assert succeed("list").stdout.splitlines()[1].split() == row
+
+
+def test_list_and_rm_leave_out_what_is_not_glimmers(hub, toy, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"model_type": "bert"}')
+    download(hub, "other/bert", config, toy / "assistant" / "model.safetensors")
+    download(hub, "other/qwen-dflash", *(toy / "dflash2").iterdir())
+    llama = tmp_path / "llama-Q4_K_M.gguf"
+    llama.write_bytes((toy / "gguf" / "toy-Q4_K_M.gguf").read_bytes().replace(b"muse-glimmer", b"another-arch"))
+    download(hub, "other/gguf", llama)
+    config.write_text("damaged")
+    download(hub, "other/damaged", config)
+    assert listed() == []
+    assert "glimmer list" in refusal("rm", "other/bert", "--yes")
+    assert "glimmer list" in refusal("rm", "other/gguf:Q4_K_M", "--yes")
+
+
+def test_an_unfinished_download_is_not_listed_and_can_be_removed(hub, toy, cache):
+    download(hub, GLIMMER, toy / "nvfp4" / "config.json")
+    blobs = cache / f"models--{GGUF.replace('/', '--')}" / "blobs"
+    blobs.mkdir(parents=True)
+    (blobs / "abc.glimmer.incomplete").write_bytes(bytes(4096))
+    assert listed() == []
+    assert "freed 4 KiB" in succeed("rm", "glimmer-gguf", "--yes").stderr
+    succeed("rm", "glimmer", "--yes")
+    assert stored_bytes(cache) == 0
+
+
+def test_rm_needs_a_terminal_or_yes_and_says_what_it_frees(cache):
+    succeed("pull", "glimmer")
+    size = format_bytes(stored_bytes(cache))
+    assert f"{GLIMMER} and {DFLASH2} would free {size}" in refusal("rm", "glimmer", stdin="y\n")
+    assert listed() == [GLIMMER, DFLASH2]
+    assert f"freed {size}" in succeed("rm", "glimmer", "--yes").stderr
+    assert list(cache.glob("models--*")) == []
+
+
+def test_rm_asks_in_a_terminal():
+    succeed("pull", DFLASH)
+    for answer, status, left in [("", 1, [DFLASH]), ("y", 0, [])]:
+        with in_terminal("rm", DFLASH) as child:
+            child.expect_exact("[y/N]")
+            child.sendline(answer)
+            assert exit_status(child) == status
+        assert listed() == left
+
+
+def test_rm_removes_one_quantization_and_what_they_share_goes_with_the_last(hub, cache, toy):
+    succeed("pull", "glimmer-gguf")
+    succeed("pull", f"{GGUF}:F16")
+    assert listed() == [f"{GGUF}:F16", f"{GGUF}:Q4_K_M", GGUF_DRAFTER]
+    assert f"{GGUF}:F16, {GGUF}:Q4_K_M" in refusal("rm", GGUF, "--yes")
+    assert "Name one of these" in refusal("rm", f"{GGUF}:Q8_0", "--yes")  # Only the drafter is Q8_0.
+
+    before_bytes = stored_bytes(cache)
+    succeed("rm", "glimmer-gguf", "--yes")
+    assert listed() == [f"{GGUF}:F16", GGUF_DRAFTER]
+    assert before_bytes - stored_bytes(cache) == (toy / "gguf" / "toy-Q4_K_M.gguf").stat().st_size
+    succeed("rm", f"{GGUF}:f16", "--yes")
+    assert list(cache.glob("models--*")) == []
+
+
+def test_a_drafter_stays_while_another_cached_model_uses_it(hub, toy, monkeypatch):
+    monkeypatch.setitem(PUBLISHERS, "owner/other", (DFLASH2,))
+    hub.publish("owner/other", (toy / "nvfp4").iterdir())
+    succeed("pull", "glimmer")
+    succeed("pull", "owner/other")
+    succeed("rm", "glimmer", "--yes")
+    assert listed() == ["owner/other", DFLASH2]
+    succeed("rm", "owner/other", "--yes")
+    assert listed() == []
+
+
+def test_rm_refuses_a_path(toy, copy_of):
+    folder = copy_of(toy / "nvfp4")
+    assert "Delete it yourself" in refusal("rm", folder, "--yes")
+    assert (folder / "config.json").exists()
+
+
+@pytest.mark.parametrize("linked", ["file", "snapshot", "repository"])
+def test_what_a_user_linked_into_the_cache_is_only_unlinked(toy, cache, tmp_path, linked):
+    own = tmp_path / "own"
+    snapshot = shutil.copytree(toy / "assistant", own / "snapshots" / "main")
+    repository = cache / "models--owner--drafter"
+    links = {
+        "file": {repository / "snapshots" / "main" / path.name: path for path in snapshot.iterdir()},
+        "snapshot": {repository / "snapshots" / "main": snapshot},
+        "repository": {repository: own},
+    }
+    for link, target in links[linked].items():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+    assert "freed 0." in succeed("rm", "owner/drafter", "--yes").stderr
+    assert listed() == []
+    assert {path.name for path in snapshot.iterdir()} == {path.name for path in (toy / "assistant").iterdir()}
+
+
+def test_list_and_rm_import_no_torch():
+    succeed("pull", "glimmer", "--draft", GGUF_DRAFTER)
+    program = (
+        "import sys; from cli.app import app; "
+        "app(['list', '--json'], standalone_mode=False); app(['rm', 'glimmer', '--yes'], standalone_mode=False); "
+        "sys.exit('torch' in sys.modules)"
+    )
+    result = process([sys.executable, "-c", program])
+    assert result.returncode == 0, result.stderr
+    assert len(json.loads(result.stdout)) == 2
+    assert listed() == [GGUF_DRAFTER]
