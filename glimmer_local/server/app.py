@@ -31,7 +31,7 @@ def make_app(
     defaults: Callable[[Request], Request] = lambda request: request,
 ) -> FastAPI:
     """The model is listed as `name` and as each of `aliases`. `defaults` fills in what a request leaves out."""
-    served = ServedModel(name, tuple(aliases), model.context, model.abilities, int(time.time()), model.token_bytes)
+    served = _describe_model(model, name, aliases)
     backend = Backend(served, queue, uploads, defaults)
 
     async def admit(request: HttpRequest) -> None:
@@ -60,6 +60,23 @@ def make_app(
         return error_response(request.scope, _guess_dialect(request), ApiError(error.status_code, message))
 
     return app
+
+
+def _describe_model(model: Model, name: str, aliases: Sequence[str]) -> ServedModel:
+    plan = model.plan
+    device_bytes = sum(plan.resident_bytes.values())
+    on_gpu = plan.device == "cuda"
+    return ServedModel(
+        name=name,
+        aliases=tuple(aliases),
+        context=model.context,
+        abilities=model.abilities,
+        started=int(time.time()),
+        size_bytes=device_bytes + plan.host_bytes["pinned"] + plan.host_bytes["pageable"],
+        vram_bytes=device_bytes if on_gpu else 0,
+        token_bytes=model.token_bytes,
+        is_loaded=lambda: model.loaded,
+    )
 
 
 def _guess_dialect(request: HttpRequest) -> Dialect:

@@ -24,7 +24,7 @@ from glimmer_local.server.dialects.protocol import (
 )
 from glimmer_local.server.errors import CLIENT_LEFT, ApiError
 from glimmer_local.server.queue import Accepted, Job, RequestQueue
-from glimmer_local.server.request import Request
+from glimmer_local.server.request import ReplyStyle, Request
 from glimmer_local.server.request_log import record_error, record_of
 from glimmer_local.server.uploads import Uploads
 
@@ -60,6 +60,7 @@ class Exchange(Response):
         self._dialect = dialect
         self._read = read
         self._count = count
+        self._style: ReplyStyle | None = None  # once the request has been read
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope = scope
@@ -78,6 +79,7 @@ class Exchange(Response):
         request = self._read(body)
         if not self._count and request.continues_assistant:
             raise InputError("glimmer cannot continue an assistant's message. End with the user's.")
+        self._style = request.style
         return self._backend.defaults(request)
 
     async def _answer_while_connected(self, job: Job, receive: Receive) -> None:
@@ -99,9 +101,7 @@ class Exchange(Response):
         """It raises `ApiError` only before it has sent anything."""
         accepted = await job.events.get()
         if isinstance(accepted, ApiError):
-            if accepted.overflow and self._count:  # a client counts to learn whether a prompt is too long
-                return await self._send_json(self._count(accepted.overflow.tokens))
-            raise accepted
+            return await self._answer_refusal(job, accepted)
         assert isinstance(accepted, Accepted)
         record = record_of(self._scope)
         record.prompt_tokens = accepted.prompt_tokens
@@ -117,6 +117,20 @@ class Exchange(Response):
             writer.write(await self._next_event(job))
         return await self._send_json(writer.body())
 
+    async def _answer_refusal(self, job: Job, error: ApiError) -> None:
+        """Raises the error, unless it is an overflow that this request expects with a 200."""
+        overflow = error.overflow
+        if overflow and self._count:  # a client counts to learn whether a prompt is too long
+            return await self._send_json(self._count(overflow.tokens))
+        if not (overflow and self._style and self._style.streams_overflow):
+            raise error
+        writer = self._dialect.make_writer(
+            ReplyContext(job.reply_id, self._style, overflow.tokens, self._backend.model)
+        )
+        await self._start_stream()
+        record_error(self._scope, error)
+        return await self._send_text(writer.start() + writer.fail(error), is_last=True)
+
     async def _next_event(self, job: Job) -> Event:
         event = await job.events.get()
         if isinstance(event, ApiError):
@@ -127,7 +141,7 @@ class Exchange(Response):
         return event
 
     async def _stream(self, job: Job, writer: Writer) -> None:
-        await self._start({"content-type": self._dialect.STREAM_TYPE} | STREAM_HEADERS)
+        await self._start_stream()
         record = record_of(self._scope)
         text = writer.start()
         try:
@@ -163,6 +177,9 @@ class Exchange(Response):
             await asyncio.sleep(0)  # for other connections
             piece = following
         await self._send_text(piece, is_last=True)
+
+    async def _start_stream(self) -> None:
+        await self._start({"content-type": self._dialect.STREAM_TYPE} | STREAM_HEADERS)
 
     async def _start(self, headers: dict[str, str]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})

@@ -13,6 +13,7 @@ class ReplyStyle:
     show_reasoning: bool
     stream_usage: bool = False  # whether OpenAI's stream ends with a chunk of token counts
     top_logprobs: int | None = None  # how many alternatives each token lists, or None for no log probabilities
+    streams_overflow: bool = False  # whether a prompt that is too long gets a stream that fails, and not a 400
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Mapping
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Response
@@ -23,6 +22,7 @@ from glimmer_local.server.dialects.fields import (
     Seed,
     reasoning_options,
 )
+from glimmer_local.server.dialects.logprobs import Logprobs, TopLogprobs, logprobs_option
 from glimmer_local.server.dialects.parts import (
     Part,
     base64_part,
@@ -43,8 +43,6 @@ STREAM_TYPE = EVENT_STREAM
 KEEP_ALIVE = ": keep-alive\n\n"
 DONE = "data: [DONE]\n\n"
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-MAX_TOP_LOGPROBS = 20
-LOWEST_LOGPROB = -9999.0  # this stands for minus infinity, which JSON cannot hold
 
 
 class TemplateFields(Fields):
@@ -91,7 +89,7 @@ class Body(PenaltyFields):
     seed: Seed | None = None
     stop: Any = ()
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: TopLogprobs = 0
     tools: list[Any] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -230,7 +228,7 @@ def _read_options(fields: Body) -> dict[str, Any]:
         "min_p": fields.min_p,
         "seed": fields.seed,
         "stop": stop,
-        "logprobs": max(fields.top_logprobs, 1) if fields.logprobs else None,
+        "logprobs": logprobs_option(fields.top_logprobs if fields.logprobs else None),
         "parallel_tool_calls": fields.parallel_tool_calls,
         "response_format": response_format,
         "current_date": fields.chat_template_kwargs.current_date,
@@ -304,7 +302,7 @@ def _read_part(part: object) -> Part:
     return unknown_part(part)
 
 
-def error_body(error: ApiError) -> Json:
+def error_body(error: ApiError, prompt_field: str = "messages") -> Json:
     default_type = "server_error" if error.status >= 500 else "invalid_request_error"
     details = {"message": str(error), "type": ERROR_TYPES.get(error.status, default_type), "param": None, "code": None}
     if overflow := error.overflow:  # clients look for these words
@@ -312,7 +310,7 @@ def error_body(error: ApiError) -> Json:
             f"This model's maximum context length is {overflow.context} tokens. However, your messages resulted in "
             f"{overflow.tokens} tokens, and the reply needs room too. Please reduce the length of the messages"
         )
-        details |= {"message": message, "param": "messages", "code": "context_length_exceeded"}
+        details |= {"message": message, "param": prompt_field, "code": "context_length_exceeded"}
     return {"error": details}
 
 
@@ -320,15 +318,13 @@ class CompletionWriter:
     def __init__(self, context: ReplyContext) -> None:
         self._reply_id = context.reply_id
         self._style = context.style
-        self._token_bytes = context.model.token_bytes
         self._envelope = {
             "id": f"chatcmpl-{context.reply_id}",
             "created": int(time.time()),
             "model": context.model_name,
         }
         self._calls: list[Json] = []
-        self._scored: list[Token] = []  # the answer's tokens, if the request asks for their log probabilities
-        self._scored_sent = 0
+        self._logprobs = Logprobs(context)
         self._reasoning_tokens = 0
         self._body: Json = {}
 
@@ -339,8 +335,8 @@ class CompletionWriter:
         match event:
             case Token(channel="reasoning"):
                 self._reasoning_tokens += 1
-            case Token(channel="content", logprob=float()):
-                self._scored.append(event)
+            case Token():
+                self._logprobs.add(event)
             case Reasoning(text) if self._style.show_reasoning:
                 return self._chunk({"reasoning_content": text, "reasoning": text})
             case Content(text):
@@ -369,8 +365,13 @@ class CompletionWriter:
 
     def _finish(self, reply: Reply) -> str:
         usage = self._usage(reply)
-        # A token's JSON takes many times the memory of its event, so each is built only as it is sent.
-        logprobs = {"content": [partial(self._logprobs_of, token) for token in self._scored], "refusal": None}
+        if self._style.stream:
+            text = self._chunk({}, reply.finish_reason)
+            if self._style.stream_usage:
+                text += self._event(choices=[], usage=usage)
+            return text + DONE
+
+        logprobs = {"content": self._logprobs.take_lazily(), "refusal": None}
         choice = {
             "index": 0,
             "message": self._message(reply),
@@ -378,11 +379,7 @@ class CompletionWriter:
             "finish_reason": reply.finish_reason,
         }
         self._body = self._envelope | {"object": "chat.completion", "choices": [choice], "usage": usage}
-
-        text = self._chunk({}, reply.finish_reason)
-        if self._style.stream_usage:
-            text += self._event(choices=[], usage=usage)
-        return text + DONE
+        return ""
 
     def _message(self, reply: Reply) -> Json:
         message: Json = {"role": "assistant", "content": reply.content, "refusal": None}
@@ -406,22 +403,12 @@ class CompletionWriter:
         """A chunk also carries the log probabilities of the tokens since the last one."""
         if not self._style.stream:
             return ""
-        unsent = [self._logprobs_of(token) for token in self._scored[self._scored_sent :]]
-        self._scored_sent = len(self._scored)
+        unsent = self._logprobs.take()
         logprobs = {"content": unsent, "refusal": None} if unsent else None
         return self._event(choices=[{"index": 0, "delta": delta, "logprobs": logprobs, "finish_reason": finish_reason}])
 
     def _event(self, **fields: Any) -> str:
         return server_sent_event(self._envelope | {"object": "chat.completion.chunk", **fields})
-
-    def _logprobs_of(self, token: Token) -> Json:
-        assert token.logprob is not None
-        alternatives = [self._logprob_entry(*pair) for pair in token.likeliest[: self._style.top_logprobs]]
-        return self._logprob_entry(token.id, token.logprob) | {"top_logprobs": alternatives}
-
-    def _logprob_entry(self, token: int, logprob: float) -> Json:
-        data = self._token_bytes(token)
-        return {"token": data.decode(errors="replace"), "logprob": max(logprob, LOWEST_LOGPROB), "bytes": list(data)}
 
 
 def make_writer(context: ReplyContext) -> CompletionWriter:

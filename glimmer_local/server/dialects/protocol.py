@@ -28,7 +28,10 @@ class ServedModel:
     context: int
     abilities: Mapping[str, bool]  # as `Model.abilities`
     started: int  # when the server started, in Unix seconds
+    size_bytes: int  # the memory that the plan gives it between requests, on the device and the host
+    vram_bytes: int  # how much of that is on a GPU
     token_bytes: Callable[[int], bytes]
+    is_loaded: Callable[[], bool]
 
     @property
     def names(self) -> list[str]:
@@ -66,13 +69,13 @@ class ReplyContext:
 
 
 class Writer(Protocol):
-    """Turns one reply's events into the text of a stream, and builds the same reply as a single body."""
+    """Turns one reply's events into the text of a stream, or into a single body."""
 
     def start(self) -> str:
         """The text that opens the stream."""
 
     def write(self, event: Event) -> str:
-        """The text that an event adds to the stream. It may be empty, but never for `Finished`."""
+        """The text that an event adds to the stream. It may be empty, but not for a stream's `Finished`."""
 
     def keep_alive(self) -> str:
         """What a silent stream sends. It adds nothing to the reply."""
@@ -81,7 +84,7 @@ class Writer(Protocol):
         """The error as the end of a stream that has already begun."""
 
     def body(self) -> Json:
-        """The whole reply, once `Finished` has been written. A function in it is called for its value as it is sent."""
+        """The reply that is not streamed, after `Finished`. A function in it is called for its value as it is sent."""
 
 
 class Dialect(Protocol):

@@ -244,7 +244,10 @@ def test_stats_give_the_plan_the_memory_and_running_totals(server):
         (CHAT, {"origin": "null"}, 403),
         (CHAT, {"origin": "http://localhost:3001"}, 403),
         (CHAT, {"origin": "http://localhost:3000"}, 200),
-        ("/api/tags", {}, 404),
+        ("/api/tags", {}, 200),
+        ("/api/tags", {"x_api_key": ""}, 401),
+        ("/api/version", {"origin": "https://page.example"}, 403),
+        ("/api/blobs", {}, 404),
     ],
 )
 def test_only_a_known_key_host_and_origin_are_let_in(server, path, headers, status):

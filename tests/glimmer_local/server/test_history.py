@@ -1,4 +1,4 @@
-"""An agent's session survives whatever is in its history, and PDFs are seen in both dialects."""
+"""An agent's session survives whatever is in its history, and PDFs are seen in each dialect."""
 
 import base64
 import io
@@ -15,6 +15,8 @@ from tests.support.commands import ask
 from tests.support.documents import encrypted_pdf_bytes, pdf_bytes
 from tests.support.serving import CHAT, COUNT_TOKENS, MESSAGES, serve_model, user
 
+RESPONSES = "/v1/responses"
+OLLAMA_CHAT = "/api/chat"
 HALF_AN_EMOJI = "\ud83d"
 SMALL_PAGE = (28, 28)
 OPENAI_CALL = {"id": "c", "type": "function", "function": {"name": "read", "arguments": "{}"}}
@@ -233,17 +235,57 @@ ANTHROPIC_BLOCK = st.one_of(
 ANTHROPIC_MESSAGE = objects(
     role=st.sampled_from(["user", "assistant", "system", "tool", None, []]), content=lists(ANTHROPIC_BLOCK)
 )
+RESPONSES_PART = st.one_of(
+    objects(type=st.sampled_from(["input_text", "output_text", "reasoning_text", "input_audio"]), text=TEXT),
+    objects(type=st.just("input_image"), image_url=URL, file_id=TEXT),
+    objects(type=st.just("input_file"), file_data=URL | DATA, filename=NAME, file_url=URL),
+)
+RESPONSES_ITEM = st.one_of(
+    objects(role=st.sampled_from(["user", "assistant", "developer", "tool", None, []]), content=lists(RESPONSES_PART)),
+    objects(type=st.just("reasoning"), content=lists(RESPONSES_PART), summary=lists(RESPONSES_PART)),
+    objects(
+        type=st.sampled_from(["function_call", "custom_tool_call", "web_search_call", "item_reference"]) | JUNK,
+        call_id=TEXT,
+        name=NAME,
+        namespace=NAME,
+        arguments=ARGUMENTS,
+        input=TEXT,
+    ),
+    objects(
+        type=st.sampled_from(["function_call_output", "custom_tool_call_output", "shell_call_output"]),
+        call_id=TEXT,
+        output=lists(RESPONSES_PART),
+    ),
+)
+OLLAMA_MESSAGE = objects(
+    role=st.sampled_from(["system", "user", "assistant", "assistant", "tool", "critic", None, []]),
+    content=TEXT,
+    thinking=TEXT,
+    images=lists(DATA | URL),
+    tool_calls=lists(objects(id=TEXT, function=objects(name=NAME, arguments=ARGUMENTS) | JUNK)),
+    tool_name=NAME,
+)
+
+
+def body_for_one_token(path, messages):
+    if path == RESPONSES:
+        return {"input": messages, "max_output_tokens": 1}
+    if path == OLLAMA_CHAT:
+        return {"messages": messages, "stream": False, "options": {"num_predict": 1}}
+    return {"messages": messages, "max_tokens": 1}
 
 
 @pytest.mark.parametrize(
-    ("path", "message"), [(CHAT, OPENAI_MESSAGE), (MESSAGES, ANTHROPIC_MESSAGE)], ids=["openai", "anthropic"]
+    ("path", "message"),
+    [(CHAT, OPENAI_MESSAGE), (MESSAGES, ANTHROPIC_MESSAGE), (RESPONSES, RESPONSES_ITEM), (OLLAMA_CHAT, OLLAMA_MESSAGE)],
+    ids=["openai", "anthropic", "responses", "ollama"],
 )
 def test_any_history_of_valid_and_broken_parts_is_answered(toy, path, message):
-    with load(toy / "nvfp4") as model, serve_model(model) as server:
+    with load(toy / "nvfp4", image_max_tokens=16) as model, serve_model(model) as server:
 
         @settings(max_examples=40, suppress_health_check=list(HealthCheck))
         @given(st.lists(message, min_size=1, max_size=3) | st.lists(message | JUNK, max_size=3))
         def check(history):
-            server.call(path, {"messages": [*history, *user("Go on.")], "max_tokens": 1})
+            server.call(path, body_for_one_token(path, [*history, *user("Go on.")]))
 
         check()

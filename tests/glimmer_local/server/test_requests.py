@@ -1,4 +1,4 @@
-"""What reaches the model of a request, in either dialect, and what is refused."""
+"""What reaches the model of a request, and what is refused."""
 
 import io
 import json
@@ -403,6 +403,36 @@ FULL_BODIES = {
         "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
     },
 }
+FULL_BODIES["/v1/responses"] = {
+    "instructions": "a",
+    "input": [
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "b"}]},
+        {"type": "function_call", "call_id": "c", "namespace": "n", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": [{"type": "input_text", "text": "d"}]},
+    ],
+    "tools": [
+        {"type": "namespace", "name": "n", "description": "e", "tools": [{"type": "function", "name": "f"}]},
+        {"type": "custom", "name": "g", "format": {"type": "grammar", "syntax": "regex", "definition": "a"}},
+    ],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"namespace": "n", "name": "f"}]},
+    "reasoning": {"effort": "low", "context": "current_turn"},
+    "text": {"format": {"type": "json_schema", "schema": {"type": "object"}}},
+}
+FULL_BODIES["/api/chat"] = {
+    "messages": [
+        {"role": "assistant", "thinking": "a", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+        {"role": "tool", "tool_name": "f", "content": "b", "images": []},
+    ],
+    "think": True,
+    "format": {"type": "object"},
+    "keep_alive": "5m",
+}
+ONE_TOKEN = {
+    CHAT: {"max_tokens": 1},
+    MESSAGES: {"max_tokens": 1},
+    "/v1/responses": {"max_output_tokens": 1},
+    "/api/chat": {"options": {"num_predict": 1}, "stream": False},
+}
 ODD_VALUES = [None, True, -1, 1e308, "", "\ud800", "#", [], [[]], [None], {}, {"type": []}, {"$ref": "#/properties/a"}]
 
 
@@ -419,9 +449,9 @@ def test_no_odd_value_anywhere_in_a_body_is_a_500(server, path):
         for key in keys[:-1]:
             parent = parent[key]
         parent[keys[-1]] = odd_value
-        assert server.status(path, body | {"max_tokens": 1}) in (200, 400)
+        assert server.status(path, body | ONE_TOKEN[path]) in (200, 400)
 
-    assert server.status(path, full_body | {"max_tokens": 1}) == 200
+    assert server.status(path, full_body | ONE_TOKEN[path]) == 200
     check()
 
 

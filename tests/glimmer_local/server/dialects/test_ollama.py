@@ -1,0 +1,196 @@
+"""Ollama's API, with the `ollama` package and with requests as other clients send them."""
+
+import json
+import re
+
+import pytest
+
+from glimmer_local import load
+from tests.support.documents import pdf_bytes
+from tests.support.serving import BOUNDED_SCHEMA, OPENAI_WEATHER, invoke, script, serve_model, turn, user
+
+CHAT = "/api/chat"
+GENERATE = "/api/generate"
+GREEDY = dict(model="any:name", options={"temperature": 0})
+ONE_TOKEN = {"stream": False, "options": {"num_predict": 1}}
+
+
+def connect(server):
+    import ollama
+
+    return ollama.Client(server.url)
+
+
+@pytest.fixture
+def client(server):
+    with connect(server) as connected:
+        yield connected
+
+
+def test_a_whole_reply_has_the_answer_its_thinking_and_its_counts(server, client):
+    reply = client.chat(messages=user("Hello"), **GREEDY)
+    assert reply.model == "any:name"
+    assert reply.message.thinking == "A greeting."
+    assert reply.message.content == "Hello! How can I help?"
+    assert reply.done_reason == "stop"
+    assert reply.prompt_eval_count == server.replies[-1].usage.prompt_tokens
+    assert reply.eval_count == server.replies[-1].usage.completion_tokens
+    assert reply.eval_duration == round(server.replies[-1].timings.decode_s * 1e9)
+    assert reply.total_duration == pytest.approx(reply.load_duration + reply.prompt_eval_duration + reply.eval_duration)
+
+
+def test_a_request_streams_unless_it_says_otherwise_with_one_object_a_line(server):
+    with server.open(CHAT, {"messages": user("Hello"), **GREEDY}) as response:
+        assert response.headers["content-type"] == "application/x-ndjson"
+        *pieces, last = map(json.loads, response)
+    assert "".join(piece["message"]["content"] for piece in pieces) == "Hello! How can I help?"
+    assert not any(piece["done"] for piece in pieces)
+    assert last["done"]
+    assert last["message"]["content"] == ""
+
+
+def test_the_package_completes_a_streamed_tool_loop_that_reuses_its_prefix(server, client):
+    history = user("What is the weather in Oslo?")
+    chunks = list(client.chat(messages=history, tools=[OPENAI_WEATHER], stream=True, **GREEDY))
+    (call,) = [call for chunk in chunks for call in chunk.message.tool_calls or ()]
+    assert call.function.name == "get_weather"
+    assert call.function.arguments == {"city": "Oslo"}
+
+    thinking = "".join(chunk.message.thinking or "" for chunk in chunks)
+    history.append({"role": "assistant", "thinking": thinking, "tool_calls": [call]})
+    history.append({"role": "tool", "tool_name": "get_weather", "content": "rainy"})
+    second = client.chat(messages=history, tools=[OPENAI_WEATHER], stream=True, **GREEDY)
+    assert "".join(chunk.message.content for chunk in second) == "It is rainy."
+    assert server.replies[-1].usage.cached_tokens >= chunks[-1].prompt_eval_count + chunks[-1].eval_count - 1
+
+
+def test_results_with_no_id_and_no_name_match_their_calls_by_order(server, model, monkeypatch, last_prompt):
+    script(monkeypatch, model, turn(("now", invoke("now")), ("get_weather", invoke("get_weather", city="Oslo"))))
+    body = {"messages": user("Go"), "tools": [OPENAI_WEATHER, {"type": "function", "function": {"name": "now"}}]}
+    calls = server.call(CHAT, body | {"stream": False})["message"]["tool_calls"]
+    body["messages"].append({"role": "assistant", "tool_calls": [{"function": call["function"]} for call in calls]})
+    body["messages"] += [{"role": "tool", "content": content} for content in ("noon", "rainy")]
+    server.call(CHAT, body | ONE_TOKEN)
+    assert '<tool_output name="now">\nnoon' in last_prompt()
+    assert '<tool_output name="get_weather">\nrainy' in last_prompt()
+
+
+def test_chat_and_generate_see_an_image(client, toy):
+    question = "What is in this image?"
+    images = [toy / "red-blue.png"]
+    reply = client.chat(messages=[{"role": "user", "content": question, "images": images}], **GREEDY)
+    assert reply.message.content == "Left is red and right is blue."
+    chunks = client.generate(prompt=question, images=images, stream=True, **GREEDY)
+    assert "".join(chunk.response for chunk in chunks) == "Left is red and right is blue."
+
+
+def test_generate_takes_a_system_prompt_a_level_of_thinking_and_a_pdf(client, last_prompt):
+    pdf = pdf_bytes(["red", "blue"], size=(28, 28))
+    reply = client.generate("any", "Well?", system="Be brief.", think="low", images=[pdf], options={"num_predict": 1})
+    assert reply.done_reason == "length"
+    assert "Be brief.\n\nReasoning strength: low." in last_prompt()
+    assert "page 1:<|image_start|>" in last_prompt()
+
+
+@pytest.mark.parametrize(("think", "thinking"), [(True, "A greeting."), (False, None)])
+def test_think_turns_reasoning_on_and_off(client, think, thinking):
+    assert (
+        client.generate("any", "Hello", think=think, options={"temperature": 0, "num_predict": 20}).thinking == thinking
+    )
+
+
+def test_format_is_enforced(client):
+    import jsonschema
+
+    jsonschema.validate(
+        json.loads(client.generate(prompt="Hello", format=BOUNDED_SCHEMA, **GREEDY).response), BOUNDED_SCHEMA
+    )
+    reply = client.generate("any", "Hello", format="json", think=False, options={"num_predict": 8})
+    assert reply.response.startswith("{")
+
+
+def test_options_stop_the_answer_and_those_for_loading_change_nothing(client, caplog):
+    options = {"temperature": 0, "stop": [", 3"], "num_predict": -2, "seed": -1, "num_ctx": 8, "mirostat": 0}
+    assert client.generate("any", "Count to 10.", options=options, keep_alive=-1).response == "1, 2"
+    assert not caplog.records
+
+
+def test_logprobs_cover_the_answer_whole_or_streamed(client):
+    request = dict(prompt="Hello", logprobs=True, top_logprobs=2, **GREEDY)
+    streamed = [entry for chunk in client.generate(**request, stream=True) for entry in chunk.logprobs or ()]
+    for entries in (client.generate(**request).logprobs, streamed):
+        assert "".join(entry.token for entry in entries) == "Hello! How can I help?"
+        assert {len(entry.top_logprobs) for entry in entries} == {2}
+
+
+def test_the_model_is_listed_and_shown(client, model):
+    (listed,) = client.list().models
+    assert listed.model == "toy:latest"
+    shown = client.show("any")
+    assert shown.capabilities == ["completion", "vision", "tools", "thinking"]
+    assert shown.modelinfo[f"{shown.modelinfo['general.architecture']}.context_length"] == model.context
+
+
+def test_the_version_is_dotted_integers(server):
+    assert re.fullmatch(r"\d+\.\d+\.\d+", server.call("/api/version")["version"])
+
+
+def test_a_request_with_nothing_to_answer_loads_the_model_and_ps_says_so(toy):
+    with (
+        load(toy / "nvfp4", context=256, text_only=True) as model,
+        serve_model(model) as server,
+        connect(server) as client,
+    ):
+        assert "vision" not in client.show("any").capabilities
+        model.unload()
+        assert client.ps().models == []
+        assert client.generate("any").done_reason == "load"
+        (running,) = client.ps().models
+        assert running.context_length == 256
+        assert server.call(CHAT, {"model": "any", "messages": []})["done_reason"] == "load"
+
+        refusal = server.call(GENERATE, {"prompt": "Hello " * 1000}, expect=400)
+        assert "256" in refusal["error"]
+
+
+def test_a_silent_stream_is_kept_alive_with_chunks_that_the_package_accepts(client, resume):
+    chunks = client.chat(messages=user("Hello"), stream=True, **GREEDY)
+    assert [next(chunks).message.content for _ in range(2)] == ["", ""]
+    resume()
+    assert "".join(chunk.message.content for chunk in chunks) == "Done."
+
+
+@pytest.mark.usefixtures("failing_model")
+def test_a_failure_ends_a_stream_with_an_error_that_the_package_raises(client):
+    import ollama
+
+    with pytest.raises(ollama.ResponseError, match="The server failed"):
+        list(client.chat(messages=user("Hello"), stream=True, **GREEDY))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"raw": True}, "cannot honour raw"),
+        ({"suffix": "}"}, "cannot honour suffix"),
+        ({"context": [1]}, "cannot honour context"),
+        ({"options": {"mirostat": 2}}, "cannot honour options.mirostat"),
+        ({"think": "deeply"}, "think:"),
+        ({"format": "yaml"}, "format must be"),
+        ({"prompt": "", "keep_alive": 0}, "--idle-unload"),
+        ({"prompt": "", "keep_alive": "0s"}, "--idle-unload"),
+    ],
+)
+def test_what_cannot_be_honoured_is_a_400_in_ollamas_shape(server, change, named):
+    assert named in server.call(GENERATE, {"prompt": "Hello"} | change, expect=400)["error"]
+
+
+def test_a_route_that_is_not_served_is_a_404_in_ollamas_shape(server):
+    assert "There is no POST /api/pull" in server.call("/api/pull", {"model": "any"}, expect=404)["error"]
+
+
+def test_a_request_can_name_no_file_and_no_url(server, photo):
+    for name in (str(photo), photo.as_uri(), f"{server.url}/health", {"type": "image", "image": str(photo)}):
+        assert server.status(GENERATE, {"prompt": "Well?", "images": [name]} | ONE_TOKEN) == 400
+        for message in ({"images": [name]}, {"images": name}, {"content": [name]}):
+            assert server.status(CHAT, {"messages": [{"role": "user", **message}]} | ONE_TOKEN) == 400
