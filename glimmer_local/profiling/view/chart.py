@@ -10,7 +10,8 @@ from glimmer_local.units import GIB, MIB, format_bytes
 HEADROOM = 1.12  # leaves space for a label above the highest line
 MAX_STRETCH = 1.5  # A limit is drawn only up to this many times the run's peak. A higher one would flatten the run.
 MIN_SECONDS = 0.001  # so that an empty timeline still has a scale
-MAX_TICKS = 5  # as many labels as fit across a phone
+MAX_TIME_STEPS = 5  # as many labels as fit across a phone
+MAX_SIZE_STEPS = 7
 MIN_SPAN_PERCENT = 0.15  # so that a short request in a long run can still be seen
 TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 UNITS_BEFORE_NEXT = 4  # An axis is in minutes once it is this many minutes long, and so on.
@@ -62,8 +63,8 @@ def chart(profile: Profile) -> Chart | None:
     return Chart(
         points=[(x(seconds), y(nbytes)) for seconds, nbytes in profile.timeline],
         spans=spans,
-        time_ticks=[Mark(x(tick.at), tick.label) for tick in _ticks(end_seconds, *time_unit)],
-        size_ticks=[Mark(y(tick.at), tick.label) for tick in _ticks(top_bytes, *size_unit)],
+        time_ticks=[Mark(x(tick.at), tick.label) for tick in _ticks(end_seconds, MAX_TIME_STEPS, *time_unit)],
+        size_ticks=[Mark(y(tick.at), tick.label) for tick in _ticks(top_bytes, MAX_SIZE_STEPS, *size_unit)],
         limits={name: Mark(y(limit.at), limit.label) for name, limit in drawn.items()},
         limits_above=[limit.label for name, limit in limits.items() if name not in drawn],
     )
@@ -93,11 +94,11 @@ def _limits(profile: Profile) -> dict[str, Mark]:
     return limits
 
 
-def _ticks(end: float, unit: int, unit_name: str) -> list[Mark]:
-    """Round numbers of the unit from zero up to `end`, at the finest step that gives no more than `MAX_TICKS` more."""
+def _ticks(end: float, max_steps: int, unit: int, unit_name: str) -> list[Mark]:
+    """Round numbers of the unit from zero up to `end`, as close together as `max_steps` allows."""
     units = end / unit
-    decade = 10.0 ** floor(log10(units / MAX_TICKS))
+    decade = 10.0 ** floor(log10(units / max_steps))
     round_steps = [decade * factor for factor in (1, 2, 5, 10, 20)]
-    step = next(step for step in round_steps if units / step <= MAX_TICKS)
+    step = next(step for step in round_steps if units / step <= max_steps)
     values = [number * step for number in range(floor(units / step) + 1)]
     return [Mark(value * unit, f"{value:g} {unit_name}" if value else "0") for value in values]

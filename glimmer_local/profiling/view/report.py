@@ -1,7 +1,9 @@
 """A profile's words and figures, in no particular medium."""
 
 import shlex
+from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from glimmer_local.profiling.reader import Profile, Refusal, Request, Sizes
@@ -53,6 +55,7 @@ class Table:
 class Report:
     """A table is None if the profile has nothing for it."""
 
+    title: str
     headline: str
     facts: dict[str, str]
     error: str | None
@@ -68,6 +71,7 @@ def report(profile: Profile, live: bool = False) -> Report:
     """`live` means that the profile has just been taken from a running model, and not from a file."""
     resident = _resident(profile)
     return Report(
+        title=_title(profile.model),
         headline=_headline(profile, live),
         facts=_facts(profile),
         error=profile.error,
@@ -84,16 +88,21 @@ def label(part: str) -> str:
     return LABELS.get(part, part)
 
 
+def _title(model: str | None) -> str:
+    """The last part of a path or of a hub id. The facts have the whole of it."""
+    return PureWindowsPath(model or "").name or "Memory profile"  # It splits at either kind of slash.
+
+
 def _headline(profile: Profile, live: bool) -> str:
     peak = profile.peak.measured or 0
     budget = profile.budget_bytes
     ending = "" if live and profile.outcome == "running" else ENDINGS[profile.outcome]
     if not peak:
         return f"Nothing was measured, since loading had not begun.{ending}"
-    if peak == profile.peak_before_load_bytes:
-        ending = f"{ending} The peak came before the load."
     if budget is None:
         return f"Peak {format_bytes(peak)}, before there was a plan.{ending}"
+    if peak == profile.peak_before_load_bytes:
+        ending = f"{ending} The peak came before the load."
     verdict = "within" if peak <= budget else f"{format_bytes(peak - budget)} OVER"
     return f"Peak {format_bytes(peak)}, {verdict} the budget of {format_bytes(budget)}.{ending}"
 
@@ -102,7 +111,7 @@ def _facts(profile: Profile) -> dict[str, str]:
     facts = {
         "Model": profile.model or "",
         "Options": " ".join(_flag(name, value) for name, value in profile.options.items()),
-        "Settings": ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in profile.settings.items()),
+        "Settings": ", ".join(f"{name}={value}" for name, value in profile.settings.items()),
         "Measured": profile.source_description if profile.peak.measured else "",
     }
     return {name: fact for name, fact in facts.items() if fact}
@@ -140,7 +149,12 @@ def _resident(profile: Profile) -> dict[str, Sizes]:
     allocated = profile.parts["weights, cache and slots"]
     if allocated.measured and not any(sizes.measured for sizes in parts.values()):
         parts["weights, cache and slots"] = allocated
-    resident = {"runtime": profile.parts["runtime"], **parts, "unaccounted": profile.parts["unaccounted"]}
+    runtime = profile.parts["runtime"]
+    rest = profile.parts["unaccounted"]
+    if runtime.measured == 0:  # The run ended before its warm-up did, when the runtime was all that it had.
+        runtime = Sizes(runtime.planned, rest.measured)
+        rest = Sizes(None, None)
+    resident = {"runtime": runtime, **parts, "unaccounted": rest}
     return {part: sizes for part, sizes in resident.items() if any(sizes)}
 
 
@@ -176,7 +190,14 @@ def _requests_table(requests: list[Request]) -> Table:
     shown = requests[-REQUESTS_SHOWN:]
     total = shown[-1].number
     title = "Requests" if total <= len(shown) else f"The last {len(shown)} of {total:,} requests"
-    notes = tuple(f"Request {request.number}: {request.error}" for request in shown if request.error)
+    numbers_by_error = defaultdict(list)
+    for request in shown:
+        if request.error:
+            numbers_by_error[request.error].append(str(request.number))
+    notes = tuple(
+        f"{'Requests' if len(numbers) > 1 else 'Request'} {', '.join(numbers)}: {error}"
+        for error, numbers in numbers_by_error.items()
+    )
     return Table(title, REQUEST_HEADINGS, [_request_row(request) for request in shown], notes)
 
 

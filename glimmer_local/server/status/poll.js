@@ -22,10 +22,17 @@ function show(html) {
     if (rendered.get(section.id) === section.outerHTML) continue;
     rendered.set(section.id, section.outerHTML);
     const former = document.getElementById(section.id);
-    if (former) former.replaceWith(section);
+    if (former) replace(former, section);
     else main.append(section);
   }
   unlock.hidden = true;
+}
+
+// On a phone the tables scroll sideways, and must stay where they were.
+function replace(former, section) {
+  const offsets = [...former.querySelectorAll(".scrolls")].map((table) => table.scrollLeft);
+  former.replaceWith(section);
+  section.querySelectorAll(".scrolls").forEach((table, index) => (table.scrollLeft = offsets[index] ?? 0));
 }
 
 function askForKey() {

@@ -97,10 +97,10 @@ def _llm(url: str, _context: int, has_key: bool) -> Snippet:
   vision: true
   supports_tools: true
   supports_schema: true"""
-    note = f"Put this in extra-openai-models.yaml, beside the file that `llm logs path` names. Run `llm -m {MODEL}`."
+    note = f"Put this in extra-openai-models.yaml, beside the file that “llm logs path” names. Run “llm -m {MODEL}”."
     if has_key:
         code += "\n  api_key_name: glimmer"
-        note += " Give it the key with `llm keys set glimmer`."
+        note += " Give it the key with “llm keys set glimmer”."
     return Snippet("llm", code, note)
 
 

@@ -120,6 +120,19 @@ def test_only_the_latest_requests_are_kept(small, monkeypatch):
     assert [request["number"] for request in model.memory_profile()["requests"]] == [2, 3]
 
 
+def test_a_later_load_that_is_refused_fails_its_request_and_not_the_run(small, monkeypatch):
+    with load(small, text_only=True, device="cpu") as model:
+        model.unload()
+        with monkeypatch.context() as patch:
+            patch.setattr("offload.meter.RssMeter.capacity", lambda _: (600 * MIB, 64 * GIB))
+            with pytest.raises(DoesNotFitError):
+                model.chat("Hi", max_tokens=1)
+        assert model.memory_profile()["outcome"] == "running"
+        assert latest_request(model)["refusal"]["work"] == "The smallest plan"
+        model.chat("Hi", max_tokens=1)
+        assert latest_request(model)["outcome"] == "ok"
+
+
 def test_a_model_that_unloads_and_loads_again_has_one_run(small, tmp_path, monkeypatch):
     path = tmp_path / "run.json"
     force_streaming(monkeypatch, [1])
