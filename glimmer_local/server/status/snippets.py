@@ -68,8 +68,7 @@ model_context_window = {context}
 
 [model_providers.glimmer]
 name = "glimmer"
-base_url = "{url}/v1"
-wire_api = "responses"'''
+base_url = "{url}/v1"'''
     if has_key:
         code += f'\nenv_key = "{KEY_VARIABLE}"'
     return Snippet("Codex", code, "Put this in ~/.codex/config.toml.")
