@@ -1,6 +1,7 @@
 """Makes the resident set follow the tensors that are alive. Only Linux needs this, and only there does it act."""
 
 import ctypes
+import errno
 import mmap
 import os
 import sys
@@ -19,6 +20,7 @@ TIGHT_BYTES = 2 << 20
 ROOMY_BYTES = 32 << 20
 BLOCKS_KEPT_AT_TOP = 4  # The heap shrinks once this many of the largest blocks are free at its top.
 CACHED_PRIMITIVES = 16  # Left alone, oneDNN keeps code for 1,024 shapes.
+PAGES_AT_ONCE = 1 << 16  # mincore answers with a byte for each page.
 
 
 def keep_small(tight: bool) -> None:
@@ -45,13 +47,31 @@ def discard(buffer: Tensor) -> None:
         _call_libc("madvise", ctypes.c_void_p(buffer.data_ptr()), ctypes.c_size_t(nbytes), mmap.MADV_DONTNEED)
 
 
+def resident_bytes(address: int, nbytes: int) -> int:
+    """How much of a range is in RAM. An unmapped one has nothing, and one that the system will not tell of has all."""
+    if sys.platform != "linux":
+        return nbytes
+    first_page = address // mmap.PAGESIZE
+    end_page = -(-(address + nbytes) // mmap.PAGESIZE)
+    resident_pages = 0
+    for page in range(first_page, end_page, PAGES_AT_ONCE):
+        count = min(PAGES_AT_ONCE, end_page - page)
+        flags = ctypes.create_string_buffer(count)
+        start = ctypes.c_void_p(page * mmap.PAGESIZE)
+        if _libc().mincore(start, ctypes.c_size_t(count * mmap.PAGESIZE), flags) == 0:
+            resident_pages += count - flags.raw.count(0)
+        elif ctypes.get_errno() != errno.ENOMEM:
+            return nbytes
+    return min(resident_pages * mmap.PAGESIZE, nbytes)  # Its first and last pages may be shared.
+
+
 def _call_libc(name: str, *arguments: object) -> None:
     if sys.platform == "linux":
-        function = getattr(libc(), name, None)  # musl has no malloc_trim.
+        function = getattr(_libc(), name, None)  # musl has no malloc_trim.
         if function:
             function(*arguments)
 
 
 @cache
-def libc() -> ctypes.CDLL:
+def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None, use_errno=True)

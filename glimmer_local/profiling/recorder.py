@@ -12,9 +12,9 @@ from glimmer_local.events import Reply
 from glimmer_local.files import cache_folder
 from glimmer_local.profiling.file import Figures, ProfileFile, write_profile
 from glimmer_local.profiling.refusal import refusal_of
+from glimmer_local.profiling.regions import Regions
 from offload.ledger import TIME_DIGITS, Ledger
 from offload.meter import Meter
-from offload.regions import Regions
 
 MAX_REQUESTS = 100  # The latest are kept.
 PROFILE_SAMPLE_SECONDS = 0.01

@@ -1,17 +1,11 @@
 """Which part of a model each buffer belongs to, and how much of each part is really in memory."""
 
-import ctypes
-import errno
-import mmap
-import sys
 from collections import Counter
 from typing import NamedTuple
 
 from torch import Tensor
 
 from offload import heap
-
-PAGES_AT_ONCE = 1 << 16  # The kernel's answer takes a byte for each page.
 
 
 class _Region(NamedTuple):
@@ -30,7 +24,7 @@ class Regions:
     """
 
     def __init__(self, is_paged: bool) -> None:
-        self._counts_pages = is_paged and sys.platform == "linux"
+        self._is_paged = is_paged
         self._regions: list[_Region] = []
 
     def add(self, part: str, buffer: Tensor, within: str | None = None) -> None:
@@ -48,24 +42,8 @@ class Regions:
     def measure(self) -> dict[str, int]:
         held: Counter[str] = Counter()
         for region in self._regions:
-            nbytes = _resident_bytes(region) if self._counts_pages else region.nbytes
+            nbytes = heap.resident_bytes(region.address, region.nbytes) if self._is_paged else region.nbytes
             held[region.part] += nbytes
             if region.within:
                 held[region.within] -= nbytes
         return {part: max(0, nbytes) for part, nbytes in held.items()}
-
-
-def _resident_bytes(region: _Region) -> int:
-    """By mincore(2). A region that has been unmapped has no pages, and one that a sandbox will not tell of has all."""
-    first_page = region.address // mmap.PAGESIZE
-    end_page = -(-(region.address + region.nbytes) // mmap.PAGESIZE)
-    resident_pages = 0
-    for page in range(first_page, end_page, PAGES_AT_ONCE):
-        count = min(PAGES_AT_ONCE, end_page - page)
-        flags = ctypes.create_string_buffer(count)
-        address = ctypes.c_void_p(page * mmap.PAGESIZE)
-        if heap.libc().mincore(address, ctypes.c_size_t(count * mmap.PAGESIZE), flags) == 0:
-            resident_pages += count - flags.raw.count(0)
-        elif ctypes.get_errno() != errno.ENOMEM:
-            return region.nbytes
-    return min(resident_pages * mmap.PAGESIZE, region.nbytes)  # Its first and last pages may be shared.
