@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import TextIO
@@ -54,7 +55,10 @@ class CsvFormat:
             self.needs_repair = True  # The file ends inside a quoted cell.
 
     def header(self) -> bytes:
-        return codecs.BOM_UTF8 + self._line(self._columns)  # Without the mark, Excel assumes a legacy code page.
+        """Without the byte order mark, Excel assumes a legacy code page."""
+        # A reader that takes the mark for text would take a quote that follows it for text too.
+        line = re.sub(rb'^"(\w+)"(?!")', rb"\1", self._line(self._columns))
+        return codecs.BOM_UTF8 + line
 
     def encode(self, row: Row) -> bytes:
         data = row.data if isinstance(row.data, dict) else {}
@@ -72,6 +76,8 @@ class CsvFormat:
         """The user's columns and their order are kept. Any of ours that was deleted comes back."""
         "".join(cells).encode()  # as for a row
         header = [text_cell(cell.strip()) for cell in cells]
+        recapitalized = {column.lower(): column for column in self._new_columns if column not in header}
+        header = [recapitalized.get(heading.lower(), heading) for heading in header]
         if not set(header) >= NEEDED_COLUMNS:
             raise _no_header_error()
         self._columns = header + [column for column in self._new_columns if column not in header]
@@ -120,7 +126,7 @@ def _property_columns(properties: Sequence[str]) -> dict[str, str]:
 def _find_delimiter(first_line: str) -> str:
     for delimiter in DELIMITERS:
         headings = next(csv.reader([first_line], delimiter=delimiter))
-        if {heading.strip() for heading in headings} >= NEEDED_COLUMNS:
+        if {heading.strip().lower() for heading in headings} >= NEEDED_COLUMNS:
             return delimiter
     raise _no_header_error()
 

@@ -23,11 +23,16 @@ def row_name(path: Path, output_folder: Path) -> str:
 def file_key(name: str, output_folder: Path) -> str:
     """The same for each `row_name` of one file, through whatever links."""
     real_path = os.path.realpath(output_folder / _spelled_out(name))
-    composed = unicodedata.normalize("NFC", real_path)
-    with suppress(OSError):  # macOS takes an accent as one character or as two, and Linux takes those for two files.
-        if composed != real_path and Path(composed).samefile(real_path):
-            real_path = composed
-    return _spelled_out(os.path.normcase(real_path))
+    return _spelled_out(os.path.normcase(_composed(real_path)))
+
+
+def _composed(path: str) -> str:
+    """An accent may be one character or two, and a copy from macOS may change which. Rarely they name two files."""
+    composed = unicodedata.normalize("NFC", path)
+    with suppress(OSError):
+        if composed != path and not Path(composed).samefile(path):
+            return path
+    return composed
 
 
 def _spelled_out(name: str) -> str:

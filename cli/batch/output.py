@@ -76,10 +76,12 @@ class Output:
     @contextmanager
     def continued(self, kept_rows: Iterable[SavedRow]) -> Iterator[Callable[[Row], None]]:
         """Replaces the file with one of `kept_rows`, and yields a function that adds a row and waits for the disk."""
+        lines = map(self._format.encode_saved, kept_rows)
+        first_line = next(lines, b"")  # Reading it settles the header, which the user may have changed during the load.
         with self._blaming_output(GlimmerError):
             with written_whole(self.path) as replacement:
-                replacement.write(self._format.header())
-                replacement.writelines(map(self._format.encode_saved, kept_rows))
+                replacement.write(self._format.header() + first_line)
+                replacement.writelines(lines)
             file = self.path.open("ab", buffering=0)  # A buffer would fail again as it closed, on a full disk.
 
         def append(row: Row) -> None:

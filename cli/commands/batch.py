@@ -20,7 +20,7 @@ from glimmer_local.files import writable
 def batch(
     inputs: Annotated[
         list[str],
-        typer.Argument(metavar="INPUT...", help="Images, PDFs, videos, text files, or folders of them."),
+        typer.Argument(metavar="INPUT", help="Images, PDFs, videos, text files, or folders of them."),
     ],
     prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to ask about each file.", show_default=False)],
     out: Annotated[

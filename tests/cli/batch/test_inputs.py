@@ -62,6 +62,13 @@ def test_a_file_is_the_same_from_any_working_folder(batch, model, rows, monkeypa
     ]
 
 
+def test_a_name_whose_accent_was_decomposed_by_a_copy_is_the_same_file(batch, model):
+    batch("out.csv", {"caf\xe9.txt": "1"})
+    Path("in/caf\xe9.txt").rename("in/cafe\u0301.txt")
+    batch("out.csv")
+    assert model.loads == 1
+
+
 def test_the_list_of_files_is_not_kept_in_memory(tmp_path):
     count = 500
     name_characters = 100

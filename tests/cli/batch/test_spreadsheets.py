@@ -36,7 +36,7 @@ def test_properties_are_columns_and_numbers_stay_numbers(batch, rows):
     assert row["error"] == ""
 
     batch("out.csv", {"b.txt": "{}"}, schema=schema)
-    assert Path("out.csv").read_bytes().startswith(codecs.BOM_UTF8)
+    assert Path("out.csv").read_bytes().startswith(codecs.BOM_UTF8 + b"file,")
     assert '"in/a.txt",-1.5,"猫",-3,' in Path("out.csv").read_text("utf-8")
 
 
@@ -60,7 +60,7 @@ def test_a_csv_that_a_spreadsheet_saved_again_resumes(batch, model, rows, delimi
     batch("out.csv", {"a.txt": '{"=x": "=1\\né", "n": -1.5}', "b.txt": "{}", "c.txt": "{..."}, schema=schema, status=1)
     a, b, c = rows("out.csv")
     table = [
-        ["prompt_id", "Notes", "=x", "n", "error", "file"],  # reordered, with a column added and two deleted
+        ["prompt_id", "Notes", "=x", "n", "error", "File"],  # reordered, with a column added and two deleted
         *([row["prompt_id"], "", "", "", row["error"], row["file"]] for row in (c, b)),
         [""] * 6,
         [a["prompt_id"], "checked", "=1\né", "-1,5", "", a["file"]],  # without its apostrophe
