@@ -1,4 +1,4 @@
-"""The main job, a video and a keyed server request, in the environment whose Python runs this. It needs no test extra.
+"""The main job, a video, a PDF and a keyed server, in the environment whose Python runs this. It needs no test extra.
 
 The toy model comes from the stand-in hub. A warning is a failure, since it may be of a kernel that did not compile.
 """
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+from PIL import Image
 
 sys.path.append(str(Path(__file__).parents[1]))  # It comes last, so that the installed glimmer is the one tested.
 from tests.support.checkpoints.fake_hub import serve
@@ -61,7 +62,7 @@ def check_video(path):
     assert reply["usage"]["image_tokens"] > 0, reply
 
 
-def check_server():
+def check_server(folder):
     command = [GLIMMER, "serve", "-m", MODEL, "--port", "0", "--api-key", KEY]
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -75,8 +76,39 @@ def check_server():
             schema = {"name": "choice", "schema": {"enum": ["yes"]}}
             _, answer = _ask(url, KEY, response_format={"type": "json_schema", "json_schema": schema})
             assert json.loads(answer) == "yes", answer
+            check_other_routes(url)
+            check_commands_as_clients(url, folder)
         finally:
             server.kill()
+
+
+def check_other_routes(url):
+    question = [{"role": "user", "content": "Hello"}]
+    bodies = {
+        "/v1/messages": {"messages": question, "temperature": 0},
+        "/v1/responses": {"input": question, "temperature": 0},
+        "/api/chat": {"messages": question, "options": {"temperature": 0}, "stream": False},
+    }
+    for path, body in bodies.items():
+        request = urllib.request.Request(url + path, json.dumps(body).encode(), {"x-api-key": KEY})
+        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+            assert b"Hello! How can I help?" in response.read(), path
+    with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+        assert b"<html" in response.read()
+
+
+def check_commands_as_clients(url, folder):
+    pdf = folder / "two.pdf"
+    Image.new("RGB", (56, 56), "red").save(pdf, save_all=True, append_images=[Image.new("RGB", (56, 56), "blue")])
+    reply = chat("--file", pdf, "--pages", "2", "--max-tokens", "4", "What is this?")
+    assert reply["server"] == url, reply
+    assert reply["usage"]["image_tokens"] > 0, reply
+
+    out = folder / "out.csv"
+    image = folder / "toy" / "red-blue.png"
+    options = ["--prompt", "What is in this image?", "--temperature", "0", "-m", MODEL, "--out", out]
+    subprocess.run([GLIMMER, "batch", image, *options], check=True, timeout=TIMEOUT_SECONDS)
+    assert "Left is red and right is blue." in out.read_text(encoding="utf-8")
 
 
 def _read_url(log):
@@ -131,11 +163,12 @@ def main():
             HF_HUB_OFFLINE="0",
             HF_HUB_DISABLE_IMPLICIT_TOKEN="1",
             HF_HUB_DISABLE_TELEMETRY="1",
+            GLIMMER_CONFIG=os.devnull,
             GLIMMER_CACHE=str(folder / "cache"),
         )
         check_image(toy / "red-blue.png")
         check_video(folder / "clip.mp4")
-        check_server()
+        check_server(folder)
     check_imports()
     check_triton_fuses_quietly()
 

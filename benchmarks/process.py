@@ -1,11 +1,13 @@
 """Runs a command and asks the kernel for its peak resident set, as /usr/bin/time does."""
 
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+SETTINGS = ROOT / "benchmarks" / "settings.toml"
 GLIMMER = [sys.executable, "-m", "cli"]
 MAXRSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024  # See getrusage(2).
 
@@ -23,5 +25,6 @@ def measured(command, stdin="", env=None):
     with tempfile.TemporaryDirectory() as folder:
         peak_file = Path(folder) / "peak"
         launch = [sys.executable, "-c", LAUNCHER, peak_file, *map(str, command)]
+        env = (env or os.environ) | {"GLIMMER_CONFIG": str(SETTINGS)}
         finished = subprocess.run(launch, input=stdin, env=env, cwd=ROOT, capture_output=True, text=True)
         return finished, int(peak_file.read_text()) * MAXRSS_UNIT_BYTES

@@ -48,7 +48,8 @@ def record_output(arguments, typed_lines=()):
         sys.executable,
         ["-m", "cli", *arguments],
         cwd=DOCS.parent,
-        env=os.environ | {"TERM": "xterm"},
+        env=os.environ
+        | {"TERM": "xterm", "GLIMMER_CONFIG": str(Path(__file__).parents[1] / "benchmarks/settings.toml")},
         encoding="utf-8",
         timeout=TIMEOUT_SECONDS,
     )

@@ -151,7 +151,7 @@ def load(
     """
     name = _model_name(model)
     load_options = LoadOptions.of(options)
-    with before_loading(memory_profile) as profile_path:
+    with before_loading(memory_profile, name, load_options) as profile_path:
         path = _locate(name, load_options, on_progress, confirm_download)
         from glimmer_local.engine.load import load_path
 

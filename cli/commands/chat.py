@@ -21,7 +21,7 @@ from cli.parsing import Command
 from cli.render.reply import closing_line, show_reply
 from cli.render.terminal import Terminal, command
 from glimmer_local import InputError
-from glimmer_local.options import RequestOptions, Strength
+from glimmer_local.options import RequestOptions, Strength, default_model
 from glimmer_local.profile_file import before_loading
 
 CONTEXT_SIZE = re.compile(r"\d{3,}|\d+[Kk]")
@@ -78,7 +78,7 @@ def chat(
             raise InputError("--continue and --resume each name a conversation. Give only one.")
         files = in_order_given(ctx.meta["flags"], {"image": image, "video": video, "file": file})
         _refuse_to_overwrite(memory_profile, [resume, *(path for _, path in files)])
-        with before_loading(memory_profile):
+        with before_loading(memory_profile, loading["model"] or default_model()):
             attached = open_attachments(files, pages, loading["text_only"])
             conversation = _start_conversation(resume, continues, system, request["reasoning"])
             text = _read_question(terminal, prompt, has_files=bool(files))

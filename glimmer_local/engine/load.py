@@ -51,15 +51,6 @@ from offload.plan import Plan
 from quantized.kernels import select
 
 
-class _RecordedModel(Model):
-    def close(self) -> None:
-        """Unloading leaves the run going, and closing ends it."""
-        try:
-            super().close()
-        finally:
-            self._memory.end_run()
-
-
 def load_path(
     model: str,
     path: Path,
@@ -83,7 +74,7 @@ def load_path(
     # No one is there to watch a later load, or to agree to a download.
     load_again = partial(load, lambda _: None, lambda *_: False, prompts=loaded.engine.prompts)
     try:
-        return _RecordedModel(loaded, load_again)
+        return Model(loaded, load_again)
     finally:
         del loaded  # for the reason that ends `_load`
 

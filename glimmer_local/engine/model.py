@@ -123,9 +123,11 @@ class Model:
         if engine is None:  # The weights are not needed yet, and their memory is free.
             reserve = self._memory.require if alone else reserve_within(room_bytes)
             preparer = Preparer(prompts, self.context, reserve, (), math.inf if alone else room_bytes)
-            return preparer.prepare(messages, tools, request)
+            with self._memory.noting_refusals():
+                return preparer.prepare(messages, tools, request)
         if not alone:
-            return engine.prepare_beside(messages, tools, request, room_bytes, self.spare_bytes)
+            with self._memory.noting_refusals():
+                return engine.prepare_beside(messages, tools, request, room_bytes, self.spare_bytes)
         with self._lock:
             prepared = self._prepare_beside_open_stream(engine, messages, tools, request)
             self._cancel()
@@ -245,9 +247,14 @@ class Model:
     def close(self) -> None:
         """Cancel any running request, and give the memory back."""
         with self._lock:
-            self.unload()
+            if self._prompts is None:
+                return
             self._prompts = None
             self._load_again = _closed
+            try:
+                self.unload()
+            finally:
+                self._memory.end_run()
 
     def __enter__(self) -> Self:
         return self
