@@ -280,6 +280,9 @@ def test_smolvlm_is_served_with_images_and_schemas_but_without_tools_or_reasonin
         completion = ask_openai(server, stream=False, messages=question, response_format=response_format)
         assert json.loads(completion.choices[0].message.content).keys() == {"city"}
 
+        assert server.call("/api/show", {})["capabilities"] == ["completion", "vision"]
+        assert server.call("/api/generate", {})["done_reason"] == "load"
+
         with pytest.raises(openai.BadRequestError, match="takes no tools"):
             ask_openai(server, stream=False, messages=user("Hello"), tools=[OPENAI_WEATHER])
         with pytest.raises(openai.BadRequestError, match="does not reason"):

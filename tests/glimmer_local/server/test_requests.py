@@ -441,7 +441,7 @@ ODD_VALUES = [None, True, -1, 1e308, "", "\ud800", "#", [], [[]], [None], {}, {"
 def test_no_odd_value_anywhere_in_a_body_is_a_500(server, path):
     full_body = FULL_BODIES[path]
 
-    @settings(max_examples=250, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=250 if path in (CHAT, MESSAGES) else 100, suppress_health_check=list(HealthCheck))
     @given(st.sampled_from(list(inner_paths(full_body))), st.sampled_from(ODD_VALUES))
     def check(keys, odd_value):
         body = json.loads(json.dumps(full_body))

@@ -2,10 +2,12 @@
 
 import json
 import re
+from functools import partialmethod
 
 import pytest
 
 from glimmer_local import load
+from glimmer_local.server.service import Endpoint
 from tests.support.documents import pdf_bytes
 from tests.support.serving import BOUNDED_SCHEMA, OPENAI_WEATHER, invoke, script, serve_model, turn, user
 
@@ -129,6 +131,13 @@ def test_the_model_is_listed_and_shown(client, model):
     shown = client.show("any")
     assert shown.capabilities == ["completion", "vision", "tools", "thinking"]
     assert shown.modelinfo[f"{shown.modelinfo['general.architecture']}.context_length"] == model.context
+
+
+def test_each_alias_is_listed_with_one_tag(model, monkeypatch):
+    monkeypatch.setattr(Endpoint, "server_for", partialmethod(Endpoint.server_for, aliases=["a", "b:7b"]))
+    with serve_model(model) as server:
+        listed = server.call("/api/tags")["models"]
+    assert [entry["name"] for entry in listed] == ["toy:latest", "a:latest", "b:7b"]
 
 
 def test_the_version_is_dotted_integers(server):
