@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple, cast, get_args
 
 import typer
 
-from glimmer_local import InputError, RequestKeywords, options
+from glimmer_local import InputError, RequestKeywords, check_schema, options
 from glimmer_local.files import read_text_file
 from glimmer_local.options import Strength
 
@@ -202,9 +202,14 @@ class Shared(NamedTuple):
 def _read_schema(path: str) -> object:
     text = read_text_file(path)
     try:
-        return json.loads(text)
+        schema = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"--schema needs a JSON schema, and {path} is not valid JSON: {error}.") from error
+    try:
+        check_schema(schema)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return schema
 
 
 def keywords(kind: type[options.LoadOptions], arguments: dict[str, Any]) -> None:

@@ -4,13 +4,13 @@ Importing this package is quick. Each function checks its arguments first and im
 mistake is reported before torch is imported.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from os import PathLike, environ, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Unpack, get_args
 
 from glimmer_local.errors import (
     CheckpointError,
@@ -41,6 +41,7 @@ from glimmer_local.options import (
     PackedFormat,
     RequestKeywords,
     RequestOptions,
+    checked_object,
     default_model,
 )
 from glimmer_local.profile_file import before_loading
@@ -113,6 +114,7 @@ __all__ = [
     "attachment",
     "bench",
     "cached_models",
+    "check_schema",
     "diagnose",
     "evaluate",
     "load",
@@ -296,6 +298,15 @@ def plan_removal(model: str) -> "Removal":
     from glimmer_local.tasks.models import removal
 
     return removal.plan_removal(model)
+
+
+def check_schema(schema: Mapping[str, Any]) -> None:
+    """Raise InputError if an answer cannot be held to this JSON schema. It needs no model."""
+    from glimmer_local.reply.grammars import answer_grammar
+    from glimmer_local.reply.matchers import check_grammars
+    from glimmer_local.reply.schema_limits import GrammarBudget
+
+    check_grammars({"The schema": answer_grammar(checked_object(schema, "The schema"), GrammarBudget())})
 
 
 def _model_name(model: str | PathLike[str] | None) -> str:

@@ -38,7 +38,6 @@ def batch(
     from cli.batch.output import Output
     from cli.batch.question import Question
     from cli.batch.run import run_batch
-    from cli.batch.schema import check_schema
     from cli.batch.walk import walk
     from cli.batch.worklist import Worklist
 
@@ -50,8 +49,6 @@ def batch(
         if pages is not None:
             parse_pages(pages)
         question = Question(prompt, system, pages, request)
-        if schema and question.schema is not None:
-            check_schema(question.schema, schema)
         output = Output(out, question.schema)
         _check_profile(memory_profile, [out, schema])
 

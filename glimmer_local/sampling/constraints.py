@@ -19,8 +19,9 @@ from glimmer_local.prompt.control_tokens import END_OF_MESSAGE, END_OF_TURN, MES
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
 from glimmer_local.reply.grammars import answer_grammar, call_grammar
+from glimmer_local.reply.matchers import check_grammars
 from glimmer_local.reply.schema_limits import GrammarBudget
-from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammars
+from glimmer_local.sampling.grammar_masks import GrammarMasks
 
 # The most memory that checking, compiling and running one request's grammars takes, within the limits on schemas.
 # Measured on Muse Glimmer's vocabulary: about 7 MiB for a usual schema, and up to 62 MiB for a large one with a long

@@ -48,7 +48,7 @@ def test_a_folder_with_nothing_to_read_is_refused(batch):
 
 @pytest.mark.parametrize("schema", [[], {"type": "objekt"}, {"$ref": "#/nowhere"}, {"uniqueItems": True}])
 def test_a_bad_schema_is_refused_before_any_load(batch, model, schema):
-    assert "The schema" in batch("out.csv", {"a.txt": "1"}, schema=schema, status=2)
+    assert "schema.json: " in batch("out.csv", {"a.txt": "1"}, schema=schema, status=2)
     assert model.loads == 0
 
 

@@ -5,8 +5,9 @@ import pytest
 from glimmer_local import InputError
 from glimmer_local.prompt.tools import read_tools
 from glimmer_local.reply.grammars import call_grammar
+from glimmer_local.reply.matchers import check_grammars
 from glimmer_local.reply.schema_limits import GrammarBudget
-from glimmer_local.sampling.grammar_masks import GrammarMasks, check_grammars
+from glimmer_local.sampling.grammar_masks import GrammarMasks
 from tests.support.serving import invoke
 
 TOY_VOCABULARY = 768

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from glimmer_local import InputError, load
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.tools import read_tools
+from glimmer_local.reply import matchers
 from glimmer_local.sampling import grammar_masks
 from glimmer_local.sampling.constraints import Constraints
 from tests.support.commands import ROOT
@@ -141,7 +142,7 @@ def test_a_schema_like_a_real_agents_is_admitted(name, request_with):
 
 
 def test_a_long_string_with_a_max_length_outlasts_the_limit_on_lexer_states(tokenizer, monkeypatch):
-    monkeypatch.setitem(grammar_masks.PARSER_LIMITS, "max_lexer_states", 1500)
+    monkeypatch.setitem(matchers.PARSER_LIMITS, "max_lexer_states", 1500)
     grammar = constraints(**as_answer(string(maxLength=10_000))).recipients["user"]
     masks = grammar_masks.GrammarMasks(tokenizer, TOY_VOCABULARY).masks(grammar)
     allowed, may_end = next(masks)
