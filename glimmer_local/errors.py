@@ -36,6 +36,10 @@ class ContextError(DoesNotFitError):
         self.tokens = tokens
         self.context = context
 
+    def without_detail(self) -> str:
+        """The message without the documents' names, which may be a prompt's own words."""
+        return " ".join(str(self).replace(self.detail, "").split())
+
 
 class MustWaitError(DoesNotFitError):
     """Work that does not fit beside the running request, and may fit once that has ended."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.engine.memory_guard import MemoryGuard
-from glimmer_local.engine.prepare import Prepared, Preparer, reserve_within, too_long
+from glimmer_local.engine.prepare import Prepared, Preparer, Reserve, reserve_within, too_long
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sequence import Sequence
 from glimmer_local.engine.speculate import Speculator, decode
@@ -64,7 +64,7 @@ class Engine:
 
     def prepare(self, messages: object, tools: object, options: RequestOptions) -> Prepared:
         """Check and tokenize a request, while no other is running."""
-        preparer = Preparer(self.prompts, self.context, self.memory.require, self.runner.image_cache, math.inf)
+        preparer = self._preparer(self.memory.require, math.inf)
         with self.memory.running("prefill"):
             return preparer.prepare(messages, tools, options)
 
@@ -72,8 +72,7 @@ class Engine:
         self, messages: object, tools: object, options: RequestOptions, room_bytes: float, spare_bytes: float
     ) -> Prepared:
         """The same, but it touches nothing that a running request uses. No step may take more than `room_bytes`."""
-        reserve = reserve_within(room_bytes)
-        preparer = Preparer(self.prompts, self.context, reserve, self.runner.image_cache, min(room_bytes, spare_bytes))
+        preparer = self._preparer(reserve_within(room_bytes), min(room_bytes, spare_bytes))
         return preparer.prepare(messages, tools, options)
 
     def generate(self, request: Prepared) -> Generator[Event, None, None]:
@@ -98,6 +97,12 @@ class Engine:
     ) -> Generator[Progress | Benchmark, None, None]:
         with self.memory.running("prefill"):
             yield from measure(self.runner, prompt_tokens, new_tokens, rounds, latencies, transient_bytes)
+
+    def _preparer(self, reserve: Reserve, max_check_bytes: float) -> Preparer:
+        runner = self.runner
+        return Preparer(
+            self.prompts, self.context, reserve, runner.image_cache, max_check_bytes, runner.schedule.segment_bytes
+        )
 
     def _reply(self, request: Prepared) -> Generator[Event, None, Finished]:
         prompt = request.prompt

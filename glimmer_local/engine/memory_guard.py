@@ -185,7 +185,7 @@ class MemoryGuard:
         """Make room to decode a picture: at its full size, or if that cannot be, at a smaller one."""
         sizes = [picture, *picture.shrunk()]
         chosen = next((size for size in sizes if self._make_room(cost(size))), sizes[-1])
-        self.require(cost(chosen), f"Decoding {picture.name}", DECODING_REMEDY)
+        self.require(cost(chosen), f"{picture.name}: decoding it", DECODING_REMEDY)
         if chosen is not picture:
             _warn(f"{picture.name} is decoded at 1/{chosen.shrink} of its width and height, to fit the budget.")
         return chosen

@@ -97,6 +97,7 @@ class Model:
             DoesNotFitError: The prompt is longer than the context.
         """
         with self._lock:
+            self.reload()
             prepared = self.prepare(as_messages(messages, images), tools, **options)
             for reason in prepared.left_out:
                 warnings.warn(f"Left out of an earlier turn: {reason}", GlimmerWarning, stacklevel=2)
@@ -122,7 +123,7 @@ class Model:
         engine = self._engine
         if engine is None:  # The weights are not needed yet, and their memory is free.
             reserve = self._memory.require if alone else reserve_within(room_bytes)
-            preparer = Preparer(prompts, self.context, reserve, (), math.inf if alone else room_bytes)
+            preparer = Preparer(prompts, self.context, reserve, (), math.inf if alone else room_bytes, segment_bytes=0)
             with self._memory.noting_refusals():
                 return preparer.prepare(messages, tools, request)
         if not alone:
@@ -243,6 +244,11 @@ class Model:
                 self._device.close()  # first, so that no copy is under way when the weights are dropped
                 self._engine = None
                 self._resources.close()
+
+    def reload(self) -> None:
+        """Load the weights again now, if they have been unloaded."""
+        with self._lock:
+            self._require_engine()
 
     def close(self) -> None:
         """Cancel any running request, and give the memory back."""

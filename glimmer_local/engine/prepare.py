@@ -1,5 +1,6 @@
 """Checks and tokenizes a request. Each step reserves its memory first, and a huge prompt is refused cheaply."""
 
+import math
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from glimmer_local.errors import ContextError, MustWaitError
 from glimmer_local.media.picture import Picture
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder, ReadMessages
-from glimmer_local.prompt.messages import strings_of, texts_of
+from glimmer_local.prompt.messages import require_list, strings_of, texts_of
 from glimmer_local.prompt.tools import Tool, read_tools
 from glimmer_local.sampling.constraints import GRAMMAR_WORK_BYTES, Constraints
 from glimmer_local.units import format_bytes
@@ -18,6 +19,7 @@ ROUGH_COUNT_MARGIN = 1.01
 MAX_TOKENS_PER_CHARACTER = 4
 # Escaping and the template hold a few copies of the text, at four bytes a character if it has an emoji.
 RENDERING_BYTES_PER_CHARACTER = 32
+PREFILL_MARGIN_BYTES = 16 << 20  # for the prompt's ids, and for what the process grows by before a picture's turn
 DOCUMENTS_NAMED = 3  # in the message that refuses a prompt
 
 # It is given a number of bytes, the work that needs them and a remedy. It raises DoesNotFitError if they are lacking.
@@ -46,9 +48,12 @@ class Preparer:
     reserve: Reserve
     encoded: Container[bytes]  # the digests of the images whose features are cached
     max_check_bytes: float  # A picture that takes more to decode is not checked until the request runs.
+    segment_bytes: int  # what prefill holds as it decodes a picture
 
     def prepare(self, messages: object, tools: object, options: RequestOptions) -> Prepared:
         declared_tools = read_tools(tools)
+        if (count := len(require_list(messages))) > self._counting_limit:  # Each takes a token or more.
+            raise too_long(count, self.context, rough=True)
         read = self.prompts.read(messages, self.context, self._check_picture, self._reserve_for_opening)
         if _has_grammar(options, declared_tools):
             self.reserve(GRAMMAR_WORK_BYTES, "Enforcing a schema", "Raise --vram-budget")
@@ -58,6 +63,11 @@ class Preparer:
         prompt = self._tokenize(read, declared_tools, options)
         callable_tools = {} if options.tool_choice == "none" else declared_tools
         return Prepared(prompt, options, callable_tools, constraints, tuple(read.left_out))
+
+    @property
+    def _counting_limit(self) -> int:
+        """A prompt whose rough count is over this is refused without an exact one."""
+        return max(int(ROUGH_COUNT_MARGIN * self.context), ALWAYS_COUNTED)
 
     def _tokenize(self, read: ReadMessages, tools: dict[str, Tool], options: RequestOptions) -> Prompt:
         texts = [text for message in read.messages for text in texts_of(message)]
@@ -80,17 +90,20 @@ class Preparer:
     def _reserve_for_opening(self, nbytes: int) -> None:
         self.reserve(nbytes, "Opening an attachment", "Raise --vram-budget")
 
-    def _check_picture(self, picture: Picture) -> None:
-        """Decodes a new picture, so that damage is found before the reply begins."""
-        smallest = [picture, *picture.shrunk()][-1]
-        if smallest.decode_bytes > self.max_check_bytes or picture.digest in self.encoded:
+    def _check_picture(self, picture: Picture, is_past: bool) -> None:
+        """Decodes a new picture, so that damage or a lack of room is found while it can still be left out."""
+        assert self.prompts.images
+        needed_bytes = self.prompts.images.pixels_bytes([picture, *picture.shrunk()][-1])
+        if needed_bytes > self.max_check_bytes or picture.digest in self.encoded:
             return
-        self.reserve(smallest.decode_bytes, f"Decoding {picture.name}", DECODING_REMEDY)
-        picture.check()
+        # A past picture that passed here and then failed in prefill would fail every request of its session.
+        margin_bytes = self.segment_bytes + PREFILL_MARGIN_BYTES if is_past else 0
+        self.reserve(needed_bytes + margin_bytes, f"{picture.name}: decoding it", DECODING_REMEDY)
+        picture.check(math.inf)
 
     def _refuse_if_far_too_long(self, texts: Sequence[str], read: ReadMessages) -> None:
         """A rough count, which takes little memory and stops early, comes before the real one."""
-        limit = max(int(ROUGH_COUNT_MARGIN * self.context), ALWAYS_COUNTED)
+        limit = self._counting_limit
         count = self.prompts.image_tokens(read.media)
         if count + MAX_TOKENS_PER_CHARACTER * sum(map(len, texts)) <= limit:
             return

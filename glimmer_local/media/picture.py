@@ -109,10 +109,10 @@ class Picture:
         shorter_side = min(self.height, self.width)
         return [replace(self, shrink=factor) for factor in SHRINK_FACTORS if shorter_side >= MIN_SHRUNK_SIDE * factor]
 
-    def check(self) -> None:
+    def check(self, max_bytes: float = MAX_CHECK_BYTES) -> None:
         """Decodes the pixels and discards them, to find damage before minutes go into loading a model."""
         smallest = [self, *self.shrunk()][-1]
-        if smallest.decode_bytes <= MAX_CHECK_BYTES:
+        if smallest.decode_bytes <= max_bytes:
             grey_range(self.name, smallest._decode(), is_file=isinstance(self.source, Snapshot))
 
     def strips(self) -> Iterator[np.ndarray]:

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from glimmer_local.errors import CheckpointError, GlimmerError, InputError
+from glimmer_local.errors import CheckpointError, ContextError, GlimmerError, InputError
 from glimmer_local.events import Reply
 from glimmer_local.files import cache_folder
 from glimmer_local.profiling.file import Figures, ProfileFile, write_profile
@@ -155,6 +155,8 @@ def _without_input(error: BaseException) -> str:
     """An error's message, unless that might quote a request. Any client of a server can read its profile."""
     if isinstance(error, InputError) and not isinstance(error, CheckpointError):
         return "A message, an attachment or an option could not be used."
+    if isinstance(error, ContextError):
+        return error.without_detail()
     if isinstance(error, GlimmerError | OSError):
         return str(error)
     return type(error).__name__

@@ -32,34 +32,32 @@ class Attachments:
     videos: GlimmerVideos | None
     why_no_vision: str | None
     context: int
-    check: Callable[[Picture], None]  # raises if a picture is damaged, or too large to decode
+    check: Callable[[Picture, bool], None]  # raises if a picture, new or past, is damaged, or too large to decode
     reserve: Callable[[int], None]  # raises if there is not this much memory to open a file
     media: list[Picture | Video] = field(default_factory=list)
     document_sizes: list[str] = field(default_factory=list)  # a sentence for each, for when the prompt is too long
     _image_tokens: int = 0
 
-    def add(self, part: Mapping[str, Any], may_shorten: bool) -> tuple[list[Part], str | None]:
+    def add(self, part: Mapping[str, Any], is_past: bool) -> tuple[list[Part], str | None]:
         """The parts that stand for an attachment, and what was left out of it. If it raises, nothing is kept."""
         if not self.images:
             remedy = self.why_no_vision or "Leave out --text-only, or use a vision model."
             raise InputError(f"This model is loaded without vision. {remedy}")
         if part["type"] != "video":
-            return self._add_document(_open_document(part, self.reserve), self.images, may_shorten)
+            return self._add_document(_open_document(part, self.reserve), self.images, is_past)
         if not self.videos:
             raise InputError("This model takes no video. Use Muse Glimmer, or give a frame as an image.")
         self.media.append(Video.open(part.get("video", part.get("path"))))
         return [{"type": "video"}], None
 
-    def _add_document(
-        self, document: Document, images: ImageProcessor, may_shorten: bool
-    ) -> tuple[list[Part], str | None]:
+    def _add_document(self, document: Document, images: ImageProcessor, is_past: bool) -> tuple[list[Part], str | None]:
         pages = list(document.pages)
         tokens = [images.tokens(page) for page in pages]
         left_out = None
         if document.is_paged and sum(tokens) >= self.context:
             size = _describe_size(document, tokens)
-            if not may_shorten:
-                message = f"{size} The context holds {self.context:,}."
+            if not is_past:
+                message = f"{size} The context holds only {self.context:,} tokens."
                 remedy = "Choose fewer with --pages, lower --image-max-tokens or raise --context."
                 raise ContextError(f"{message} {remedy}", sum(tokens), self.context, detail=size)
             kept = _count_within(tokens, self.context // 2)
@@ -68,7 +66,7 @@ class Attachments:
 
         if self._image_tokens + sum(tokens) < self.context:  # Otherwise the prompt is about to be refused.
             for page in pages:
-                self.check(page)
+                self.check(page, is_past)
         self._image_tokens += sum(tokens)
         self.media += pages
         if document.is_paged:

@@ -72,7 +72,7 @@ class PromptBuilder:
         self,
         messages: object,
         context: int,
-        check: Callable[[Picture], None] = lambda _: None,
+        check: Callable[[Picture, bool], None] = lambda *_: None,
         reserve: Callable[[int], None] = lambda _: None,
     ) -> ReadMessages:
         """Checks the messages and opens their attachments. `Attachments` says what `check` and `reserve` do."""

@@ -143,7 +143,7 @@ class MessageReader:
 
     def _read_attachment(self, part: Mapping[str, Any]) -> list[Part]:
         try:
-            parts, left_out = self._attached.add(part, may_shorten=not self._is_new)
+            parts, left_out = self._attached.add(part, is_past=not self._is_new)
         except (InputError, DoesNotFitError) as error:
             if self._is_new or isinstance(error, MustWaitError):
                 raise

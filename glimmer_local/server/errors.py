@@ -23,7 +23,8 @@ class ApiError(GlimmerError):
         if isinstance(error, ApiError):
             return cls(error.status, str(error), error.overflow, error.logged_reason)
         if isinstance(error, ContextError):
-            return cls(400, str(error), ContextError("", error.tokens, error.context, error.detail))
+            overflow = ContextError("", error.tokens, error.context, error.detail)
+            return cls(400, str(error), overflow, cause=error.without_detail())
         if isinstance(error, DoesNotFitError) and error.__cause__:  # an allocation failed
             return cls(503, "The server ran out of memory. Its log has the details.", cause=str(error))
         if isinstance(error, DoesNotFitError):

@@ -31,7 +31,7 @@ from glimmer_local.server.uploads import Uploads
 KEEP_ALIVE_S = 3.0
 PIECE_CHARACTERS = 1 << 16  # A whole reply that is longer than this is sent in pieces.
 STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "5"}}
 
 
 def error_response(scope: Scope, dialect: Dialect, error: ApiError) -> Response:

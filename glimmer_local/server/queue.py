@@ -21,7 +21,7 @@ from queue import Empty, SimpleQueue
 
 from glimmer_local.engine.model import Model
 from glimmer_local.engine.prepare import Prepared
-from glimmer_local.errors import InputError, MustWaitError
+from glimmer_local.errors import DoesNotFitError, InputError, MustWaitError
 from glimmer_local.events import Event, Finished, Progress, Reply
 from glimmer_local.server.body import Body
 from glimmer_local.server.errors import ApiError, shutting_down
@@ -227,12 +227,31 @@ class RequestQueue:
         with self._spare_memory:
             if job.is_over:
                 return
-            self._model.reserve(job.body.parsing_bytes, "Reading the body", "Send less, or raise --vram-budget")
-            prepared, only_prefills = self._prepare(job, alone=True)
+            prepared, only_prefills = self._prepare_alone(job)
         if job.is_over:
             return
         self._running = job
-        # An unloaded model is loaded here. The job has been accepted, so its stream is kept alive meanwhile.
+        if not self._model.loaded:  # The job has been accepted, so its stream is kept alive meanwhile.
+            del prepared  # It is made again, since less will fit beside the weights.
+            self._reload()
+            with self._spare_memory:
+                if job.is_over:
+                    return
+                prepared, only_prefills = self._prepare_alone(job)
+        self._generate(job, prepared, only_prefills)
+
+    def _prepare_alone(self, job: Job) -> tuple[Prepared, bool]:
+        self._model.reserve(job.body.parsing_bytes, "Reading the body", "Send less, or raise --vram-budget")
+        return self._prepare(job, alone=True)
+
+    def _reload(self) -> None:
+        try:
+            self._model.reload()
+        except DoesNotFitError as error:
+            message = "The model cannot be loaded again while its memory is taken. Free that, and try again."
+            raise ApiError(503, message, cause=str(error)) from None
+
+    def _generate(self, job: Job, prepared: Prepared, only_prefills: bool) -> None:
         with closing(self._model.run(prepared)) as events:
             for event in self._guarding_spare_memory(events):
                 if isinstance(event, Finished):

@@ -10,6 +10,7 @@ from glimmer_local.server.body import ASCII_COPIES, Body
 from glimmer_local.server.errors import CLIENT_LEFT, ApiError, shutting_down
 
 MAX_BODY_BYTES = 64 * 10**6
+MAX_VALUES = 500_000  # This bounds the time that a body takes, and beside a GPU its memory.
 MAX_UPLOADS = 128
 SILENCE_S = 60.0
 
@@ -37,6 +38,8 @@ class Uploads:
                 raise ApiError(CLIENT_LEFT, "The client left before its body was complete.")
             body.write(message["body"])
             self._check_size(body.nbytes, body.parsing_bytes)
+            if body.values > MAX_VALUES:
+                raise ApiError(413, f"The body is over the limit of {MAX_VALUES:,} JSON keys and values. Send fewer.")
             if not message.get("more_body", False):
                 return
 

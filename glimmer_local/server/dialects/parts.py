@@ -7,7 +7,7 @@ message and replaces with a note in the history. So too with the text of a part,
 import math
 from typing import Any
 
-from glimmer_local.prompt.messages import UNREADABLE
+from glimmer_local.prompt.messages import UNDECODED_BYTE, UNREADABLE
 
 MAX_ATTACHMENTS = 100
 ATTACHMENTS_DROPPED_AT_ONCE = 25  # Dropping one more at each turn would change the prefix each time.
@@ -20,6 +20,8 @@ Part = dict[str, Any]
 
 
 def text_part(text: object) -> Part:
+    if isinstance(text, str):  # In JSON these are halves of emoji, which the Python API would take for stray bytes.
+        text = UNDECODED_BYTE.sub("\N{REPLACEMENT CHARACTER}", text)
     return {"type": "text", "text": text}
 
 

@@ -201,5 +201,5 @@ def test_a_file_that_is_read_whole_has_a_limit_of_its_own(model, monkeypatch):
 def test_a_tile_far_larger_than_its_image_is_counted(model):
     """libtiff allocates a whole tile, however little of it the image uses."""
     data = tiff(RED_BLUE[None], 2, deflate=True, TILEWIDTH=1 << 20, TILELENGTH=1 << 20)
-    with pytest.raises(DoesNotFitError, match="Decoding The image takes"):
+    with pytest.raises(DoesNotFitError, match="The image: decoding it takes"):
         model.chat(ask(QUESTION, data))

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from glimmer_local import ContextError, GlimmerWarning, InputError, load
+from glimmer_local.media.glimmer_images import GlimmerImages
+from glimmer_local.media.picture import Picture
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.server.dialects.parts import ATTACHMENTS_DROPPED_AT_ONCE, MAX_ATTACHMENTS
 from tests.support.commands import ask
@@ -56,9 +58,9 @@ def after_a_call(path, content, **more):
 def test_half_an_emoji_is_replaced_wherever_it_is(prompt_for, path):
     assert "Cut \ufffd\n" in prompt_for(after_a_call(path, f"Cut {HALF_AN_EMOJI}"), path)
     tools = [{"name": "read", "description": f"Reads {HALF_AN_EMOJI}"}]
-    text = prompt_for(user(f"Asks {HALF_AN_EMOJI}"), path, tools=tools)
+    text = prompt_for(user(f"\udcc1 Asks {HALF_AN_EMOJI}"), path, tools=tools)
     assert "Reads \ufffd" in text
-    assert "Asks \ufffd" in text
+    assert "\ufffd Asks \ufffd" in text
 
 
 def test_a_failed_status_reads_as_is_error_does(prompt_for):
@@ -87,6 +89,7 @@ def test_a_long_pdf_is_refused_with_its_pages_and_tokens(server, path):
     part = file_part(path, pdf_bytes(["red"] * 300, size=(200, 200)))
     refusal = server.call(path, {"messages": user([part])}, expect=400)
     assert "report.pdf has 300 pages, which take 4,800 tokens" in refusal["error"]["message"]
+    assert "report.pdf" not in str(server.call("/v1/profile"))
 
 
 def test_of_a_long_pdf_in_the_history_the_first_pages_are_seen(toy):
@@ -127,6 +130,18 @@ def test_a_past_image_that_is_cut_short_becomes_a_note(prompt_for, photo):
     text = prompt_for(after_a_call(CHAT, [file_part(CHAT, photo.read_bytes()[:5000], "cat.jpg")]))
     assert "[Left out: " in text
     assert "[patch]" not in text
+
+
+def test_a_past_image_is_checked_for_damage_however_large_it_is(prompt_for, monkeypatch):
+    monkeypatch.setattr(Picture.check, "__defaults__", (0,))
+    assert "[Left out: " in prompt_for(after_a_call(CHAT, [file_part(CHAT, png_bytes()[:200])]))
+
+
+def test_a_past_image_that_can_be_decoded_but_not_resized_within_the_budget_becomes_a_note(
+    prompt_for, model, monkeypatch
+):
+    monkeypatch.setattr(GlimmerImages, "pixels_bytes", lambda *_: model.budget_bytes)
+    assert "more than the budget has left" in prompt_for(after_a_call(CHAT, [file_part(CHAT, png_bytes())]))
 
 
 def test_past_the_limit_on_images_the_oldest_are_left_out(server):

@@ -17,6 +17,7 @@ from glimmer_local import ContextError, load
 from glimmer_local.engine.model import Model
 from glimmer_local.engine.prepare import Preparer
 from glimmer_local.server.body import Body
+from glimmer_local.server.queue import RequestQueue
 from glimmer_local.server.uploads import MAX_UPLOADS
 from tests.support.commands import GLIMMER, ROOT
 from tests.support.serving import CHAT, MESSAGES, PATIENCE_S, Client, read_response, serve_model, user
@@ -102,6 +103,9 @@ WORST_BODIES = {
     "text with one emoji": past_content(json.dumps("a " * 300_000 + EMOJI, ensure_ascii=False).encode()),
     "text with an escaped emoji": past_content(json.dumps("a\n" * 300_000 + EMOJI).encode()),
     "an image": past_content(b'["%s"]' % (b"A" * 600_000)).replace(b'"content": [', b'"images": [', 1),
+    "an image and then an emoji": history_of(
+        f'{{"role": "user", "images": ["{"A" * 600_000}"], "content": "\N{SNOWMAN}{EMOJI}"}},'.encode()
+    ),
     "empty messages": history_of(b"{}," * 2000),
     "numbers for messages": history_of(b"0," * 2000),
     "numbers for parts": past_content(b"[%s0]" % (b"0," * 2000)),
@@ -142,6 +146,24 @@ def test_the_cost_of_a_body_does_not_depend_on_where_the_network_cuts_it():
             body.write(data[cut:])
             costs.add(body.parsing_bytes)
     assert len(costs) == 1
+
+
+def test_one_accent_does_not_make_a_body_of_images_cost_twice_as_much(model, monkeypatch):
+    monkeypatch.setattr(RequestQueue, "room_in_turn", lambda _: 6 * 10**6)
+    with serve_model(model) as server:
+        server.call(CHAT, {"messages": user("café"), "max_tokens": 1, "user": "A" * 10**6})
+
+
+def test_a_body_with_too_many_values_is_a_413_at_any_budget(server):
+    assert "500,000 JSON" in server.call(CHAT, history_of(b"{}," * 300_000), expect=413)["error"]["message"]
+
+
+def test_a_reload_that_finds_its_memory_taken_is_a_503_and_the_next_may_succeed(server, model, monkeypatch):
+    model.unload()
+    with monkeypatch.context() as patch:
+        patch.setattr("offload.ram.capacity", lambda: (0, 1 << 30))
+        assert "loaded again" in server.call(CHAT, HELLO, expect=503)["error"]["message"]
+    assert server.status(CHAT, HELLO) == 200
 
 
 def test_log_probabilities_that_outgrow_the_budget_are_a_413(endless, monkeypatch):

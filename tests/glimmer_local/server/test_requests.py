@@ -311,7 +311,7 @@ def with_schema(schema):
         (CHAT, with_schema({"not": {"type": "string"}}), "cannot be enforced"),
         (CHAT, with_schema({"not": {}, "x-guidance": {"lenient": True}}), "cannot be enforced"),
         (CHAT, {"response_format": {"type": "grammar"}}, "response_format"),
-        (CHAT, {"messages": user("\udce9")}, "UTF-8"),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "honour the edit"),
         (CHAT, {"messages": user([image_url_part("data:image/png;base64,AAAA")])}, "not an image"),
         (
             CHAT,

@@ -58,14 +58,14 @@ class ChoiceFields(Fields):
 
 
 class KeptTurns(Fields):
-    type: Literal["all", "thinking_turns"]
+    type: str  # "all" has no value
     value: Count | None = None
 
 
 class ClearThinking(Fields):
     """Claude Code sends this edit with every request. The other edits are not honoured."""
 
-    type: Annotated[str, Field(pattern="^clear_thinking")]
+    type: str
     keep: Literal["all"] | KeptTurns = "all"
 
 
@@ -101,6 +101,9 @@ def read_request(body: object) -> Request:
     for message in fields.messages:
         messages += _read_message(message)
     limit_attachments(messages)
+    for edit in fields.context_management.edits:
+        if not edit.type.startswith("clear_thinking"):
+            raise InputError(f"glimmer cannot honour the edit {edit.type!r:.60} in context_management. Leave it out.")
     kept_turns = [edit.keep.value for edit in fields.context_management.edits if edit.keep != "all"]
     return Request(
         messages=messages,
