@@ -45,10 +45,10 @@ def _find_server(
         if keeps_profile:
             reasons[entry.url] = "--memory-profile needs a load of its own"
         elif differing := entry.differing(loading):
-            reasons[entry.url] = f"it has another {' and '.join(differing)}"
+            reasons[entry.url] = f"it has {_as_flags(differing)}"
         else:
             try:
-                remote = RemoteModel(entry.url, entry.token)
+                remote = RemoteModel(entry.url, entry)
             except GlimmerError:
                 reasons[entry.url] = "it does not answer"
                 continue
@@ -64,7 +64,7 @@ def _named_server(terminal: Terminal, url: str, loading: dict[str, Any]) -> Remo
     """The server is used whatever it has loaded."""
     own = {entry.url: entry for entry in running_servers()}.get(url.replace("//localhost:", "//127.0.0.1:"))
     if own:
-        remote = RemoteModel(own.url, own.token)
+        remote = RemoteModel(own.url, own)
         unused = [flag for flag in own.differing(loading) if flag != "--model" or loading["model"]]
     else:
         remote = RemoteModel(url)
@@ -72,6 +72,10 @@ def _named_server(terminal: Terminal, url: str, loading: dict[str, Any]) -> Remo
     if unused:
         terminal.say(f"The server keeps its own {' and '.join(unused)}.", "yellow", "Warning: ")
     return remote
+
+
+def _as_flags(values: dict[str, str]) -> str:
+    return " ".join(f"{flag} {value}" for flag, value in values.items())
 
 
 def _checked_url(server: str) -> str:

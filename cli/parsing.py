@@ -12,6 +12,11 @@ from typer.core import TyperCommand, TyperGroup
 from cli.settings import ONE_RUN_ONLY, Option, Options, SettingsFile, plain_message
 from glimmer_local import GlimmerError
 
+OLLAMA_COMMANDS = {
+    "run": "Use `glimmer chat -m MODEL`.",
+    "ps": "A running server shows its model and its memory on the page at its own address.",
+}
+
 
 class Command(TyperCommand):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -63,6 +68,11 @@ class Command(TyperCommand):
 class Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
         return _without_switch_types(super().get_params(ctx))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args and args[0] in OLLAMA_COMMANDS and not ctx.resilient_parsing:
+            ctx.fail(f"There is no command {args[0]}. {OLLAMA_COMMANDS[args[0]]}")
+        return super().resolve_command(ctx, args)
 
 
 @cache

@@ -21,6 +21,8 @@ REASONING_ARGUMENT = re.compile(r"/(?:set +)?reasoning +(\w*)")
 OPTION_NAME = re.compile(r"/set +([\w-]*)")
 OPTION_VALUE = re.compile(r"/set +[\w-]+ +(\w*)")
 PATH_START = re.compile(r"""(?:^| )['"]?""")
+BLOCK_QUOTES = '"""'  # As in Ollama, they go around a message of several lines.
+BLOCK = re.compile(r'"""((?:(?!""").)*)"""\s*', re.DOTALL)
 MENU_LINES = 6
 
 
@@ -65,9 +67,17 @@ def make_editor(commands: Mapping[str, str], keeps_history: bool) -> "PromptSess
         event.current_buffer.insert_text("\n")
 
     @keys.add("enter")
-    def send_unless_after_a_backslash(event: KeyPressEvent) -> None:
+    def send_unless_unfinished(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if buffer.document.text_before_cursor.endswith("\\"):
+        if buffer.text.startswith(BLOCK_QUOTES):
+            if block := BLOCK.fullmatch(buffer.text):
+                buffer.text = block[1].strip("\n")
+                buffer.validate_and_handle()
+            elif BLOCK_QUOTES in buffer.text.removeprefix(BLOCK_QUOTES):  # It is code that begins with a docstring.
+                buffer.validate_and_handle()
+            else:
+                buffer.insert_text("\n")
+        elif buffer.document.text_before_cursor.endswith("\\"):
             buffer.delete_before_cursor()
             buffer.insert_text("\n")
         else:

@@ -26,6 +26,7 @@ NAMES = (
 CONVERSATION_NAMES = ("reasoning", "system")  # These are saved with the conversation, and have commands of their own.
 DEFAULT = "default"
 # Ollama's habit is `/set parameter top_k 40`.
+OLLAMA_NAMES = {"num-ctx": "context", "num-predict": "max-tokens", "repeat-penalty": "repetition-penalty"}
 ASSIGNMENT = re.compile(r"(?:parameter\s+)?(?:--)?(?P<name>[^\s=]*)\s*=?\s*(?P<value>.*)", re.DOTALL)
 
 
@@ -34,6 +35,9 @@ def split_assignment(argument: str) -> tuple[str, str]:
     match = ASSIGNMENT.fullmatch(argument)
     assert match  # Each of the pattern's parts may be empty.
     name = match["name"].lower().replace("_", "-")
+    name = OLLAMA_NAMES.get(name, name)
+    if name == "nothink":
+        return "max-reasoning-tokens", "0"
     known = (*NAMES, *CONVERSATION_NAMES)
     if name in known:
         return name, match["value"]

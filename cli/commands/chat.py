@@ -21,7 +21,7 @@ from cli.parsing import Command
 from cli.render.reply import closing_line, show_reply
 from cli.render.terminal import Terminal, command
 from glimmer_local import InputError
-from glimmer_local.options import RequestOptions, Strength, default_model
+from glimmer_local.options import ALIASES, RequestOptions, Strength, default_model
 from glimmer_local.profile_file import before_loading
 
 CONTEXT_SIZE = re.compile(r"\d{3,}|\d+[Kk]")
@@ -76,6 +76,8 @@ def chat(
             raise InputError("--logprobs are shown only with --json. Add it.")
         if resume and continues:
             raise InputError("--continue and --resume each name a conversation. Give only one.")
+        if prompt in ALIASES and not loading["model"]:
+            terminal.say(f"{prompt} is taken as the prompt. For the model of that name, use -m {prompt}.", "yellow")
         files = in_order_given(ctx.meta["flags"], {"image": image, "video": video, "file": file})
         _refuse_to_overwrite(memory_profile, [resume, *(path for _, path in files)])
         with before_loading(memory_profile, loading["model"] or default_model()):

@@ -13,6 +13,7 @@ from cli.parsing import Command
 from cli.render.report import show, table
 from cli.render.terminal import command, printable
 from glimmer_local import GlimmerError, InputError
+from glimmer_local.remote.registry import running_servers
 from glimmer_local.units import format_bytes
 
 
@@ -81,6 +82,10 @@ def rm(
         removal = glimmer_local.plan_removal(model)
         names = " and ".join(removal.names)
         size = format_bytes(removal.freed_bytes)
+        for server in running_servers():
+            if server.model in removal.names:
+                warning = f"The server at {server.url} uses this model, and will fail when it next reads its files."
+                terminal.say(warning, "yellow", "Warning: ")
         if not yes:
             if not (sys.stdin and sys.stdin.isatty() and terminal.console.is_terminal):
                 raise InputError(f"Removing {names} would free {size}, but there is no terminal to ask in. Add --yes.")

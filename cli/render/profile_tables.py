@@ -65,7 +65,9 @@ def _cells(row: Row) -> list[Text]:
 
 
 def _phase_bars(profile: Profile) -> RenderableType:
-    whole_bytes = int(max(profile.budget_bytes or 0, profile.peak.measured or 0))
+    refusal = profile.refusal  # A load that was refused has no plan, and so only this to say what its budget was.
+    budget_bytes = profile.budget_bytes or (refusal.limit if refusal and refusal.unit == "bytes" else None)
+    whole_bytes = int(max(budget_bytes or 0, profile.peak.measured or 0))
     rows: list[list[RenderableType]] = []
     for phase in profile.phases:
         parts = {"resident": int(phase.resident.measured or 0), "transient": int(phase.transient.measured or 0)}

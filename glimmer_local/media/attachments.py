@@ -9,6 +9,7 @@ from glimmer_local.media.snapshot import Snapshot
 
 Kind = Literal["image", "video", "file"]
 
+NOT_TEXT_REMEDY = "Save it as UTF-8, or attach it as an image or a video if it is one."
 PAGED_SIGNATURES = (b"%PDF-", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # PDF, TIFF and BigTIFF
 
 
@@ -34,7 +35,7 @@ def _file_part(path: str, pages: str | None) -> dict[str, Any]:
             is_named_pdf = Path(path).suffix.lower() == ".pdf" and b"%PDF-" in start  # Its header may come late.
             if is_named_pdf or start.startswith(PAGED_SIGNATURES):
                 return _pictures_part(Snapshot(str(path), file), pages)
-            text = read_text(file, str(path)).rstrip("\n")
+            text = read_text(file, str(path), NOT_TEXT_REMEDY).rstrip("\n")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     return {"type": "text", "text": f"{Path(path).name}:\n{text}\n\n"}

@@ -17,6 +17,7 @@ from glimmer_local.errors import GlimmerError, InputError
 from glimmer_local.events import Event, Finished
 from glimmer_local.options import RequestKeywords
 from glimmer_local.remote.messages import portable_messages
+from glimmer_local.remote.registry import ServerEntry, running_servers
 from glimmer_local.remote.wire import OWNER_HEADER, POLL_HEADER, REPLY_PATH, Json, error_from_json, event_from_json
 
 STATUS_TIMEOUT_S = 10  # A reply has no deadline, since it may wait behind any number of others.
@@ -37,14 +38,10 @@ class PlanSummary:
 class RemoteModel:
     """Its figures are the server's, as they were when the last reply ended."""
 
-    def __init__(self, url: str, owner_token: str | None = None) -> None:
-        """Without the owner's token, it sends GLIMMER_API_KEY if that is set."""
+    def __init__(self, url: str, own: ServerEntry | None = None) -> None:
+        """`own` is the server's entry if this user runs it. Any other server is sent GLIMMER_API_KEY."""
         self.url = url
-        self._is_owner = owner_token is not None
-        if owner_token:
-            self._headers = {OWNER_HEADER: owner_token}
-        else:
-            self._headers = {"x-api-key": os.environ.get("GLIMMER_API_KEY", "")}
+        self._own = own
         self._refresh()
 
     def stream(
@@ -55,7 +52,7 @@ class RemoteModel:
             options.pop("reasoning", None)
             options.pop("max_reasoning_tokens", None)
         with ExitStack() as resources:
-            folder = Path(resources.enter_context(TemporaryDirectory(prefix="glimmer-"))) if self._is_owner else None
+            folder = Path(resources.enter_context(TemporaryDirectory(prefix="glimmer-"))) if self._own else None
             body = json.dumps({"messages": portable_messages(messages, folder), "options": options}).encode()
             for line in resources.enter_context(self._open(REPLY_PATH, body)):
                 data = json.loads(line)
@@ -122,15 +119,25 @@ class RemoteModel:
 
     @contextmanager
     def _exchange(self, path: str, body: bytes | None) -> Iterator[HTTPResponse]:
+        headers = self._credentials()
         address = urlsplit(self.url)
         connect = HTTPSConnection if address.scheme == "https" else HTTPConnection
         with closing(connect(address.netloc, timeout=None if body else STATUS_TIMEOUT_S)) as connection:
             if body:
-                connection.request("POST", address.path + path, body, self._headers)
+                connection.request("POST", address.path + path, body, headers)
             else:
-                connection.request("GET", address.path + path, headers=self._headers | {POLL_HEADER: "1"})
+                connection.request("GET", address.path + path, headers=headers | {POLL_HEADER: "1"})
             with connection.getresponse() as response:
                 yield response
+
+    def _credentials(self) -> dict[str, str]:
+        """This user's server is looked up each time. It may have been restarted, or have left its port to another."""
+        if self._own is None:
+            return {"x-api-key": os.environ.get("GLIMMER_API_KEY", "")}
+        for entry in running_servers():
+            if entry.url == self.url and entry.model == self._own.model:
+                return {OWNER_HEADER: entry.token}
+        raise GlimmerError(f"The server at {self.url} has stopped. Start it again, or use --server none.")
 
     def _refusal(self, response: HTTPResponse) -> GlimmerError:
         if response.status == HTTPStatus.UNAUTHORIZED:

@@ -27,14 +27,22 @@ class ServerEntry:
     started: float  # With the id it names one process, so nothing is sent to whoever has the port after a crash.
     given: dict[str, str]  # the loading options that the server was given, with `model`, as `_comparable` has them
     chosen: dict[str, str]  # and what its plan made of them
+    spelled: dict[str, str]  # the same options as `given`, as a user would type them
 
-    def differing(self, loading: Mapping[str, Any]) -> list[str]:
-        """The flags among these loading options that this server does not have. The model always counts as given."""
-        return [
-            "--" + name.replace("_", "-")
+    @property
+    def model(self) -> str:
+        return self.given["model"]
+
+    def differing(self, loading: Mapping[str, Any]) -> dict[str, str]:
+        """The server's own value for each of these loading options that it does not have, by flag.
+
+        The model always counts as given.
+        """
+        return {
+            "--" + name.replace("_", "-"): self.spelled.get(name, self.chosen.get(name, "auto"))
             for name, value in _comparable(loading).items()
             if value not in (self.given.get(name, "auto"), self.chosen.get(name))
-        ]
+        }
 
     def is_running(self) -> bool:
         with suppress(psutil.Error):
@@ -52,7 +60,10 @@ def registered(url: str, token: str, loading: Mapping[str, Any], settings: Mappi
     # The plan's `dtype` is the activations' type, which is not what the flag of that name means.
     chosen = _comparable({name: value for name, value in settings.items() if name in loading and name != "dtype"})
     del chosen["model"]
-    entry = ServerEntry(url, token, os.getpid(), psutil.Process().create_time(), _comparable(loading), chosen)
+    given = _comparable(loading)
+    spelled = given | {name: str(loading[name]) for name in given if name not in PATH_OPTIONS}
+    spelled["model"] = {repository: alias for alias, repository in ALIASES.items()}.get(given["model"], given["model"])
+    entry = ServerEntry(url, token, os.getpid(), psutil.Process().create_time(), given, chosen, spelled)
 
     folder = _folder()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -5,16 +5,19 @@ import os
 import signal
 import stat
 import sys
+from dataclasses import replace
 
 import pytest
 
 from benchmarks import synthetic
+from glimmer_local import GlimmerError, attachment
+from glimmer_local.remote.model import RemoteModel
 from glimmer_local.remote.registry import running_servers
 from glimmer_local.remote.wire import REPLY_PATH
 from glimmer_local.units import MIB
 from tests.support.commands import chat_json, glimmer, process, refusal
 from tests.support.documents import pdf_bytes
-from tests.support.serving import CHAT, COUNT_TOKENS, MESSAGES, serve_command, user, wait_until
+from tests.support.serving import CHAT, COUNT_TOKENS, MESSAGES, serve_command, text_part, user, wait_until
 from tests.support.videos import steady, write_video
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's count from /proc")
@@ -86,7 +89,7 @@ def test_options_that_the_server_has_in_any_spelling_fit_it(server, toy, flags):
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [(["--context", 512], "another --context"), (["--memory-profile", os.devnull], "--memory-profile needs")],
+    [(["--context", 512], "it has --context 4K"), (["--memory-profile", os.devnull], "--memory-profile needs")],
 )
 def test_a_chat_that_does_not_fit_the_server_says_why_and_loads_its_own_model(server, toy, flags, reason):
     result = glimmer("chat", "Hello", "--json", "--max-tokens", 1, "-m", toy / "nvfp4", *flags)
@@ -117,6 +120,16 @@ def test_only_the_owner_may_name_a_file(server, photo, token):
     ]
     for part in parts:
         assert server.status(REPLY_PATH, {"messages": user([part])}, x_glimmer_owner=token) == 400
+
+
+def test_a_conversation_finds_its_server_again_at_each_turn(server, toy):
+    (entry,) = running_servers()
+    question = user([attachment("image", toy / "red-blue.png"), text_part("What is in this image?")])
+    remote = RemoteModel(entry.url, replace(entry, token="from before a restart"))
+    *_, finished = remote.stream(question, temperature=0)
+    assert finished.reply.content == "Left is red and right is blue."
+    with pytest.raises(GlimmerError, match="has stopped"):
+        RemoteModel(entry.url, replace(entry, given={"model": "another"}))
 
 
 def test_a_url_that_is_none_is_refused():

@@ -71,4 +71,4 @@ def _unfinished_download(model: str, location: HubId, entries: list[CachedModel]
         return Removal([f"an unfinished download from {location.repository}"], [deletion])
     if names := [entry.model for entry in entries if entry.repository == location.repository and entry.runnable]:
         raise CheckpointError(f"The cache has no model named {model}. Name one of these: {', '.join(names)}.")
-    raise CheckpointError(f"The cache has no model of glimmer's named {model}. `glimmer list` shows those that it has.")
+    raise CheckpointError(f"The cache has no model named {model} that glimmer can run. `glimmer list` shows those.")

@@ -119,14 +119,16 @@ def test_the_editor_takes_several_lines_completes_commands_and_honours_no_color(
         say(child, "Hello", "How can I help?")
         say(child, BRACKETED_PASTE.format("one\rtwo\r/three"), "tok/s")
         say(child, f"four\\\rfive{ALT_ENTER}six", "tok/s")
-        say(child, f"/save {saved}", "Saved 3 turns")
+        say(child, "/set nothink", "max-reasoning-tokens")
+        say(child, '"""\rseven\reight"""', "tok/s")
+        say(child, f"/save {saved}", "Saved 4 turns")
         child.expect_exact(EDITOR_LISTENS)
         child.send("/reas\t")
         child.expect_exact("oning")
         child.send(CTRL_U + CTRL_D)
         assert exit_status(child) == 0
         shown = screen(child.logfile_read.getvalue())
-    assert saved_questions(saved) == [["Hello"], ["one\ntwo\n/three"], ["four\nfive\nsix"]]
+    assert saved_questions(saved) == [["Hello"], ["one\ntwo\n/three"], ["four\nfive\nsix"], ["seven\neight"]]
     assert {cell.fg for line in shown.buffer.values() for cell in line.values()} == {"default"}
     assert not (cache_folder() / "history").exists()
 

@@ -148,3 +148,9 @@ def test_a_traceback_needs_debug(small, monkeypatch):
     debug = glimmer("chat", "Hi", "--json", "-m", small, "--debug")
     assert debug.exit_code == 1
     assert "Traceback" in debug.stderr
+
+
+def test_ollamas_habits_are_told_the_right_command(monkeypatch):
+    monkeypatch.setenv("GLIMMER_MODEL", "/nowhere")
+    assert "use -m smol" in glimmer("chat", "smol").stderr
+    assert "glimmer chat -m MODEL" in glimmer("run", "smol").stderr

@@ -9,6 +9,7 @@ import pytest
 
 from glimmer_local.checkpoint.publishers import PUBLISHERS
 from glimmer_local.options import ALIASES
+from glimmer_local.remote.registry import registered
 from glimmer_local.units import format_bytes
 from tests.support.checkpoints.fake_hub import serve, use_endpoint
 from tests.support.commands import chat_json, command_json, glimmer, process, refusal
@@ -149,6 +150,12 @@ def test_rm_needs_a_terminal_or_yes_and_says_what_it_frees(cache):
     assert listed() == [GLIMMER, DFLASH2]
     assert f"freed {size}" in succeed("rm", "glimmer", "--yes").stderr
     assert list(cache.glob("models--*")) == []
+
+
+def test_rm_warns_of_a_running_server_that_uses_the_model():
+    succeed("pull", "glimmer")
+    with registered("http://127.0.0.1:8000", "token", {"model": "glimmer"}, {}):
+        assert "The server at http://127.0.0.1:8000 uses this model" in glimmer("rm", "glimmer").stderr
 
 
 def test_rm_asks_in_a_terminal():

@@ -27,10 +27,12 @@ def make_router(model: ServedModel) -> APIRouter:
     capabilities += [capability for ability, capability in CAPABILITY_OF_ABILITY.items() if model.abilities[ability]]
 
     @router.get("/api/version")
+    @router.head("/api/version")
     async def version() -> Json:
         return {"version": API_VERSION}
 
     @router.get("/api/tags")
+    @router.head("/api/tags")
     async def list_models() -> Json:
         about = {"modified_at": modified_at, "capabilities": capabilities}
         return {"models": [_describe_model(name, model) | about for name in model.names]}
