@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from PIL import Image, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
 from glimmer_local.errors import GlimmerError, InputError
@@ -148,23 +148,28 @@ def _too_many_pixels_error(name: str) -> InputError:
 
 def _open_file(name: str, source: Snapshot) -> Image.Image:
     start = source.rewound().read(FILE_TYPE_BOX_BYTES)
-    if start.startswith(png.SIGNATURE):
-        return png.open_png(source)
-    if start.startswith(jpeg.SIGNATURE):
-        return jpeg.open_jpeg(source)
-    if start.startswith(gif.SIGNATURES):
-        return gif.open_gif(source)
-    if start.startswith(ico.SIGNATURE):
-        return ico.open_ico(name, source)
     Image.init()
+    if _pillow_takes_for("PNG", start):
+        return png.open_png(source)
+    if _pillow_takes_for("JPEG", start):
+        return jpeg.open_jpeg(source)
+    if _pillow_takes_for("GIF", start):
+        return gif.open_gif(source)
+    if _pillow_takes_for("ICO", start):
+        return ico.open_ico(name, source)
     if "HEIF" not in Image.OPEN and _is_heif(start):
         _register_heif(name)
     try:
         return open_header(Reader(source), [format for format in DECODE_BYTES_PER_PIXEL if format in Image.OPEN])
     except UnidentifiedImageError as error:
-        if start.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        if _pillow_takes_for("TIFF", start):
             raise tiff.unknown_layout_error(name) from error
         raise
+
+
+def _pillow_takes_for(format: str, start: bytes) -> bool:
+    _, accepts = Image.OPEN[format]
+    return bool(accepts and accepts(start))
 
 
 def _is_heif(start: bytes) -> bool:

@@ -6,7 +6,6 @@ from PIL.GifImagePlugin import GifImageFile
 from glimmer_local.media.formats.header import quietly
 from glimmer_local.media.snapshot import Reader, Snapshot
 
-SIGNATURES = (b"GIF87a", b"GIF89a")
 MAX_HEADER_BYTES = 4 * 10**6  # Pillow joins a comment's pieces one at a time, copying all that it has so far.
 
 

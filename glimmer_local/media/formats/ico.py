@@ -6,7 +6,6 @@ from glimmer_local.errors import InputError
 from glimmer_local.media.formats.header import open_header, reading_header
 from glimmer_local.media.snapshot import Reader, Snapshot
 
-SIGNATURE = b"\0\0\1\0"
 MAX_SIDE = 2048  # The format's own limit is 256. A bitmap's height counts its mask too.
 
 

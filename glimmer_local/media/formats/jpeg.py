@@ -13,7 +13,6 @@ from PIL.JpegImagePlugin import JpegImageFile
 from glimmer_local.media.formats.header import open_header, reading_header
 from glimmer_local.media.snapshot import Reader, Snapshot
 
-SIGNATURE = b"\xff\xd8\xff"
 START_OF_SCAN = b"\xff\xda"
 END_OF_IMAGE = b"\xff\xd9"
 READ_AHEAD = bytes(8)  # libjpeg waits for this much beyond the last pixel, unless it meets a marker.

@@ -15,7 +15,7 @@ from PIL import Image, PngImagePlugin
 from glimmer_local.media.formats.header import open_header
 from glimmer_local.media.snapshot import Reader, Snapshot
 
-SIGNATURE = b"\x89PNG\r\n\x1a\n"
+SIGNATURE_BYTES = 8
 CHUNK_HEAD_BYTES = 8  # its length and its type
 CHECKSUM_BYTES = 4
 PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
@@ -31,8 +31,8 @@ MAX_PROFILE_BYTES = 16 << 20
 
 def open_png(source: Snapshot) -> Image.Image:
     file = source.rewound()
-    file.seek(len(SIGNATURE))
-    runs = [range(len(SIGNATURE))]  # the stretches of the file that Pillow sees
+    file.seek(SIGNATURE_BYTES)
+    runs = [range(SIGNATURE_BYTES)]  # the stretches of the file that Pillow sees
     tag_chunks: list[tuple[bytes, int, int]] = []
     profile_chunk = None
     for kind, start, length in _chunks(file):
