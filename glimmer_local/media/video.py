@@ -82,7 +82,7 @@ class Video:
             raise InputError("A video must be the path of a file. glimmer fetches nothing.")
         path = Path(source).expanduser().absolute()
         with _open_stream(path) as (container, stream):
-            if stream.width * stream.height > MAX_FRAME_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_FRAME_PIXELS:
                 raise InputError(f"{path} is over the limit of 8K for a video. Scale it down.")
             timeline = Timeline.read(str(path), container, stream)
         shape = _read_frame_shape(path)
@@ -209,6 +209,8 @@ def _open_stream(path: Path, max_pixels: int = MAX_FRAME_PIXELS) -> Iterator[tup
                 raise ValueError("it has no picture")
             if stream.codec_context is None:
                 raise ValueError("its codec is unknown")
+            if stream.codec_context.name != "libdav1d":  # PyAV warns of an option that a decoder does not have.
+                del decoder_options["max_frame_delay"]
             stream.codec_context.options = decoder_options
             yield container, stream
     except GlimmerError:

@@ -13,7 +13,7 @@ def write_video(path, times_ms, size=(56, 28), codec="libx264", pixel_aspect=Non
     """Each frame is a grey that tells its number."""
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, 10, ENCODER_OPTIONS[codec])
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         stream.codec_context.time_base = Fraction(1, 1000)
         stream.codec_context.gop_size = 8
         if pixel_aspect:
