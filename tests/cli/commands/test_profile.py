@@ -7,14 +7,16 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from glimmer_local import load
-from tests.support.commands import ROOT, ask, glimmer, process, refusal
+from tests.support.commands import GLIMMER, ROOT, ask, glimmer, process, refusal
 
 
 @pytest.fixture(scope="module")
 def saved(small, tmp_path_factory):
     path = tmp_path_factory.mktemp("profile") / "run.json"
     photo = ROOT / "examples" / "cat.jpg"
-    result = glimmer("chat", "Hi", "-m", small, "--image", photo, "--max-tokens", 3, "--memory-profile", path)
+    # It has a process of its own, since one that has run other tests reuses their memory and may not grow at all.
+    command = [*GLIMMER, "chat", "Hi", "-m", small, "--image", photo, "--max-tokens", 3, "--memory-profile", path]
+    result = process(command)
     assert re.search(r"peak .* of .* \(.* resident, .* transient\) \| context [\d,]+ \| int8 head", result.stderr)
     return path
 

@@ -455,6 +455,7 @@ def test_no_odd_value_anywhere_in_a_body_is_a_500(server, path):
     check()
 
 
+@pytest.mark.slow
 def test_a_chain_of_references_at_the_limit_is_enforced(server):
     body = {"messages": user("Hello"), "max_tokens": 40} | with_schema(chained_schema(375))
     assert server.call(CHAT, body)["choices"][0]["message"]["content"].startswith("{")
