@@ -6,6 +6,7 @@ from typing import Any
 
 from cli.chat.dragged import MEDIA_SUFFIX
 from glimmer_local import AttachmentKind, DoesNotFitError, InputError, attachment
+from glimmer_local.reserve import Reserve
 
 MEDIA_KINDS: tuple[AttachmentKind, ...] = ("image", "video")
 PDF_HEADER_BYTES = 1024  # Viewers look this far for it.
@@ -15,7 +16,7 @@ def is_named_as_media(path: Path) -> bool:
     return MEDIA_SUFFIX.search(path.name) is not None
 
 
-def open_part(path: Path, pages: str | None, text_only: bool) -> dict[str, Any]:
+def open_part(path: Path, pages: str | None, text_only: bool, reserve: Reserve) -> dict[str, Any]:
     name = str(path.absolute() if str(path).startswith(("~", "data:")) else path)  # or those would have a meaning
     try:
         size = path.stat().st_size
@@ -28,11 +29,11 @@ def open_part(path: Path, pages: str | None, text_only: bool) -> dict[str, Any]:
 
     if path.suffix.lower() == ".pdf":
         _require_pdf_header(path)  # or a web page that was saved in its place would be read as text
-        part = attachment("image", name, pages)
+        part = attachment("image", name, pages, reserve)
     elif suffix := MEDIA_SUFFIX.search(path.name):
-        part = attachment("video" if suffix.lastgroup == "video" else "image", name, pages)
+        part = attachment("video" if suffix.lastgroup == "video" else "image", name, pages, reserve)
     else:
-        part = _open_by_contents(name, pages)
+        part = _open_by_contents(name, pages, reserve)
     if text_only and part["type"] != "text":
         raise InputError(f"{path} needs the vision weights. Leave out --text-only.")
     return part
@@ -48,11 +49,11 @@ def _require_pdf_header(path: Path) -> None:
         raise InputError(f"{path} is not a PDF. Save or download it again, or give it its own extension.")
 
 
-def _open_by_contents(name: str, pages: str | None) -> dict[str, Any]:
+def _open_by_contents(name: str, pages: str | None, reserve: Reserve) -> dict[str, Any]:
     try:
-        return attachment("file", name, pages)
+        return attachment("file", name, pages, reserve)
     except (InputError, DoesNotFitError) as error:
         for kind in MEDIA_KINDS:
             with suppress(InputError):
-                return attachment(kind, name, pages)
+                return attachment(kind, name, pages, reserve)
         raise InputError(f"{error} Nor is it an image or a video that glimmer can read.") from error

@@ -16,6 +16,7 @@ from cli.connect import ChatModel
 from cli.render.reply import context_used
 from glimmer_local import CheckpointError, DoesNotFitError, Finished, InputError, Reply, RequestKeywords
 from glimmer_local.options import RequestOptions, Schema
+from glimmer_local.reserve import reserve_freely
 
 FILE_FAULTS = (InputError, DoesNotFitError)  # except CheckpointError, which is the model's
 
@@ -43,11 +44,17 @@ class Question:
 
 
 class Asker:
-    def __init__(self, question: Question, text_only: bool, get_model: Callable[[], ChatModel]) -> None:
+    def __init__(self, question: Question, text_only: bool, open_model: Callable[[], ChatModel]) -> None:
         self._question = question
         self._text_only = text_only
-        self._get_model = get_model
+        self._open_model = open_model
+        self.model: ChatModel | None = None  # It is opened when a file first needs it.
         self._is_question_sound = False  # whether the model has taken it once
+
+    def get_model(self) -> ChatModel:
+        if self.model is None:
+            self.model = self._open_model()
+        return self.model
 
     def can_open(self, job: Job) -> bool:
         try:
@@ -63,7 +70,7 @@ class Asker:
             part = self._open(job)
         except FILE_FAULTS as error:
             return replace(row, error=str(error))
-        model = self._get_model()
+        model = self.get_model()
         try:
             reply = _whole_reply(model, self._question.messages(part), self._question.request)
         except CheckpointError:
@@ -75,7 +82,8 @@ class Asker:
         return self._with_reply(row, reply, model.context)
 
     def _open(self, job: Job) -> dict[str, Any]:
-        part = open_part(job.path, self._question.pages, self._text_only)
+        reserve = self.model.reserve if self.model else reserve_freely
+        part = open_part(job.path, self._question.pages, self._text_only, reserve)
         if part["type"] == "text":
             part["text"] = encodable(part["text"])  # It starts with the file's name.
         return part

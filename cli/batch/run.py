@@ -25,19 +25,15 @@ def run_batch(
         return not work.earlier.failed
 
     with ExitStack() as stack:
-        model: ChatModel | None = None
 
-        def get_model() -> ChatModel:
-            nonlocal model
-            if model is None:
-                needs_vision = not text_only and any(is_named_as_media(job.path) for job in work.pending())
-                model = stack.enter_context(open_model(needs_vision))
-            return model
+        def connect() -> ChatModel:
+            needs_vision = not text_only and any(is_named_as_media(job.path) for job in work.pending())
+            return stack.enter_context(open_model(needs_vision))
 
         # A load that fails leaves the output as it was. If only damaged files are left, there is no load.
-        asker = Asker(question, text_only, get_model)
+        asker = Asker(question, text_only, connect)
         if any(asker.can_open(job) for job in work.pending()):
-            get_model()
+            asker.get_model()
 
         append = stack.enter_context(output.continued(work.kept_rows()))
         report = Report(terminal, work.count_pending())
@@ -53,7 +49,7 @@ def run_batch(
             raise
 
         summary = report.summary(output.name, work.earlier)
-        if model is not None:
+        if model := asker.model:
             summary += f" | peak {format_bytes(model.peak_bytes)} of {format_bytes(model.budget_bytes)}"
         terminal.say(summary)
         if report.failed:

@@ -1,6 +1,5 @@
 """What a message or a command does to a conversation, and what it then says. A command's argument is its text."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -44,7 +43,7 @@ class Actions:
 
     def attach(self, files: Sequence[tuple[AttachmentKind, str]], pages: str | None = None) -> None:
         """Attaches all of them or none, so that a line that is corrected and sent again attaches nothing twice."""
-        parts = open_attachments(files, pages, text_only=False)
+        parts = open_attachments(files, pages, text_only=False, reserve=self._model.reserve)
         for part in parts:
             if part["type"] != "text":
                 self._model.check([{"role": "user", "content": [part]}])
@@ -128,10 +127,9 @@ class Actions:
     def load(self, argument: str) -> None:
         if not argument:
             raise InputError("Give a name, as in /load chat.json")
-        spare_bytes = getattr(self._model, "spare_bytes", math.inf)  # A server's budget does not bound its client.
         # A long string takes twice its size as it is read.
-        max_bytes = min(Conversation.MAX_BYTES, spare_bytes / 2 + LOAD_ALLOWANCE_BYTES)
-        self._state.load(Path(unquote_path(argument)).expanduser(), max_bytes)
+        max_bytes = min(Conversation.MAX_BYTES, self._model.spare_bytes / 2 + LOAD_ALLOWANCE_BYTES)
+        self._state.load(Path(unquote_path(argument)).expanduser(), max_bytes, self._model.reserve)
         self.recap()
 
     def recap(self) -> None:

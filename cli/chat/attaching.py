@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from glimmer_local import AttachmentKind, InputError, attachment, parse_pages
+from glimmer_local.reserve import Reserve, reserve_freely
 
 FILE_FLAGS = ("--image", "--video", "--file")
 TEXT_ONLY_REMEDY = "Leave out --text-only, or give --no-text-only if it is in your settings."
@@ -37,14 +38,14 @@ def in_order_given(
 
 
 def open_attachments(
-    files: Sequence[tuple[AttachmentKind, str]], pages: str | None, text_only: bool
+    files: Sequence[tuple[AttachmentKind, str]], pages: str | None, text_only: bool, reserve: Reserve = reserve_freely
 ) -> list[Mapping[str, Any]]:
     """The message's parts. `pages` applies to each file that has pages."""
     if pages is not None:
         parse_pages(pages)
     if text_only and any(kind != "file" for kind, _ in files):
         raise InputError(f"Images and videos need the vision weights. {TEXT_ONLY_REMEDY}")
-    parts: list[Mapping[str, Any]] = [attachment(kind, path, pages) for kind, path in files]
+    parts: list[Mapping[str, Any]] = [attachment(kind, path, pages, reserve) for kind, path in files]
     documents = [part["file"] for part in parts if part["type"] == "file"]
     if pages is not None and not documents:
         raise InputError("--pages needs a PDF or a TIFF of several pages. Attach one with --file, or leave it out.")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from glimmer_local import Conversation, InputError, Reply, RequestKeywords
+from glimmer_local.reserve import Reserve
 
 Part = Mapping[str, Any]  # of a message's content
 Question = tuple[Part, ...]
@@ -64,8 +65,8 @@ class ChatState:
         self.attached = []
         self.file = None
 
-    def load(self, path: Path, max_bytes: float) -> None:
-        self._replace(Conversation.open(path, max_bytes))
+    def load(self, path: Path, max_bytes: float, reserve: Reserve) -> None:
+        self._replace(Conversation.open(path, max_bytes, reserve))
         self.file = path
         self._unanswered = ()
 

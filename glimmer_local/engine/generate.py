@@ -11,7 +11,7 @@ from torch import Tensor
 
 from glimmer_local.checkpoint.config_reader import ConfigReader
 from glimmer_local.engine.memory_guard import MemoryGuard
-from glimmer_local.engine.prepare import Prepared, Preparer, Reserve, reserve_within, too_long
+from glimmer_local.engine.prepare import Prepared, Preparer, too_long
 from glimmer_local.engine.runner import Runner
 from glimmer_local.engine.sequence import Sequence
 from glimmer_local.engine.speculate import Speculator, decode
@@ -22,6 +22,7 @@ from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.control_tokens import END_OF_MESSAGE, END_OF_TEXT, END_OF_TURN
 from glimmer_local.reply.splitter import ReplySplitter
+from glimmer_local.reserve import RAISE_BUDGET, Reserve, reserve_within
 from glimmer_local.sampling.constraints import GRAMMAR_WORK_BYTES, ConstrainedDecoder, Constraints
 from glimmer_local.sampling.grammar_masks import GrammarMasks
 from glimmer_local.sampling.penalties import PENALTY_BYTES_PER_LOGIT, Penalties
@@ -181,7 +182,7 @@ class Engine:
     def _constrained_decoder(self, constraints: Constraints) -> ConstrainedDecoder:
         if any(constraints.recipients.values()):  # one of them has a grammar
             nbytes = self.grammar_masks.bytes_to_build + GRAMMAR_WORK_BYTES
-            self.memory.require(nbytes, "Enforcing a schema", "Raise --vram-budget")
+            self.memory.require(nbytes, "Enforcing a schema", RAISE_BUDGET)
         return ConstrainedDecoder(constraints, self.prompts.tokenizer, self.stop_ids, self.grammar_masks)
 
     def _penalties(self, request: Prepared, logits: Tensor) -> Penalties:

@@ -15,6 +15,7 @@ from glimmer_local.planning.memory_plan import MemoryPlan
 from glimmer_local.profiling.file import ProfileFile
 from glimmer_local.profiling.recorder import Recorder
 from glimmer_local.profiling.refusal import BudgetError, memory_refusal
+from glimmer_local.reserve import DECODING_REMEDY
 from glimmer_local.units import GIB, KIB, MIB, format_bytes
 from offload import heap
 from offload.disk import ReadError
@@ -22,7 +23,6 @@ from offload.meter import Meter
 from offload.streamer import Staging
 
 CUSHION_BYTES = 16 * MIB  # for an image decoder's own code and tables
-DECODING_REMEDY = "Raise --vram-budget, or give it as a smaller, plain JPEG"
 # torch has a type for its CUDA allocator's failures, but only words for the driver's, cuBLAS's and the CPU's.
 OUT_OF_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|DefaultCPUAllocator|bad_alloc|Cannot allocate memory")
 FAILED_ALLOCATION = re.compile(r"tried to allocate (\d+(?:\.\d+)?) (bytes|KiB|MiB|GiB)", re.IGNORECASE)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from glimmer_local.engine.generate import Engine
-from glimmer_local.engine.prepare import Prepared, Preparer, reserve_within
+from glimmer_local.engine.prepare import Prepared, Preparer
 from glimmer_local.engine.timing.throughput import Benchmark
 from glimmer_local.errors import GlimmerError, GlimmerWarning, InputError, MustWaitError
 from glimmer_local.events import Event, Finished, OnProgress, Progress, Reply
@@ -21,6 +21,7 @@ from glimmer_local.options import RequestKeywords, RequestOptions
 from glimmer_local.planning.memory_plan import MemoryPlan
 from glimmer_local.prompt.builder import PromptBuilder
 from glimmer_local.prompt.messages import as_messages
+from glimmer_local.reserve import reserve_within
 from offload.device import Device
 
 Messages = Sequence[Mapping[str, Any]]

@@ -1,18 +1,17 @@
 """Checks and tokenizes a request. Each step reserves its memory first, and a huge prompt is refused cheaply."""
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from glimmer_local.engine.memory_guard import DECODING_REMEDY
-from glimmer_local.errors import ContextError, MustWaitError
+from glimmer_local.errors import ContextError
 from glimmer_local.media.picture import Picture
 from glimmer_local.options import RequestOptions
 from glimmer_local.prompt.builder import Prompt, PromptBuilder, ReadMessages
 from glimmer_local.prompt.messages import require_list, strings_of, texts_of
 from glimmer_local.prompt.tools import Tool, read_tools
+from glimmer_local.reserve import DECODING_REMEDY, RAISE_BUDGET, Reserve
 from glimmer_local.sampling.constraints import GRAMMAR_WORK_BYTES, Constraints
-from glimmer_local.units import format_bytes
 
 ALWAYS_COUNTED = 1 << 16  # tokens. Up to here an exact count is cheap, and makes a better message.
 ROUGH_COUNT_MARGIN = 1.01
@@ -21,9 +20,6 @@ MAX_TOKENS_PER_CHARACTER = 4
 RENDERING_BYTES_PER_CHARACTER = 32
 PREFILL_MARGIN_BYTES = 16 << 20  # for the prompt's ids, and for what the process grows by before a picture's turn
 DOCUMENTS_NAMED = 3  # in the message that refuses a prompt
-
-# It is given a number of bytes, the work that needs them and a remedy. It raises DoesNotFitError if they are lacking.
-Reserve = Callable[[int, str, str], None]
 
 
 @dataclass(frozen=True)
@@ -54,9 +50,9 @@ class Preparer:
         declared_tools = read_tools(tools)
         if (count := len(require_list(messages))) > self._counting_limit:  # Each takes a token or more.
             raise too_long(count, self.context, rough=True)
-        read = self.prompts.read(messages, self.context, self._check_picture, self._reserve_for_opening)
+        read = self.prompts.read(messages, self.context, self._check_picture, self.reserve)
         if _has_grammar(options, declared_tools):
-            self.reserve(GRAMMAR_WORK_BYTES, "Enforcing a schema", "Raise --vram-budget")
+            self.reserve(GRAMMAR_WORK_BYTES, "Enforcing a schema", RAISE_BUDGET)
         constraints = Constraints.of(options, declared_tools, self.prompts.has_channels)
         if (schema := options.schema) is not None:  # It is now known to be within the limits on schemas.
             read = self.prompts.show_schema(read, schema)
@@ -87,9 +83,6 @@ class Preparer:
     def _reserve_for_text(self, nbytes: int) -> None:
         self.reserve(nbytes, "Tokenizing the prompt", "Shorten it, or raise --vram-budget")
 
-    def _reserve_for_opening(self, nbytes: int) -> None:
-        self.reserve(nbytes, "Opening an attachment", "Raise --vram-budget")
-
     def _check_picture(self, picture: Picture, is_past: bool) -> None:
         """Decodes a new picture, so that damage or a lack of room is found while it can still be left out."""
         assert self.prompts.images
@@ -110,16 +103,6 @@ class Preparer:
         count += self.prompts.tokenizer.rough_count(texts, limit)
         if count > limit:
             raise too_long(count, self.context, read, rough=True)
-
-
-def reserve_within(room_bytes: float) -> Reserve:
-    """For work beside a running request, which may take only so much."""
-
-    def reserve(nbytes: int, work: str, _remedy: str) -> None:
-        if nbytes > room_bytes:
-            raise MustWaitError(f"{work} takes {format_bytes(nbytes)}, which must wait until no request is running.")
-
-    return reserve
 
 
 def too_long(count: int, context: int, read: ReadMessages | None = None, rough: bool = False) -> ContextError:

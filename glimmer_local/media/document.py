@@ -1,20 +1,18 @@
 """A file as the pictures of its pages: a PDF, a TIFF of several, or an ordinary image, which has one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from PIL import Image
 
-from glimmer_local.media.formats.header import MAX_HEADER_BYTES
 from glimmer_local.media.formats.tiff import page_frames
 from glimmer_local.media.image_formats import is_pdf, open_image
 from glimmer_local.media.page_ranges import parse_pages, select_pages
 from glimmer_local.media.pdf.pages import OVERSHOOT_BYTES, WORKER_BYTES, PdfPage, open_page, read_page_sizes
-from glimmer_local.media.picture import Picture
+from glimmer_local.media.picture import Picture, reserve_for_header
 from glimmer_local.media.snapshot import UNNAMED, Snapshot
+from glimmer_local.reserve import RAISE_BUDGET, Reserve, reserve_freely
 
 UNNAMED_PDF = "The PDF"
-HEADER_COPIES = 2  # Pillow reads some formats whole as it opens them, and their decoders make a copy.
 
 
 @dataclass(frozen=True)
@@ -31,26 +29,25 @@ class Document:
         source: object,
         pages: str | None = None,
         name: str | None = None,
-        reserve: Callable[[int], None] = lambda _: None,
+        reserve: Reserve = reserve_freely,
     ) -> "Document":
         """Reads the pages' sizes from a path, a data URL or a file's bytes. A PIL image or a Picture is one page.
 
-        `pages` is like "1-3,7". It does not apply to an ordinary image. `reserve` is told of the memory that opening
-        will take, and may raise.
+        `pages` is like "1-3,7". It does not apply to an ordinary image.
         """
         if isinstance(source, Document):
             return source
         if pages is not None:
             parse_pages(pages)
         if isinstance(source, Picture | Image.Image):
-            picture = Picture.open(source)
+            picture = Picture.open(source, reserve)
             return cls._of_one(replace(picture, name=name) if name else picture)
         snapshot = Snapshot.take(source, name)
         name = name or snapshot.name
         if is_pdf(snapshot):
-            reserve(WORKER_BYTES + OVERSHOOT_BYTES)
+            reserve(WORKER_BYTES + OVERSHOOT_BYTES, "Opening a PDF", RAISE_BUDGET)
             return cls._open_pdf(UNNAMED_PDF if name == UNNAMED else name, snapshot, pages)
-        reserve(HEADER_COPIES * min(snapshot.size, MAX_HEADER_BYTES))
+        reserve_for_header(snapshot, reserve)
         with open_image(name, snapshot) as image:
             frames = page_frames(name, image)
             if len(frames) == 1:

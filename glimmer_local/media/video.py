@@ -14,11 +14,10 @@ import numpy as np
 
 from glimmer_local.errors import GlimmerError, GlimmerWarning, InputError
 from glimmer_local.media.timeline import Timeline
+from glimmer_local.reserve import RAISE_BUDGET, Reserve, reserve_freely
 
 MAX_FRAME_PIXELS = 7680 * 4320  # 8K
-MAX_GROWN_PIXELS = (
-    1920 * 1080
-)  # A recorded call starts small and grows, so there is always room for a frame this large.
+MAX_GROWN_PIXELS = 1920 * 1080  # A recorded call starts small and grows, so there is always room for this.
 PADDING = 1.15  # Decoders count a frame's pixels with its rows padded.
 HELD_FRAMES = 17  # H.264 and HEVC keep up to 16 for reference, beside the one being decoded.
 CONVERT_BYTES_PER_PIXEL = 14  # This covers the codec's tables, and one frame as it is converted and turned.
@@ -70,22 +69,25 @@ class Video:
     @property
     def decode_bytes(self) -> int:
         """The most memory that `frames` takes."""
-        held_bytes = HELD_FRAMES * self.shape.frame_bits * self.shape.max_pixels // 8
-        return held_bytes + CONVERT_BYTES_PER_PIXEL * max(self.shape.max_pixels, self.height * self.width)
+        shape = self.shape
+        return _decode_bytes(shape.max_pixels, shape.frame_bits, shown_pixels=shape.height * shape.width)
 
     @classmethod
-    def open(cls, source: object) -> "Video":
+    def open(cls, source: object, reserve: Reserve = reserve_freely) -> "Video":
         """Reads through the whole file, and decodes only its first frame."""
         if isinstance(source, Video):
             return source
         if not isinstance(source, str | PathLike) or "://" in str(source):
             raise InputError("A video must be the path of a file. glimmer fetches nothing.")
         path = Path(source).expanduser().absolute()
-        with _open_stream(path) as (container, stream):
-            if stream.codec_context.width * stream.codec_context.height > MAX_FRAME_PIXELS:
-                raise InputError(f"{path} is over the limit of 8K for a video. Scale it down.")
+        max_pixels = max(_read_stated_pixels(path), MAX_GROWN_PIXELS)
+        if max_pixels > MAX_FRAME_PIXELS:
+            raise InputError(f"{path} is over the limit of 8K for a video. Scale it down.")
+        # This is the least that playing it will take, and is more than one frame takes in any pixel format.
+        reserve(_decode_bytes(max_pixels, LEAST_FRAME_BITS), f"{path}: opening it", f"{RAISE_BUDGET}, or scale it down")
+        with _open_stream(path, max_pixels) as (container, stream):
             timeline = Timeline.read(str(path), container, stream)
-        shape = _read_frame_shape(path)
+        shape = _read_frame_shape(path, max_pixels)
         if timeline.damage:
             message = f"{path} is incomplete: {timeline.damage}. The model sees only what is there."
             warnings.warn(message, GlimmerWarning, stacklevel=2)
@@ -153,8 +155,19 @@ def _show(frame: Any, shape: FrameShape) -> np.ndarray:
     return np.ascontiguousarray(np.rot90(pixels, shape.turns))
 
 
-def _read_frame_shape(path: Path) -> FrameShape:
-    with _open_stream(path) as (container, stream):
+def _decode_bytes(max_pixels: int, frame_bits: int, shown_pixels: int = 0) -> int:
+    held_bytes = HELD_FRAMES * frame_bits * max_pixels // 8
+    return held_bytes + CONVERT_BYTES_PER_PIXEL * max(max_pixels, shown_pixels)
+
+
+def _read_stated_pixels(path: Path) -> int:
+    """A frame's size by the file's headers, or 0 if they give none. Nothing is decoded."""
+    with _open_stream(path, MAX_FRAME_PIXELS, may_decode=False) as (_, stream):
+        return int(stream.codec_context.width * stream.codec_context.height)
+
+
+def _read_frame_shape(path: Path, max_pixels: int) -> FrameShape:
+    with _open_stream(path, max_pixels) as (container, stream):
         frame = next(container.decode(stream), None)
         if frame is None:
             raise ValueError("it has no frames")
@@ -189,7 +202,7 @@ def _is_mirrored(frame: Any) -> bool:
 
 
 @contextmanager
-def _open_stream(path: Path, max_pixels: int = MAX_FRAME_PIXELS) -> Iterator[tuple[Any, Any]]:
+def _open_stream(path: Path, max_pixels: int, may_decode: bool = True) -> Iterator[tuple[Any, Any]]:
     """Yields PyAV's container and its video stream. A ValueError in the block becomes the reason for a refusal."""
     try:
         import av
@@ -202,8 +215,11 @@ def _open_stream(path: Path, max_pixels: int = MAX_FRAME_PIXELS) -> Iterator[tup
         raise InputError(f"Cannot read the video {path}: {reason}.") from error
     # A decoder checks each frame against `max_pixels` before it allocates. AV1's would hold a frame for each core.
     decoder_options = {"max_pixels": str(int(PADDING * max_pixels)), "max_frame_delay": "1"}
+    keywords = _open_keywords(av.__version__, decoder_options)
+    if not may_decode:  # FFmpeg decodes some frames as it opens a file, unless no decoder is allowed.
+        keywords["container_options"]["codec_whitelist"] = "none"
     try:
-        with file, av.open(file, "r", **_open_keywords(av.__version__, decoder_options)) as container:
+        with file, av.open(file, "r", **keywords) as container:
             stream = container.streams.best("video")
             if stream is None:
                 raise ValueError("it has no picture")

@@ -13,6 +13,7 @@ from glimmer_local.media.glimmer_videos import GlimmerVideos
 from glimmer_local.media.picture import Picture
 from glimmer_local.media.tiled_images import TiledImages
 from glimmer_local.media.video import Video
+from glimmer_local.reserve import Reserve
 
 ImageProcessor = GlimmerImages | TiledImages
 Part = dict[str, Any]  # of a message's content, as a template takes it
@@ -33,7 +34,7 @@ class Attachments:
     why_no_vision: str | None
     context: int
     check: Callable[[Picture, bool], None]  # raises if a picture, new or past, is damaged, or too large to decode
-    reserve: Callable[[int], None]  # raises if there is not this much memory to open a file
+    reserve: Reserve  # for the memory that opening a file takes
     media: list[Picture | Video] = field(default_factory=list)
     document_sizes: list[str] = field(default_factory=list)  # a sentence for each, for when the prompt is too long
     _image_tokens: int = 0
@@ -47,7 +48,7 @@ class Attachments:
             return self._add_document(_open_document(part, self.reserve), self.images, is_past)
         if not self.videos:
             raise InputError("This model takes no video. Use Muse Glimmer, or give a frame as an image.")
-        self.media.append(Video.open(part.get("video", part.get("path"))))
+        self.media.append(Video.open(part.get("video", part.get("path")), self.reserve))
         return [{"type": "video"}], None
 
     def _add_document(self, document: Document, images: ImageProcessor, is_past: bool) -> tuple[list[Part], str | None]:
@@ -80,7 +81,7 @@ class Attachments:
         return parts, left_out
 
 
-def _open_document(part: Mapping[str, Any], reserve: Callable[[int], None]) -> Document:
+def _open_document(part: Mapping[str, Any], reserve: Reserve) -> Document:
     source = part.get(part["type"], part.get("path", part.get("url")))
     name = None
     if isinstance(source, Mapping):  # OpenAI's shapes

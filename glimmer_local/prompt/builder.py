@@ -19,6 +19,7 @@ from glimmer_local.prompt.schemas import compact_text, outline
 from glimmer_local.prompt.template import Template
 from glimmer_local.prompt.tokenizer import Tokenizer
 from glimmer_local.prompt.tools import Tool
+from glimmer_local.reserve import Reserve, reserve_freely
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class PromptBuilder:
         messages: object,
         context: int,
         check: Callable[[Picture, bool], None] = lambda *_: None,
-        reserve: Callable[[int], None] = lambda _: None,
+        reserve: Reserve = reserve_freely,
     ) -> ReadMessages:
         """Checks the messages and opens their attachments. `Attachments` says what `check` and `reserve` do."""
         attached = Attachments(self.images, self.videos, self.why_no_vision, context, check, reserve)

@@ -18,6 +18,7 @@ from glimmer_local.prompt.saved.file import (
     write_file,
 )
 from glimmer_local.prompt.saved.parts import Part, Unreadable, attachment_of
+from glimmer_local.reserve import Reserve, reserve_freely
 
 MAX_NAMED_ATTACHMENTS = 5  # in warnings. Any more that cannot be read are only counted.
 
@@ -57,14 +58,18 @@ class Conversation:
         return Contents(self.system, self.reasoning, self.turns)
 
     @classmethod
-    def open(cls, path: str | PathLike[str], max_bytes: float = MAX_KEPT_BYTES) -> "Conversation":
+    def open(
+        cls, path: str | PathLike[str], max_bytes: float = MAX_KEPT_BYTES, reserve: Reserve = reserve_freely
+    ) -> "Conversation":
         """An attachment that cannot be read gives a GlimmerWarning, and is kept as it was for the next `save`.
+
+        Once a model is loaded, give its `reserve`. An attachment that has no room to be opened then gives the warning.
 
         Raises:
             InputError: The file is not a conversation.
             DoesNotFitError: Its text and messages would take more memory than `max_bytes`. Images wait on disk.
         """
-        contents = read_file(path, max_bytes)
+        contents = read_file(path, max_bytes, reserve)
         _warn_of_unreadable(contents.turns)
         return cls(contents.system, contents.reasoning, contents.turns)
 

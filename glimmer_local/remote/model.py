@@ -1,6 +1,7 @@
 """The part of `Model` that the command line uses, answered by a server."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from glimmer_local.options import RequestKeywords
 from glimmer_local.remote.messages import portable_messages
 from glimmer_local.remote.registry import ServerEntry, running_servers
 from glimmer_local.remote.wire import OWNER_HEADER, POLL_HEADER, REPLY_PATH, Json, error_from_json, event_from_json
+from glimmer_local.reserve import reserve_freely
 
 STATUS_TIMEOUT_S = 10  # A reply has no deadline, since it may wait behind any number of others.
 RETRY_S = 1  # while the server's queue is full
@@ -37,6 +39,10 @@ class PlanSummary:
 
 class RemoteModel:
     """Its figures are the server's, as they were when the last reply ended."""
+
+    # The server's budget does not bound its client.
+    spare_bytes = math.inf
+    reserve = staticmethod(reserve_freely)
 
     def __init__(self, url: str, own: ServerEntry | None = None) -> None:
         """`own` is the server's entry if this user runs it. Any other server is sent GLIMMER_API_KEY."""

@@ -118,6 +118,12 @@ class ServerInThread(Client):
         self.replies = replies  # each finished reply, as the Python API would return it
 
 
+def kernel_bytes(pid, key):
+    """VmHWM is the peak of the resident set, and VmRSS its size now."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(rf"{key}:\s*(\d+)", status)[1]) * 1024
+
+
 class ServerInProcess(Client):
     def __init__(self, url, key, process, log):
         super().__init__(url, key)
@@ -125,9 +131,7 @@ class ServerInProcess(Client):
         self.log = log
 
     def kernel_bytes(self, key):
-        """VmHWM is the peak of the resident set, and VmRSS its size now."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(re.search(rf"{key}:\s*(\d+)", status)[1]) * 1024
+        return kernel_bytes(self.process.pid, key)
 
     def end(self, signal_number):
         """Sends the signal, and returns the exit status."""

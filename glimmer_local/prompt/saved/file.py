@@ -12,6 +12,7 @@ from glimmer_local.options import Strength
 from glimmer_local.prompt.saved.embedded import Spool
 from glimmer_local.prompt.saved.json_stream import CHARACTER_BYTES, JsonReader, encode_json
 from glimmer_local.prompt.saved.parts import Part, PartReader, require, saved_part
+from glimmer_local.reserve import Reserve
 from glimmer_local.units import MIB, format_bytes
 
 FORMAT = "glimmer-conversation"
@@ -113,7 +114,7 @@ def _check_size(nbytes: int) -> None:
         raise InputError(f"With its images this conversation is over {MAX_FILE_MB} MB. Shorten it first.")
 
 
-def read_file(path: str | os.PathLike[str], max_bytes: float) -> Contents:
+def read_file(path: str | os.PathLike[str], max_bytes: float, reserve: Reserve) -> Contents:
     """`max_bytes` limits the memory that the result keeps. A long string takes twice its share as it is joined."""
     kept_bytes = 0
 
@@ -131,7 +132,7 @@ def read_file(path: str | os.PathLike[str], max_bytes: float) -> Contents:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
                 raise ValueError(f"it is over {MAX_FILE_MB} MB")
             saved = JsonReader(file, charge, {"base64": Spool().append}, MAX_FILE_BYTES).read()
-        return _read_contents(saved, PartReader(charge))
+        return _read_contents(saved, PartReader(charge, reserve))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeError as error:

@@ -7,12 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from glimmer_local.errors import InputError
+from glimmer_local.errors import DoesNotFitError, InputError
 from glimmer_local.media.document import Document
 from glimmer_local.media.picture import Picture
 from glimmer_local.media.snapshot import Snapshot
 from glimmer_local.media.video import Video
 from glimmer_local.prompt.saved.embedded import Encoded, encode
+from glimmer_local.reserve import Reserve
 
 PICTURE_BYTES = 1024  # what is charged for the objects that describe an image or a page
 FRAME_BYTES = 16  # likewise, for each frame in a video's index
@@ -62,10 +63,11 @@ def saved_part(part: Part) -> Part:
 
 
 class PartReader:
-    """Opens one conversation's parts. `charge` is told of the memory that each keeps."""
+    """Opens one conversation's parts. `charge` is told what memory each keeps, and `reserve` what opening takes."""
 
-    def __init__(self, charge: Callable[[int], None]) -> None:
+    def __init__(self, charge: Callable[[int], None], reserve: Reserve) -> None:
         self._charge = charge
+        self._reserve = reserve
         self._videos: dict[str, Video | Unreadable] = {}  # Opening a video reads all of it, so that is done once.
 
     def read(self, saved: object) -> Part:
@@ -87,8 +89,8 @@ class PartReader:
         try:
             if not Path(path).expanduser().is_file():  # Opening a pipe would wait for ever.
                 raise InputError("It is no longer there.")
-            video = Video.open(path)
-        except (ValueError, OSError, RuntimeError) as error:  # pathlib raises each, on one text or another
+            video = Video.open(path, self._reserve)
+        except (DoesNotFitError, ValueError, OSError, RuntimeError) as error:  # pathlib raises each of the last three
             return Unreadable(path[-SHOWN_CHARACTERS:], str(error)[:SHOWN_CHARACTERS], path)
         self._charge(FRAME_BYTES * video.frame_count)
         return video
@@ -103,10 +105,10 @@ class PartReader:
                 raise InputError(f"Its name is over {MAX_NAME_CHARACTERS:,} characters.")
             snapshot = encoded.snapshot(name)
             if kind == "image":
-                return Picture.open(snapshot)
-            document = Document.open(snapshot, pages)
-        except (InputError, binascii.Error) as error:
-            reason = str(error) if isinstance(error, InputError) else "Its base64 is damaged."
+                return Picture.open(snapshot, self._reserve)
+            document = Document.open(snapshot, pages, reserve=self._reserve)
+        except (InputError, DoesNotFitError, binascii.Error) as error:
+            reason = "Its base64 is damaged." if isinstance(error, binascii.Error) else str(error)
             kept: dict[str, Any] = {key: saved[key] for key in ("name", "pages", "base64") if key in saved}
             return Unreadable(name[:SHOWN_CHARACTERS], reason[:SHOWN_CHARACTERS], kept)
         self._charge((PICTURE_BYTES + len(name)) * len(document.pages))

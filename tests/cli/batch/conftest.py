@@ -22,6 +22,9 @@ class ScriptedModel:
         self.asked = []
         self.faults = {}  # What to raise or call, by a file's name. None stands for the question with no file.
 
+    def reserve(self, nbytes, work, remedy):
+        pass
+
     def stream(self, messages, **request):
         *files, _ = messages[-1]["content"]
         name, _, text = files[0]["text"].partition(":\n") if files else (None, "", "")
