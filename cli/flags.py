@@ -2,14 +2,16 @@
 
 import inspect
 import json
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, cast, get_args
 
 import typer
 
 from glimmer_local import InputError, RequestKeywords, check_schema, options
-from glimmer_local.files import read_text_file
+from glimmer_local.files import read_text_file, writable
 from glimmer_local.options import Strength
 
 
@@ -193,7 +195,7 @@ class Shared(NamedTuple):
         request = {name: loading.pop(name) for name in inspect.signature(_request_flags).parameters}
         system = request.pop("system")
         if schema:
-            request["response_format"] = {"type": "json_schema", "json_schema": {"schema": _read_schema(schema)}}
+            request["response_format"] = options.schema_format(_read_schema(schema))
         keywords(options.LoadOptions, loading)
         options.RequestOptions.of(request)
         return cls(system, cast(RequestKeywords, request), loading)
@@ -210,6 +212,23 @@ def _read_schema(path: str) -> object:
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     return schema
+
+
+def check_memory_profile(profile: str | None, other_files: list[str | None]) -> None:
+    """Refuses a profile that cannot be written, or that would replace another of the command's files."""
+    if profile is None:
+        return
+    path = writable(profile, "--memory-profile")
+    for name in filter(None, other_files):
+        if _is_same_file(path, Path(name).expanduser()):
+            raise InputError(f"--memory-profile would overwrite {name}. Give another name.")
+
+
+def _is_same_file(first: Path, second: Path) -> bool:
+    try:
+        return first.samefile(second)
+    except OSError:  # One of them is yet to be written.
+        return os.path.realpath(first) == os.path.realpath(second)
 
 
 def keywords(kind: type[options.LoadOptions], arguments: dict[str, Any]) -> None:

@@ -252,6 +252,11 @@ class RequestOptions(_Options):
         raise InputError('response_format needs the type text, json_object, or json_schema with a "schema" inside it.')
 
 
+def schema_format(schema: object) -> dict[str, Any]:
+    """The `response_format` that asks for an answer which follows this JSON schema."""
+    return {"type": "json_schema", "json_schema": {"schema": schema}}
+
+
 def _format_of_class(model: type[PydanticModel]) -> dict[str, Any]:
     """Pydantic drops the keys that a class does not name, so none are allowed unless the class asks for them."""
     if not hasattr(model, "model_json_schema"):

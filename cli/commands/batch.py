@@ -1,9 +1,7 @@
 """`glimmer batch`: one question about each of many files, with a row for each."""
 
-import os
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -12,7 +10,6 @@ from cli import flags
 from cli.connect import open_model
 from cli.render.terminal import command
 from glimmer_local import InputError, parse_pages
-from glimmer_local.files import writable
 
 
 @flags.with_loading_flags
@@ -50,7 +47,7 @@ def batch(
             parse_pages(pages)
         question = Question(prompt, system, pages, request)
         output = Output(out, question.schema)
-        _check_profile(memory_profile, [out, schema])
+        flags.check_memory_profile(memory_profile, [out, schema])
 
         with closing(Worklist(output, question.prompt_id)) as work:
             work.add(walk(inputs), {"--out": out, "--schema": schema, "--memory-profile": memory_profile})
@@ -59,12 +56,3 @@ def batch(
                 succeeded = run_batch(terminal, question, work, output, connect, loading["text_only"])
     if not succeeded:
         raise typer.Exit(1)
-
-
-def _check_profile(profile: str | None, own_files: list[str | None]) -> None:
-    if profile is None:
-        return
-    path = os.path.realpath(writable(profile, "--memory-profile"))
-    for name in filter(None, own_files):
-        if os.path.realpath(Path(name).expanduser()) == path:
-            raise InputError(f"--memory-profile would overwrite {name}. Give another name.")

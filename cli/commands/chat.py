@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -79,7 +78,7 @@ def chat(
         if prompt in ALIASES and not loading["model"]:
             terminal.say(f"{prompt} is taken as the prompt. For the model of that name, use -m {prompt}.", "yellow")
         files = in_order_given(ctx.meta["flags"], {"image": image, "video": video, "file": file})
-        _refuse_to_overwrite(memory_profile, [resume, *(path for _, path in files)])
+        flags.check_memory_profile(memory_profile, [resume, schema, *(path for _, path in files)])
         with before_loading(memory_profile, loading["model"] or default_model()):
             attached = open_attachments(files, pages, loading["text_only"])
             conversation = _start_conversation(resume, continues, system, request["reasoning"])
@@ -105,15 +104,6 @@ def chat(
                 if keeper:
                     keeper.keep(conversation.answered(question, reply))
                 terminal.say(closing_line(reply, model), "dim")
-
-
-def _refuse_to_overwrite(profile: str | None, inputs: list[str | None]) -> None:
-    if profile is None:
-        return
-    for name in filter(None, inputs):
-        with suppress(OSError):  # One of them does not exist.
-            if Path(name).expanduser().samefile(Path(profile).expanduser()):
-                raise InputError(f"--memory-profile would overwrite {name}. Give another name.")
 
 
 def _start_conversation(

@@ -155,8 +155,9 @@ def test_a_profile_and_a_page_keep_the_modes_of_the_files_that_they_replace(smal
     assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o640, 0o640]
 
 
-def test_a_profile_never_overwrites_an_input(small, tmp_path):
-    notes = tmp_path / "notes.txt"
-    notes.write_text("mine")
-    assert "overwrite" in refusal("chat", "Hi", "-m", small, "--file", notes, "--memory-profile", notes)
-    assert notes.read_text() == "mine"
+@pytest.mark.parametrize("flag", ["--file", "--schema", "--resume"])
+def test_a_profile_never_overwrites_an_input(small, tmp_path, flag):
+    notes = tmp_path / "notes.json"
+    notes.write_text("{}")
+    assert "overwrite" in refusal("chat", "Hi", "-m", small, flag, notes, "--memory-profile", notes)
+    assert notes.read_text() == "{}"
