@@ -1,8 +1,8 @@
 """The properties of a schema, which are a CSV's columns."""
 
 from collections.abc import Mapping
-from urllib.parse import unquote
 
+from glimmer_local.json_pointer import find_target
 from glimmer_local.options import Schema
 
 
@@ -19,17 +19,8 @@ def top_level_properties(root: Schema) -> list[str]:
         if isinstance(properties := schema.get("properties"), Mapping):
             names |= dict.fromkeys(properties)
         if isinstance(reference := schema.get("$ref"), str):
-            pending.append(_find_target(reference, root))
+            pending.append(find_target(reference, root))
         for keyword in ("allOf", "anyOf", "oneOf"):
             if isinstance(branches := schema.get(keyword), list):
                 pending += branches
     return list(names)
-
-
-def _find_target(reference: str, root: Schema) -> object:
-    """What a JSON pointer such as #/$defs/Receipt names, or None."""
-    target: object = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, Mapping) else None
-    return target

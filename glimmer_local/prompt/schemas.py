@@ -5,16 +5,14 @@ of it may be malformed, and its references may form a cycle.
 """
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from glimmer_local.errors import InputError
+from glimmer_local.json_pointer import find_target
 from glimmer_local.options import MAX_DEPTH, Schema, checked_json
 
 JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
-LIST_INDEX = re.compile(r"0|[1-9][0-9]{0,8}")
 DEFINITION_KEYWORDS = ("$defs", "definitions")
 # The values of the first are data. Those of the second have a schema under each name. Neither has keywords for keys.
 DATA_KEYWORDS = {"const", "enum", "default", "example", "examples", "discriminator", "dependentRequired"}
@@ -124,22 +122,6 @@ def depth_through_references(schema: Schema) -> int:
         if isinstance(reference := part.get("$ref"), str):
             deepest_use[reference] = max(depth, deepest_use.get(reference, 0))
     return sum(deepest_use.values())
-
-
-def find_target(reference: str, root: Schema) -> object:
-    """The part of `root` that a JSON Pointer (RFC 6901) names, or None."""
-    document, *steps = unquote(reference).split("/")
-    if document != "#":
-        return None
-    target: object = root
-    for step in steps:
-        if isinstance(target, Mapping):
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-        elif isinstance(target, list) and LIST_INDEX.fullmatch(step) and int(step) < len(target):
-            target = target[int(step)]
-        else:
-            return None
-    return target
 
 
 def outline(schema: Schema) -> str:

@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from glimmer_local.errors import InputError
+from glimmer_local.json_pointer import find_target
 from glimmer_local.options import Schema
-from glimmer_local.prompt.schemas import allowed_values, as_list, depth_through_references, find_target, objects_in
+from glimmer_local.prompt.schemas import allowed_values, as_list, depth_through_references, objects_in
 from glimmer_local.reply.standalone_schema import NAMED_SCHEMA_KEYWORDS, SCHEMA_KEYWORDS, VALUE_KEYWORDS
 
 MAX_PARTS = 1000  # in one grammar. Measured: up to 21 KB each, once compiled.

@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from glimmer_local.errors import InputError
+from glimmer_local.json_pointer import find_target
 from glimmer_local.options import Schema
-from glimmer_local.prompt.schemas import find_target, objects_in
+from glimmer_local.prompt.schemas import objects_in
 
 # Keywords whose value is a schema or a list of them, and those whose value has a schema under each name.
 SCHEMA_KEYWORDS = {
