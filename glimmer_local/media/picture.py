@@ -114,7 +114,7 @@ class Picture:
         shorter_side = min(self.height, self.width)
         return [replace(self, shrink=factor) for factor in SHRINK_FACTORS if shorter_side >= MIN_SHRUNK_SIDE * factor]
 
-    def check(self, max_bytes: float = MAX_CHECK_BYTES, reserve: Reserve = reserve_freely) -> None:
+    def check(self, max_bytes: float = MAX_CHECK_BYTES, *, reserve: Reserve = reserve_freely) -> None:
         """Decodes the pixels and discards them, to find damage before minutes go into loading a model."""
         smallest = [self, *self.shrunk()][-1]
         if smallest.decode_bytes <= max_bytes:

@@ -79,16 +79,26 @@ class Fields(BaseModel):
             raise InputError(f"{'.'.join(steps)}: {reason}.") from None
 
 
-class PenaltyFields(Fields):
+class SamplingFields(Fields):
     """Every dialect takes these, whether or not its own API has them."""
 
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Probability | None = None
+    seed: Seed | None = None
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     repetition_penalty: RepetitionPenalty | None = None
     repeat_penalty: RepetitionPenalty | None = None  # llama.cpp's and Ollama's name for it
 
-    def penalty_options(self) -> dict[str, float | None]:
+    def sampling_options(self) -> dict[str, float | None]:
         return {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM and Ollama write -1 for no limit.
+            "min_p": self.min_p,
+            "seed": self.seed,
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
             "repetition_penalty": _require_agreement(

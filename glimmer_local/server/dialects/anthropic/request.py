@@ -1,20 +1,19 @@
 """Reads a request to the Messages API."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from glimmer_local.errors import InputError
+from glimmer_local.options import schema_format
 from glimmer_local.server.dialects.fields import (
     Count,
     Effort,
     Fields,
     ListOf,
     ModelName,
-    PenaltyFields,
-    Probability,
-    Seed,
+    SamplingFields,
     reasoning_options,
 )
 from glimmer_local.server.dialects.parts import (
@@ -73,16 +72,12 @@ class ContextFields(Fields):
     edits: ListOf[ClearThinking] = []
 
 
-class Body(PenaltyFields):
+class Body(SamplingFields):
     messages: list[Any]
     model: ModelName | None = None
     system: Any = None
     stream: bool = False
     max_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Probability | None = None
-    top_k: Count | None = None
-    seed: Seed | None = None
     stop_sequences: ListOf[str] = []
     tools: ListOf[dict[str, Any]] = []
     tool_choice: ChoiceFields = ChoiceFields()
@@ -120,15 +115,11 @@ def _read_options(fields: Body, follows_tool: bool) -> dict[str, Any]:
     thinking = fields.thinking
     disabled = thinking.type == "disabled" or (thinking.type == "between_tools" and not follows_tool)
     options = reasoning_options([fields.output_config.effort], [thinking.budget_tokens], disabled)
-    options |= fields.penalty_options()
+    options |= fields.sampling_options()
     if output_format := fields.output_config.format or fields.output_format:
-        options["response_format"] = {"type": "json_schema", "json_schema": {"schema": output_format.json_schema}}
+        options["response_format"] = schema_format(output_format.json_schema)
     return options | {
         "max_tokens": fields.max_tokens,
-        "temperature": fields.temperature,
-        "top_p": fields.top_p,
-        "top_k": fields.top_k,
-        "seed": fields.seed,
         "stop": fields.stop_sequences,
         "tool_choice": _read_tool_choice(fields.tool_choice),
         "parallel_tool_calls": False if fields.tool_choice.disable_parallel_tool_use else None,

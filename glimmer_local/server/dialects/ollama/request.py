@@ -2,19 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from glimmer_local.errors import InputError
+from glimmer_local.options import schema_format
 from glimmer_local.server.dialects.fields import (
     Effort,
     Fields,
     ListOf,
     ModelName,
-    PenaltyFields,
-    Probability,
-    Seed,
+    SamplingFields,
     reasoning_options,
 )
 from glimmer_local.server.dialects.logprobs import TopLogprobs, logprobs_option
@@ -34,13 +33,8 @@ class OllamaStyle(ReplyStyle):
     only_loads: bool = False
 
 
-class OptionFields(PenaltyFields):
+class OptionFields(SamplingFields):
     num_predict: int = -1  # Any negative number means no limit.
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Probability | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Probability | None = None
-    seed: Seed | None = None
     stop: ListOf[str] = []
 
     UNSUPPORTED = {"mirostat": 0, "tfs_z": 1, "typical_p": 1}
@@ -139,13 +133,9 @@ def _make_request(
 
 def _read_options(fields: Body) -> dict[str, Any]:
     given = fields.options
-    options = reasoning_options([fields.think], [], disabled=False) | given.penalty_options()
+    options = reasoning_options([fields.think], [], disabled=False) | given.sampling_options()
     return options | {
         "max_tokens": given.num_predict if given.num_predict >= 0 else None,
-        "temperature": given.temperature,
-        "top_p": given.top_p,
-        "top_k": 0 if given.top_k == -1 else given.top_k,
-        "min_p": given.min_p,
         "seed": None if given.seed == RANDOM_SEED else given.seed,
         "stop": [string for string in given.stop if string],
         "response_format": _read_format(fields.format),
@@ -159,7 +149,7 @@ def _read_format(given: object) -> Json | None:
         case "json":
             return {"type": "json_object"}
         case dict(schema):
-            return {"type": "json_schema", "json_schema": {"schema": schema}}
+            return schema_format(schema)
     raise InputError('format must be "json" or a JSON schema.')
 
 

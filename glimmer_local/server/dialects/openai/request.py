@@ -5,15 +5,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from glimmer_local.errors import InputError
+from glimmer_local.options import schema_format
 from glimmer_local.server.dialects.fields import (
     Count,
     Effort,
     Fields,
     ListOf,
     ModelName,
-    PenaltyFields,
-    Probability,
-    Seed,
+    SamplingFields,
     reasoning_options,
 )
 from glimmer_local.server.dialects.logprobs import TopLogprobs, logprobs_option
@@ -61,7 +60,7 @@ class StreamFields(Fields):
     HARMLESS = ("include_obfuscation",)
 
 
-class Body(PenaltyFields):
+class Body(SamplingFields):
     messages: list[Any]
     model: ModelName | None = None
     stream: bool = False
@@ -69,11 +68,6 @@ class Body(PenaltyFields):
     max_tokens: Annotated[int, Field(ge=-1)] = -1  # llama.cpp writes -1 for no limit
     n_predict: Annotated[int, Field(ge=-1)] = -1
     max_completion_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Probability | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
-    min_p: Probability | None = None
-    seed: Seed | None = None
     stop: Any = ()
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -190,15 +184,10 @@ def _read_options(fields: Body) -> dict[str, Any]:
         stop = [string for string in stop if string != ""]
     response_format = fields.response_format
     if response_format is None and fields.json_schema is not None:
-        response_format = {"type": "json_schema", "json_schema": {"schema": fields.json_schema}}
-    options = _read_reasoning(fields) | fields.penalty_options()
+        response_format = schema_format(fields.json_schema)
+    options = _read_reasoning(fields) | fields.sampling_options()
     return options | {
         "max_tokens": min((limit for limit in limits if limit is not None and limit >= 0), default=None),
-        "temperature": fields.temperature,
-        "top_p": fields.top_p,
-        "top_k": 0 if fields.top_k == -1 else fields.top_k,  # vLLM writes -1 for no limit
-        "min_p": fields.min_p,
-        "seed": fields.seed,
         "stop": stop,
         "logprobs": logprobs_option(fields.top_logprobs if fields.logprobs else None),
         "parallel_tool_calls": fields.parallel_tool_calls,

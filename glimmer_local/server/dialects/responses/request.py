@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from glimmer_local.errors import InputError
+from glimmer_local.options import schema_format
 from glimmer_local.server.dialects.fields import (
     Count,
     Effort,
     Fields,
     ListOf,
     ModelName,
-    PenaltyFields,
-    Probability,
-    Seed,
+    SamplingFields,
     reasoning_options,
 )
 from glimmer_local.server.dialects.logprobs import TopLogprobs, logprobs_option
@@ -68,7 +67,7 @@ class TextFields(Fields):
     HARMLESS = ("verbosity",)  # openai-agents sends it unasked.
 
 
-class Body(PenaltyFields):
+class Body(SamplingFields):
     input: Any = None
     instructions: str = ""
     model: ModelName | None = None
@@ -76,11 +75,6 @@ class Body(PenaltyFields):
     previous_response_id: Any = None
     conversation: Any = None
     max_output_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Probability | None = None
-    top_k: Count | None = None
-    min_p: Probability | None = None
-    seed: Seed | None = None
     top_logprobs: TopLogprobs = 0
     include: ListOf[str] = []
     tools: ListOf[ToolOrNamespaceFields] = []
@@ -144,14 +138,9 @@ def _as_items(given: object) -> list[object]:
 
 def _read_options(fields: Body) -> dict[str, Any]:
     options = reasoning_options([fields.reasoning.effort], [fields.reasoning.max_tokens], disabled=False)
-    options |= fields.penalty_options()
+    options |= fields.sampling_options()
     return options | {
         "max_tokens": fields.max_output_tokens,
-        "temperature": fields.temperature,
-        "top_p": fields.top_p,
-        "top_k": fields.top_k,
-        "min_p": fields.min_p,
-        "seed": fields.seed,
         "parallel_tool_calls": fields.parallel_tool_calls,
         "response_format": _read_format(fields.text.format),
     }
@@ -164,7 +153,7 @@ def _read_format(text_format: FormatFields | None) -> Json | None:
         return {"type": text_format.type}
     if text_format.json_schema is None:
         raise InputError('text.format has the type json_schema, so it needs a "schema".')
-    return {"type": "json_schema", "json_schema": {"schema": text_format.json_schema}}
+    return schema_format(text_format.json_schema)
 
 
 def _reasoning_turns(reasoning: ReasoningFields, messages: list[Json]) -> int | None:
@@ -178,8 +167,6 @@ def _reasoning_turns(reasoning: ReasoningFields, messages: list[Json]) -> int | 
 def _echoed_settings(fields: Body, tool_choice: object) -> Json:
     return {
         "max_output_tokens": fields.max_output_tokens,
-        "temperature": fields.temperature,
-        "top_p": fields.top_p,
         "parallel_tool_calls": fields.parallel_tool_calls is not False,
         "tool_choice": "required" if isinstance(tool_choice, dict) else tool_choice or "auto",
     }

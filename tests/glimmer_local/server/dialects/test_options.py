@@ -50,6 +50,12 @@ def test_the_penalties_reach_the_model(named_options, path, spelling):
 
 
 @pytest.mark.parametrize("path", PATHS)
+def test_every_dialect_takes_the_same_sampling_options(named_options, path):
+    sampling = {"temperature": 0.5, "top_p": 0.9, "min_p": 0.1, "seed": 7}
+    assert named_options(path, **sampling, top_k=-1) == sampling | {"top_k": 0}
+
+
+@pytest.mark.parametrize("path", PATHS)
 def test_two_repetition_penalties_that_differ_are_refused(server, path):
     refusal = server.call(path, body_for(path, repetition_penalty=1.1, repeat_penalty=1.2), expect=400)
     assert "both 1.1 and 1.2" in str(refusal["error"])
