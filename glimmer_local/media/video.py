@@ -1,5 +1,6 @@
 """A video file, and any of its frames as a player shows them. It is read where it lies, and never held."""
 
+import errno
 import hashlib
 import math
 import warnings
@@ -83,11 +84,13 @@ class Video:
         max_pixels = max(_read_stated_pixels(path), MAX_GROWN_PIXELS)
         if max_pixels > MAX_FRAME_PIXELS:
             raise InputError(f"{path} is over the limit of 8K for a video. Scale it down.")
-        # This is the least that playing it will take, and is more than one frame takes in any pixel format.
-        reserve(_decode_bytes(max_pixels, LEAST_FRAME_BITS), f"{path}: opening it", f"{RAISE_BUDGET}, or scale it down")
-        with _open_stream(path, max_pixels) as (container, stream):
-            timeline = Timeline.read(str(path), container, stream)
-        shape = _read_frame_shape(path, max_pixels)
+        try:
+            timeline, shape = _survey(path, max_pixels, reserve)
+        except InputError as error:
+            # A decoder gives EINVAL for a frame over its limit. The headers then stated too small a size, or none.
+            if getattr(error.__cause__, "errno", None) != errno.EINVAL:
+                raise
+            timeline, shape = _survey(path, MAX_FRAME_PIXELS, reserve)
         if timeline.damage:
             message = f"{path} is incomplete: {timeline.damage}. The model sees only what is there."
             warnings.warn(message, GlimmerWarning, stacklevel=2)
@@ -166,6 +169,14 @@ def _read_stated_pixels(path: Path) -> int:
         return int(stream.codec_context.width * stream.codec_context.height)
 
 
+def _survey(path: Path, max_pixels: int, reserve: Reserve) -> tuple[Timeline, FrameShape]:
+    # This is the least that playing it will take, and is more than one frame takes in any pixel format.
+    reserve(_decode_bytes(max_pixels, LEAST_FRAME_BITS), f"{path}: opening it", f"{RAISE_BUDGET}, or scale it down")
+    with _open_stream(path, max_pixels) as (container, stream):
+        timeline = Timeline.read(str(path), container, stream)
+    return timeline, _read_frame_shape(path, max_pixels)
+
+
 def _read_frame_shape(path: Path, max_pixels: int) -> FrameShape:
     with _open_stream(path, max_pixels) as (container, stream):
         frame = next(container.decode(stream), None)
@@ -240,7 +251,7 @@ def _open_keywords(av_version: str, decoder_options: dict[str, str]) -> dict[str
     release = int(av_version.partition(".")[0])
     # With no protocol allowed, nothing in the file can lead to another.
     keywords: dict[str, Any] = {"container_options": {"format_whitelist": CONTAINERS, "protocol_whitelist": "none"}}
-    # These reach the decoders that FFmpeg tries as it opens a file. PyAV 14 crashes on them if that finds a stream.
+    # These reach the decoders that FFmpeg tries as it opens a file. Older releases crash if that finds a stream.
     if release >= 18:
         keywords["options"] = decoder_options
     # Before release 19, PyAV refuses a file whose tags are not UTF-8 unless it is given this, which 19 does not take.

@@ -7,8 +7,9 @@ import av
 import numpy as np
 import pytest
 
-from glimmer_local import GlimmerWarning, InputError, attachment, load
+from glimmer_local import DoesNotFitError, GlimmerWarning, InputError, attachment, load
 from glimmer_local.media.glimmer_videos import GlimmerVideos
+from glimmer_local.reserve import reserve_within
 from tests.support.commands import glimmer, refusal
 from tests.support.videos import LEVEL_STEP, steady, write_video
 
@@ -104,6 +105,27 @@ def test_a_frame_that_outgrows_the_memory_counted_for_it_is_refused(watch, tmp_p
     (tmp_path / "a.ts").write_bytes(small.read_bytes() + large.read_bytes())
     with pytest.raises(InputError, match="larger than both the first and 1920 by 1080"):
         watch(tmp_path / "a.ts")
+
+
+def write_large_flv(folder):
+    """FLV's headers need not state a size."""
+    return write_video(folder / "a.flv", steady(2), (2560, 1440), codec="flv")
+
+
+def write_understated_mkv(folder):
+    path = write_video(folder / "a.mkv", steady(2), (2560, 1440))
+    stated_size = b"\xb0\x82\x0a\x00\xba\x82\x05\xa0"  # Matroska's PixelWidth and PixelHeight
+    assert stated_size in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(stated_size, b"\xb0\x82\x00\x40\xba\x82\x00\x24"))
+    return path
+
+
+@pytest.mark.parametrize("write", [write_large_flv, write_understated_mkv])
+def test_a_first_frame_beyond_its_headers_is_read_once_there_is_room_for_8k(tmp_path, write):
+    path = write(tmp_path)
+    assert attachment("video", path)["video"].width == 2560
+    with pytest.raises(DoesNotFitError, match="opening it"):
+        attachment("video", path, reserve=reserve_within(500 * 2**20))
 
 
 def test_too_many_frames_are_refused(tmp_path, monkeypatch):
